@@ -1,0 +1,1 @@
+"""ArviZ export, iterate diagnostics, comparison and plots."""

@@ -1,0 +1,1 @@
+"""SVI, Laplace, dropout and ensembles, to compare SWAG with."""

@@ -1,0 +1,1 @@
+"""Flat layouts, running moments, the Gaussian, metrics, files and errors."""

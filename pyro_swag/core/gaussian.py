@@ -1,0 +1,167 @@
+"""The low-rank plus diagonal Gaussian behind every guide and collector."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from pyro.distributions import LowRankMultivariateNormal
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.distributions.utils import lazy_property
+
+from .linalg import column_blocks, precise
+from .memory import check_memory
+
+
+def standard_normal_(out: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Fill `out` with noise from `generator`, which may live on another device."""
+    if generator is None or generator.device.type == out.device.type:
+        return out.normal_(generator=generator)
+    return out.copy_(torch.empty_like(out, device=generator.device).normal_(generator=generator))
+
+
+class LowRankGaussian(LowRankMultivariateNormal):
+    """N(loc, diag(cov_diag) + row_scale² rowsᵀ rows), which is free to build.
+
+    Unlike its base class it factorises only when a density is asked for, and then in float64;
+    it samples in place; and `rows`, of shape (K, P), may be in half precision or on another
+    device, and is not copied.
+    """
+
+    def __init__(self, loc: Tensor, rows: Tensor, cov_diag: Tensor, row_scale: float = 1.0) -> None:
+        self.loc = loc
+        self.rows = rows
+        self.row_scale = row_scale
+        self.cov_diag = self._unbroadcasted_cov_diag = cov_diag
+        Distribution.__init__(self, loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    @lazy_property
+    def cov_factor(self) -> Tensor:
+        return self._unbroadcasted_cov_factor.expand(*self.loc.shape, -1)
+
+    @lazy_property
+    def _unbroadcasted_cov_factor(self) -> Tensor:
+        if not len(self.rows):
+            return self.loc.new_zeros(*self.event_shape, 1)
+        return self.rows.to(self.loc).T * self.row_scale
+
+    @lazy_property
+    def _capacitance_tril(self) -> Tensor:
+        if not len(self.rows):
+            return self.loc.new_ones(1, 1)
+        return self._capacitance_root.T.to(self.loc)
+
+    @lazy_property
+    def _capacitance_root(self) -> Tensor:
+        """Upper-triangular R with RᵀR = I + WWᵀ, for the whitened rows W.
+
+        QR of the stack [I; Wᵀ] stays accurate where forming WWᵀ would round the identity away.
+        """
+        root = precise(torch.eye(len(self.rows), device=self.loc.device))
+        for _, whitened in self._whitened_blocks():
+            root = torch.linalg.qr(torch.cat([root, whitened.T])).R
+        return root * root.diagonal().sign()[:, None]
+
+    @lazy_property
+    def variance(self) -> Tensor:
+        squares = [self.rows[:, b].to(self.loc).square().sum(0) for b in column_blocks(self.rows)]
+        total = self._unbroadcasted_cov_diag + self.row_scale**2 * torch.cat(squares)
+        return total.expand(self.loc.shape)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LowRankGaussian":
+        loc = self.loc.expand(*batch_shape, *self.event_shape)
+        expanded = LowRankGaussian(loc, self.rows, self._unbroadcasted_cov_diag, self.row_scale)
+        expanded.cov_diag = self._unbroadcasted_cov_diag.expand(loc.shape)
+        if "_capacitance_root" in self.__dict__:
+            expanded.__dict__["_capacitance_root"] = self._capacitance_root
+        return expanded
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = self._extended_shape(torch.Size(sample_shape))
+        return self.draw(shape[:-1].numel()).reshape(shape)
+
+    def draw(
+        self, count: int, generator: torch.Generator | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """`count` draws as a (count, P) tensor, written to `out` if that is given."""
+        size = self.event_shape[0]
+        loc = self.loc[(0,) * len(self.batch_shape)]
+        if out is None:
+            what = f"Holding {count:,} draws of {size:,} values"
+            alternative = "Draw fewer at a time, or use predict(), which streams over draws."
+            check_memory(count * size * loc.element_size(), loc.device, what, alternative)
+            out = loc.new_empty(count, size)
+        mixing = standard_normal_(loc.new_empty(count, len(self.rows)), generator) * self.row_scale
+        noise = standard_normal_(out, generator)
+        scale = self._unbroadcasted_cov_diag.sqrt()
+        with torch.autocast(loc.device.type, enabled=False):
+            if torch.is_grad_enabled() and any(t.requires_grad for t in (loc, scale, self.rows)):
+                return loc + scale * noise + mixing @ self.rows
+            torch.addcmul(loc, noise, scale, out=out)
+            if self.rows.dtype == out.dtype and self.rows.device == out.device:
+                return out.addmm_(mixing, self.rows)
+            for block in column_blocks(self.rows):
+                out[:, block] += mixing @ self.rows[:, block].to(out)
+        return out
+
+    def stream(
+        self, count: int, generator: torch.Generator | None = None, antithetic: bool = False
+    ) -> Iterator[Tensor]:
+        """`count` draws, one at a time, each overwriting the last.
+
+        With `antithetic`, every second draw mirrors the one before it through the mean.
+        """
+        out = self.loc.new_empty(1, *self.event_shape)
+        for number in range(count):
+            if antithetic and number % 2:
+                yield out[0].neg_().add_(self.loc, alpha=2)
+            else:
+                yield self.draw(1, generator, out)[0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.shape[-1:] != self.event_shape:
+            raise ValueError(
+                f"Expected a value whose last dimension is {self.event_shape[0]}, "
+                f"not one of shape {tuple(value.shape)}."
+            )
+        scale = precise(self._unbroadcasted_cov_diag).sqrt()
+        residual = (precise(value) - precise(self.loc)) / scale
+        # The Mahalanobis distance is min over z of |x − Wᵀz|² + |z|²: a sum of squares, where
+        # Woodbury's form is a difference that cancels. The second round refines z.
+        mixing = residual.new_zeros(*residual.shape[:-1], len(self.rows))
+        for _ in range(2 if len(self.rows) else 0):
+            pull = sum((residual[..., b] @ w.T for b, w in self._whitened_blocks()), -mixing)
+            step = torch.cholesky_solve(
+                pull.reshape(-1, len(self.rows)).T, self._capacitance_root, upper=True
+            ).T.reshape(pull.shape)
+            mixing = mixing + step
+            residual = residual - torch.cat([step @ w for _, w in self._whitened_blocks()], -1)
+        distance = residual.square().sum(-1) + mixing.square().sum(-1)
+        return (self._log_peak() - 0.5 * distance).to(self.loc)
+
+    def entropy(self) -> Tensor:
+        entropy = 0.5 * self.event_shape[0] - self._log_peak()
+        return entropy.to(self.loc).expand(self.batch_shape)
+
+    def state(self) -> dict[str, Any]:
+        return {"loc": self.loc, "rows": self.cov_factor.T, "cov_diag": self.cov_diag}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "LowRankGaussian":
+        return cls(*(state[key].clone() for key in ("loc", "rows", "cov_diag")))
+
+    def to(self, like: Tensor) -> "LowRankGaussian":
+        """The same distribution with the dtype and device of `like`."""
+        loc, rows, cov_diag = (t.to(like) for t in (self.loc, self.rows, self.cov_diag))
+        return LowRankGaussian(loc, rows, cov_diag, self.row_scale)
+
+    def _log_peak(self) -> Tensor:
+        log_diag = precise(self._unbroadcasted_cov_diag).log().sum()
+        half_log_det = 0.5 * log_diag + self._capacitance_root.diagonal().log().sum()
+        return -half_log_det - 0.5 * self.event_shape[0] * math.log(2 * math.pi)
+
+    def _whitened_blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        for block in column_blocks(self.rows):
+            scale = precise(self._unbroadcasted_cov_diag[block]).rsqrt() * self.row_scale
+            yield block, self.rows[:, block].to(scale) * scale

@@ -1,0 +1,41 @@
+"""Refusal of requests that cannot fit in memory."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from .errors import TooLargeError
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+@cache
+def installed_memory(device: torch.device) -> float:
+    """Bytes of memory behind `device`; infinite where the platform does not say."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return float("inf")
+    limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if os.path.exists(path)]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def check_memory(size: float, device: torch.device | str, what: str, alternative: str) -> None:
+    """Raise `TooLargeError` if `size` bytes exceed the device's memory."""
+    installed = installed_memory(torch.device(device))
+    if size > installed:
+        raise TooLargeError(
+            f"{what} needs {format_bytes(size)} of memory, and {device} has "
+            f"{format_bytes(installed)}. {alternative}"
+        )

@@ -1,0 +1,214 @@
+"""The streaming accumulator behind every guide and collector."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import check_count
+from .errors import DivergenceError, StateError, SWAGError
+from .interrupts import uninterrupted
+from .layout import FlatLayout
+from .linalg import working_dtype
+from .memory import check_memory
+from .sketch import shrink_
+from .trace import IterateTrace
+
+_CACHE_BLOCK = 1 << 17
+
+
+class RunningMoments:
+    """Welford's mean and variance of snapshots, and their last `rank` deviations.
+
+    With mᵢ the mean of the first i snapshots, deviation i is θᵢ − mᵢ. Nothing is allocated until
+    the first update, and the statistics follow the snapshots' device.
+
+    Args:
+        layout: Names and shapes of the tensors in a snapshot.
+        rank: How many deviations to keep.
+        sketch: Keep a Frequent Directions sketch of all deviations, in ``2 * rank`` rows.
+        deviation_dtype: Storage type of the deviations, if not that of the mean.
+        deviation_device: Where to keep them, if not beside the mean.
+    """
+
+    def __init__(
+        self,
+        layout: FlatLayout,
+        rank: int,
+        *,
+        sketch: bool = False,
+        deviation_dtype: torch.dtype | None = None,
+        deviation_device: torch.device | str | None = None,
+    ) -> None:
+        self.layout = layout
+        self.rank = check_count("rank", rank)
+        self.sketch = sketch
+        self.deviation_dtype = deviation_dtype
+        self.deviation_device = deviation_device
+        self.count = 0
+        self.filled = 0
+        self.mean = self.squares = torch.empty(0)
+        self.storage = torch.empty(0, 0)
+        self.trace = IterateTrace(layout)
+        self._borrowers: weakref.WeakSet = weakref.WeakSet()
+
+    @property
+    def capacity(self) -> int:
+        return 2 * self.rank if self.sketch else self.rank
+
+    @property
+    def variance(self) -> Tensor:
+        """The population variance of all snapshots."""
+        return self.squares / self.count
+
+    @property
+    def rows(self) -> Tensor:
+        """The stored deviations or sketch rows, in storage order. Not a copy."""
+        return self.storage[: self.filled]
+
+    @property
+    def row_weight(self) -> float:
+        """The number w for which ``w * rows.T @ rows`` is the low-rank covariance."""
+        return 1 / self.count if self.sketch else 1 / max(self.filled - 1, 1)
+
+    def check_memory(self, like: Tensor) -> None:
+        """Refuse now what the first update, with tensors such as `like`, could not allocate."""
+        size, dtype = self.layout.size, working_dtype(like.dtype)
+        device = torch.device(self.deviation_device or like.device)
+        needed = self.capacity * size * (self.deviation_dtype or dtype).itemsize
+        check_memory(
+            needed + 2 * size * dtype.itemsize * (device == like.device),
+            device,
+            f"Rank {self.rank:,} over {size:,} weights",
+            "Lower the rank, collect a subset of the weights, or store the deviations in bfloat16.",
+        )
+
+    @torch.no_grad()
+    def update(self, tensors: Sequence[Tensor]) -> None:
+        """Add one snapshot, given in layout order. A refused snapshot changes nothing."""
+        self.layout.check_shapes(tensors)
+        self._check_finite(tensors)
+        # Tensors made in inference mode could never be updated outside it.
+        with uninterrupted(), torch.inference_mode(False), torch.no_grad():
+            self._prepare_storage(tensors[0])
+            if self.sketch and self.filled == self.capacity:
+                shrink_(self.storage, self.rank)
+                self.filled = self.rank
+            slot = self.storage[self.filled if self.sketch else self.count % self.rank]
+            in_place = slot.dtype == self.mean.dtype and slot.device == self.mean.device
+            work = self.layout.flatten(
+                tensors, out=slot if in_place else torch.empty_like(self.mean)
+            )
+            self.trace.record(work, self.count)
+            self._absorb_(work)
+            if not in_place:
+                slot.copy_(work)
+            self.filled = min(self.filled + 1, self.capacity)
+
+    def snapshots(self) -> Iterator[Tensor]:
+        """The last `rank` snapshots, newest first, recovered from their deviations."""
+        if self.sketch:
+            raise SWAGError("A sketch keeps no snapshots. Collect with sketch=False to get them.")
+        mean = self.mean.clone()
+        for number in range(self.count, self.count - self.filled, -1):
+            deviation = self.storage[(number - 1) % self.rank].to(mean)
+            yield mean + deviation
+            mean.sub_(deviation, alpha=1 / max(number - 1, 1))
+
+    def lend(self, borrower: object) -> None:
+        """Promise that `rows`, as it is now, stays unchanged for as long as `borrower` lives."""
+        self._borrowers.add(borrower)
+
+    def move_to(self, like: Tensor) -> None:
+        """Follow `like` to its device, and widen to its dtype. Precision is never given up."""
+        dtype = torch.promote_types(self.mean.dtype, like.dtype)
+        with torch.inference_mode(False):
+            self.mean, self.squares = (t.to(like.device, dtype) for t in (self.mean, self.squares))
+            self.storage = self.storage.to(
+                self.deviation_device or like.device, self.deviation_dtype or dtype
+            )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "layout": self.layout.state(),
+            "rank": self.rank,
+            "sketch": self.sketch,
+            "count": self.count,
+            "mean": self.mean,
+            "squares": self.squares,
+            "rows": self.rows,
+            "trace": self.trace.state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], **storage_options: Any) -> "RunningMoments":
+        layout = FlatLayout.from_state(state["layout"])
+        moments = cls(layout, state["rank"], sketch=state["sketch"], **storage_options)
+        count, rows = check_count("count", state["count"], 0), state["rows"]
+        if count == 0:
+            return moments
+        fewest = min(count, moments.rank)
+        if not (
+            state["mean"].shape == state["squares"].shape == rows.shape[1:] == (layout.size,)
+            and fewest <= len(rows) <= min(count, moments.capacity)
+        ):
+            raise StateError("The saved state is damaged: its tensors do not match its header.")
+        moments._prepare_storage(state["mean"])
+        moments.count, moments.filled = count, len(rows)
+        moments.mean.copy_(state["mean"])
+        moments.squares.copy_(state["squares"])
+        moments.rows.copy_(rows)
+        moments.trace.load(state["trace"])
+        return moments
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_borrowers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _borrowers=weakref.WeakSet())
+
+    def _absorb_(self, work: Tensor) -> None:
+        """Fold the snapshot in `work` into the moments, and leave its deviation there."""
+        self.count += 1
+        gain = self.count / max(self.count - 1, 1)
+        # On a CPU, three passes over a block that stays in cache cost little more than one.
+        block = _CACHE_BLOCK if work.device.type == "cpu" else len(work)
+        blocks = (tensor.split(block) for tensor in (work, self.mean, self.squares))
+        for snapshot, mean, squares in zip(*blocks, strict=True):
+            mean.lerp_(snapshot, 1 / self.count)
+            deviation = snapshot.sub_(mean)
+            squares.addcmul_(deviation, deviation, value=gain)
+        if self.sketch:
+            work.mul_(gain**0.5)
+
+    def _prepare_storage(self, like: Tensor) -> None:
+        if self.count == 0:
+            self.check_memory(like)
+            self.mean = like.new_zeros(self.layout.size, dtype=working_dtype(like.dtype))
+            self.squares = torch.zeros_like(self.mean)
+            self.storage = torch.empty(
+                (self.capacity, self.layout.size),
+                dtype=self.deviation_dtype or self.mean.dtype,
+                device=self.deviation_device or like.device,
+            )
+        self.move_to(like)
+        if self._borrowers:
+            self.storage = self.storage.clone()
+            self._borrowers.clear()
+
+    def _check_finite(self, tensors: Sequence[Tensor]) -> None:
+        dtype = working_dtype(tensors[0].dtype)
+        limit = torch.finfo(dtype).max ** 0.5 / 1e3  # Sums of squares must stay finite too.
+        if self.deviation_dtype is not None:
+            limit = min(limit, torch.finfo(self.deviation_dtype).max / 2)
+        if torch.nn.utils.get_total_norm(tensors) < limit:
+            return
+        for name, tensor in zip(self.layout.shapes, tensors, strict=True):
+            if not (tensor.to(dtype).abs() < limit).all():
+                raise DivergenceError(
+                    f"'{name}' holds NaN, infinite or overflowing values, so this snapshot was "
+                    f"refused; the {self.count} before it are intact. Training has probably "
+                    "diverged: lower the learning rate or clip the gradients."
+                )

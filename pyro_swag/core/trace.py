@@ -1,0 +1,95 @@
+"""A bounded record of the trajectory, for diagnostics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layout import FlatLayout
+
+MAX_COORDINATES = 512
+MAX_PROJECTIONS = 64
+PROJECTION_WIDTH = 128
+MAX_SNAPSHOTS = 1024
+
+
+class IterateTrace:
+    """Whole iterates of a small model; chosen coordinates and projections of a large one.
+
+    Each projection is a signed sum of weights from one tensor, so recording costs the same at
+    any model size. When `MAX_SNAPSHOTS` rows are held, every other one is dropped and `stride`
+    doubles: the rows always span the whole run at equal spacing.
+    """
+
+    def __init__(self, layout: FlatLayout) -> None:
+        self.layout = layout
+        self.stride = 1
+        self.rows: list[Tensor] = []
+        self.coordinates, self.projection_index, self.projection_weights = _choose_probes(layout)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the rows are complete iterates."""
+        return len(self.coordinates) == self.layout.size
+
+    def record(self, iterate: Tensor, position: int) -> None:
+        """Offer snapshot number `position`, counted from zero."""
+        if position % self.stride:
+            return
+        if len(self.rows) == MAX_SNAPSHOTS:
+            self.rows, self.stride = self.rows[::2], self.stride * 2
+        self.rows.append(self.probe(iterate))
+
+    def probe(self, flat: Tensor) -> Tensor:
+        """The traced coordinates of `flat`, then its projections. Leading dimensions are kept."""
+        if self.coordinates.device != flat.device:
+            self.coordinates = self.coordinates.to(flat.device)
+            self.projection_index = self.projection_index.to(flat.device)
+            self.projection_weights = self.projection_weights.to(flat.device)
+        projections = (flat[..., self.projection_index] * self.projection_weights).sum(-1)
+        return torch.cat([flat[..., self.coordinates], projections.to(flat.dtype)], dim=-1)
+
+    def values(self) -> Tensor:
+        """The trace on the CPU, as (snapshots, coordinates + projections)."""
+        if not self.rows:
+            return torch.empty(0, len(self.coordinates) + len(self.projection_index))
+        return torch.stack([row.cpu() for row in self.rows])
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "stride": self.stride,
+            "values": self.values(),
+            "coordinates": self.coordinates,
+            "projection_index": self.projection_index,
+            "projection_weights": self.projection_weights,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.stride = state["stride"]
+        self.rows = list(state["values"].clone())
+        self.coordinates = state["coordinates"].clone()
+        self.projection_index = state["projection_index"].clone()
+        self.projection_weights = state["projection_weights"].clone()
+
+
+def _choose_probes(layout: FlatLayout) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.device("cpu"):
+        if layout.size <= MAX_COORDINATES:
+            no_projections = torch.zeros(0, PROJECTION_WIDTH)
+            return torch.arange(layout.size), no_projections.long(), no_projections.float()
+        # A private generator: the same probes in every run, and the user's stream left alone.
+        generator = torch.Generator().manual_seed(0)
+        spans = [span for span in zip(layout.offsets, layout.sizes, strict=False) if span[1]]
+
+        def pick(count: int, width: int) -> Tensor:
+            chosen = (spans[i * len(spans) // count] for i in range(count))
+            return torch.stack(
+                [
+                    start + torch.randint(size, (width,), generator=generator)
+                    for start, size in chosen
+                ]
+            )
+
+        index = pick(MAX_PROJECTIONS, PROJECTION_WIDTH)
+        signs = torch.randint(2, index.shape, generator=generator).float() * 2 - 1
+        return pick(MAX_COORDINATES, 1).unique(), index, signs / PROJECTION_WIDTH**0.5

@@ -1,0 +1,1 @@
+"""SWAG as a Pyro guide."""

@@ -1,0 +1,1 @@
+"""Lightning, Hugging Face and torch.distributed. Each module needs its own extra."""

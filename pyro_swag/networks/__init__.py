@@ -1,0 +1,1 @@
+"""SWAG for plain PyTorch networks: collection, prediction and tuning."""

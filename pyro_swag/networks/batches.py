@@ -1,0 +1,240 @@
+"""Turning tensors, tuples, dicts and loaders into calls to a network."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import Dataset, IterableDataset
+
+from ..core.checks import check_count, check_reiterable
+from ..core.errors import SWAGError, warn
+
+#: Maps a batch to ``(inputs, targets)``; inputs are a tensor, a tuple or a dict of keywords.
+Unpack = Callable[[Any], tuple[Any, Any]]
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_CACHE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple
+    kwargs: dict[str, Any]
+    targets: Any = None
+
+    def run(self, network: nn.Module) -> Any:
+        return network(*self.args, **self.kwargs)
+
+    def tensors(self) -> list[Tensor]:
+        """The input tensors."""
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        parts = (self.args, self.kwargs, self.targets)
+        return Batch(*tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, parts))
+
+    def to(self, like: Tensor) -> "Batch":
+        """On the device of `like`, with floating-point inputs in its dtype."""
+        inputs = replace(self, targets=None).map(
+            lambda x: x.to(like) if x.is_floating_point() else x.to(like.device)
+        )
+        return replace(inputs, targets=self.targets)
+
+
+class BatchParser:
+    """Tells inputs from targets by the signature of the network's `forward`."""
+
+    def __init__(self, network: nn.Module, labelled: bool, unpack: Unpack | None = None) -> None:
+        self.labelled = labelled
+        self.unpack = unpack
+        try:
+            parameters = list(inspect.signature(network.forward).parameters.values())
+        except (TypeError, ValueError):  # Traced modules have no signature.
+            parameters = [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
+        kinds = {p.kind for p in parameters}
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        self.most_positional: float = sum(p.kind != p.KEYWORD_ONLY for p in named)
+        if inspect.Parameter.VAR_POSITIONAL in kinds:
+            self.most_positional = float("inf")
+
+    def is_one_batch(self, data: Any) -> bool:
+        """Whether `data` is a batch itself, rather than a collection of batches."""
+        if isinstance(data, Tensor | np.ndarray | Mapping | nn.utils.rnn.PackedSequence):
+            return True
+        if not isinstance(data, list | tuple) or not data:
+            return False
+        if isinstance(data, tuple):
+            return not all(isinstance(item, list | tuple | Mapping) for item in data)
+        if not all(isinstance(item, Tensor | np.ndarray) for item in data):
+            return False
+        alike = len({(item.shape[1:], item.dtype) for item in data}) == 1
+        ranks_differ = len({(item.ndim, item.dtype) for item in data}) > 1
+        needs_several = self.labelled or len(self.required) > 1
+        return (
+            needs_several
+            or ranks_differ
+            or (len(data) == 2 and not alike and len(data[0]) == len(data[1]))
+        )
+
+    def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
+        batch = tree_map(_as_tensor, dict(batch) if isinstance(batch, Mapping) else batch)
+        if self.unpack is not None:
+            inputs, targets = self.unpack(batch)
+            if isinstance(inputs, Mapping):
+                parsed = Batch((), dict(inputs), targets)
+            else:
+                parsed = Batch(tuple(inputs) if _is_sequence(inputs) else (inputs,), {}, targets)
+        elif isinstance(batch, dict):
+            parsed = self._parse_dict(batch)
+        elif _is_sequence(batch):
+            parsed = self._parse_sequence(tuple(batch), from_loader)
+        else:
+            parsed = Batch((batch,), {})
+        if self.labelled and parsed.targets is None:
+            raise SWAGError(
+                "These batches have no targets. Give (inputs, targets) pairs, or dicts with one "
+                f"of the keys {', '.join(TARGET_KEYS)}, or pass unpack=."
+            )
+        return parsed
+
+    def _parse_dict(self, batch: dict[str, Any]) -> Batch:
+        key = next((k for k in TARGET_KEYS if k in batch and k not in self.required), None)
+        targets = None if key is None else batch[key]
+        if len(self.required) == 1 and self.required[0] not in batch:
+            return Batch((batch,), {}, targets)  # forward() takes the dict whole.
+        accepted = batch if self.takes_any_keyword else self.names
+        return Batch((), {k: v for k, v in batch.items() if k != key and k in accepted}, targets)
+
+    def _parse_sequence(self, items: tuple, from_loader: bool) -> Batch:
+        if len(items) > self.most_positional + 1:
+            raise SWAGError(
+                f"A batch has {len(items)} items, but forward() takes {self.most_positional}, "
+                "and one more can be the targets. Pass unpack=, a function from a batch to "
+                "(inputs, targets)."
+            )
+        if len(items) == 2 and isinstance(items[0], Mapping):
+            return replace(self._parse_dict(dict(items[0])), targets=items[1])
+        if len(items) == 2 and _is_sequence(items[0]) and self.most_positional > 1:
+            return Batch(tuple(items[0]), {}, items[1])
+        if len(items) <= max(len(self.required), 1):
+            has_targets = False
+        elif self.labelled or len(items) > self.most_positional:
+            has_targets = True
+        else:
+            has_targets = from_loader and self._looks_like_targets(items)
+        return Batch(items[:-1], {}, items[-1]) if has_targets else Batch(items, {})
+
+    def _looks_like_targets(self, items: tuple) -> bool:
+        """The last item may be the targets or an optional input: only a guess can tell."""
+        last, slot = items[-1], len(items) - 1
+        name = self.names[slot] if slot < len(self.names) else "*args"
+        one_per_row = isinstance(last, Tensor) and last.dim() > 0 and last.numel() == len(last)
+        if name in TARGET_KEYS or (("mask" in name) and not one_per_row):
+            return name in TARGET_KEYS
+        warn(
+            f"The last item of each batch could be the targets or forward()'s '{name}'; it is "
+            f"taken as {'the targets' if one_per_row else repr(name)}. To say which, pass "
+            "unpack=, a function from a batch to (inputs, targets)."
+        )
+        return one_per_row
+
+
+class Batches:
+    """Parsed batches that come in the same order on every pass.
+
+    A loader is read once and remembered if it is small. A large one is read on every pass, and
+    must then repeat itself if `ordered`, since rows are matched across passes by position.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        data: Any,
+        parser: BatchParser,
+        *,
+        ordered: bool = True,
+        batch_size: int | None = None,
+    ) -> None:
+        check_reiterable(name, data)
+        is_map_dataset = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+        if is_map_dataset or not isinstance(data, Iterable):
+            raise SWAGError(
+                f"{name} must be a tensor, a tuple, a dict or a loader of those, not a "
+                f"{type(data).__name__}. Wrap a Dataset in a DataLoader."
+            )
+        self.name, self.data, self.parser, self.ordered = name, data, parser, ordered
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self._cache: list[Batch] | None = None
+        self._fingerprints: list[int] | None = None
+        if parser.is_one_batch(data):
+            self._cache = list(self._split(parser(data, from_loader=False)))
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._cache is not None:
+            return iter(self._cache)
+        return self._first_pass() if self._fingerprints is None else self._later_pass()
+
+    def _read(self) -> Iterator[Batch]:
+        return (part for batch in self.data for part in self._split(self.parser(batch)))
+
+    def _split(self, batch: Batch) -> Iterator[Batch]:
+        if self.batch_size is None:
+            yield batch
+            return
+        rows = len(batch.tensors()[0])
+        for start in range(0, rows, self.batch_size):
+            yield batch.map(_row_slicer(slice(start, start + self.batch_size), rows))
+
+    def _first_pass(self) -> Iterator[Batch]:
+        cache, fingerprints, size = [], [], 0
+        for batch in self._read():
+            size += sum(tensor.nbytes for tensor in batch.tensors())
+            cache.append(batch)
+            if size > _CACHE_BYTES:
+                cache.clear()
+            fingerprints.append(_fingerprint(batch))
+            yield batch
+        if not fingerprints:
+            raise SWAGError(f"{self.name} is empty: it gave no batches. Check the loader.")
+        self._cache, self._fingerprints = cache or None, fingerprints
+
+    def _later_pass(self) -> Iterator[Batch]:
+        expected = iter(self._fingerprints or ())
+        changed = SWAGError(
+            f"{self.name} gave different batches on a later pass, so rows cannot be matched "
+            "across draws. Turn off shuffling and random augmentation."
+        )
+        count = 0
+        for batch in self._read():
+            if self.ordered and _fingerprint(batch) != next(expected, None):
+                raise changed
+            count += 1
+            yield batch
+        if not count or (self.ordered and next(expected, None) is not None):
+            raise changed
+
+
+def _row_slicer(chosen: slice, rows: int) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor[chosen] if tensor.shape[:1] == (rows,) else tensor
+
+
+def _fingerprint(batch: Batch) -> int:
+    """A hash of a few hundred values spread over the batch."""
+    flat = [tensor.detach().reshape(-1) for tensor in batch.tensors()]
+    return hash(str([x[:: (len(x) // 256) | 1].tolist() for x in flat]))
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.tensor(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not isinstance(value, nn.utils.rnn.PackedSequence)

@@ -1,0 +1,69 @@
+"""Recomputing BatchNorm statistics for a set of weights."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..core.errors import SWAGError
+from ..core.linalg import working_dtype
+from .batches import Batch
+
+
+def batchnorm_layers(network: nn.Module) -> list[_BatchNorm]:
+    return [m for m in network.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+
+
+class _Pooler:
+    """Pools one layer's batch statistics by row count (Chan, Golub and LeVeque's update).
+
+    With momentum 1 the layer leaves each batch's own statistics in its buffers, so reading them
+    needs no second pass over the activations.
+    """
+
+    def __init__(self, layer: _BatchNorm) -> None:
+        assert layer.running_mean is not None and layer.running_var is not None
+        self.running_mean, self.running_var = layer.running_mean, layer.running_var
+        self.count = 0
+        self.mean = torch.zeros_like(
+            self.running_mean, dtype=working_dtype(self.running_mean.dtype)
+        )
+        self.squares = torch.zeros_like(self.mean)
+
+    def before(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        # One value per channel has no variance: it is normalised by the statistics so far.
+        layer.training = inputs[0].numel() > len(self.mean)
+
+    def after(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        count = inputs[0].numel() // len(self.mean)
+        gap = (self.running_mean if count > 1 else inputs[0].reshape(-1)) - self.mean
+        total = self.count + count
+        self.mean += gap * (count / total)
+        self.squares += self.running_var * (count - 1) + gap.square() * (self.count * count / total)
+        self.count = total
+        if total > 1:
+            self.running_mean.copy_(self.mean)
+            self.running_var.copy_(self.squares / (total - 1))
+
+
+@torch.no_grad()
+def refresh_batchnorm_(network: nn.Module, batches: Iterable[Batch], like: Tensor) -> None:
+    """Set the BatchNorm buffers of `network`, which is in eval mode, from one pass over `batches`.
+
+    Dropout stays off, as it will be when predicting.
+    """
+    poolers = []
+    with ExitStack() as stack:
+        for layer in batchnorm_layers(network):
+            poolers.append(pooler := _Pooler(layer))
+            stack.callback(setattr, layer, "momentum", layer.momentum)
+            stack.callback(setattr, layer, "training", False)
+            stack.enter_context(layer.register_forward_pre_hook(pooler.before))
+            stack.enter_context(layer.register_forward_hook(pooler.after))
+            layer.momentum = 1.0
+        for batch in batches:
+            batch.to(like).run(network)
+    if any(pooler.count == 1 for pooler in poolers):
+        raise SWAGError("bn_data has a single row, which gives no variance. Pass more rows.")

@@ -1,0 +1,133 @@
+"""The SWAG collector for a plain PyTorch network."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.errors import warn
+from ..core.layout import FlatLayout
+from ..core.moments import RunningMoments
+from ..core.persistent import Persistent
+from .posterior import Tuning
+from .variants import Collection, Variant
+from .weights import NetworkWeights
+
+
+class SWAG(Variant, Persistent):
+    """Fits a Gaussian to the weights that your own training loop visits.
+
+    Call `collect` after each epoch, or any number of steps, once training has settled at a
+    constant learning rate. The collector reads the network and never changes it.
+
+    Args:
+        net: The network, which may be compiled or wrapped for data parallelism.
+        rank: How many deviations to keep. Memory is about ``rank + 3`` copies of the weights.
+        params: Names, module names or glob patterns of the weights to collect. By default, all
+            that require grad. The others keep their current values in every draw.
+        variant: ``"swag"``, ``"diagonal"``, ``"low_rank"``, ``"swa"`` or ``"empirical"``.
+        sketch: Summarise the whole trajectory by Frequent Directions, in ``2 * rank`` rows,
+            instead of keeping the last `rank` deviations.
+        deviation_dtype: Store the deviations in this type, such as ``torch.bfloat16``.
+        deviation_device: Store the deviations on this device, such as ``"cpu"``.
+        save_fixed: Save the buffers and the weights that are not collected too, so that the
+            state predicts the same with a freshly made network. Turn it off for a large frozen
+            network that you restore yourself.
+    """
+
+    _kind = "SWAG"
+
+    def __init__(
+        self,
+        net: nn.Module,
+        rank: int = 20,
+        params: str | Sequence[str] | None = None,
+        *,
+        variant: str = "swag",
+        sketch: bool = False,
+        deviation_dtype: torch.dtype | None = None,
+        deviation_device: torch.device | str | None = None,
+        save_fixed: bool = True,
+    ) -> None:
+        Persistent.__init__(self)
+        self.save_fixed = save_fixed
+        self._storage: dict[str, Any] = {
+            "deviation_dtype": deviation_dtype,
+            "deviation_device": deviation_device,
+        }
+        weights = NetworkWeights(net, params)
+        moments = RunningMoments(weights.layout, rank, sketch=sketch, **self._storage)
+        moments.check_memory(weights.reference())
+        Variant.__init__(self, weights, Collection(moments), variant)
+
+    @property
+    def rank(self) -> int:
+        return self.moments.rank
+
+    @property
+    def num_snapshots(self) -> int:
+        return self.moments.count
+
+    def extra_repr(self) -> str:
+        size = self.weights.layout.size
+        return f"weights={size:,}, rank={self.rank}, num_snapshots={self.num_snapshots}"
+
+    def collect(self) -> None:
+        """Add the network's current weights as a snapshot."""
+        self.collection.cache.clear()
+        self.moments.update(self.weights.tensors())
+        self.weights.overrides = {}
+        if self.collection.tunings:
+            self.collection.tunings.clear()
+            warn("The new snapshot outdates what tune() chose, so it was reset. Tune again.")
+
+    def variant(self, name: str) -> Variant:
+        """These snapshots read as another estimator, for `predict`, `tune` or `compare`.
+
+        Nothing is copied. Each variant has its own tuning, which is saved with the collector.
+        """
+        return Variant(self.weights, self.collection, name)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "variant": self.variant_name,
+            "moments": self.moments.state(),
+            "tunings": {name: asdict(tuning) for name, tuning in self.collection.tunings.items()},
+            "fixed": {**self.weights.fixed(), **self.weights.overrides}
+            if self.save_fixed
+            else None,
+        }
+
+    def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
+        self.weights.layout.check_same(FlatLayout.from_state(state["moments"]["layout"]))
+        overrides = {} if state["fixed"] is None else self._differing(state["fixed"])
+        storage = dict(self._storage)
+        saved = state["moments"]
+        if saved["rows"].dtype != saved["mean"].dtype:
+            storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
+        moments = RunningMoments.from_state(saved, **storage)
+        tunings = {name: Tuning(**fields) for name, fields in state["tunings"].items()}
+        variant_name = self.variant(state["variant"]).variant_name
+
+        def commit() -> None:
+            self.collection.moments, self.collection.tunings = moments, tunings
+            self.collection.cache.clear()
+            self.weights.overrides, self.variant_name = overrides, variant_name
+
+        return commit
+
+    def _differing(self, saved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Copies of those saved fixed tensors that the live network does not already hold."""
+        live = self.weights.fixed()
+        here, there = (
+            FlatLayout({name: tensors[name].shape for name in sorted(tensors)})
+            for tensors in (live, saved)
+        )
+        here.check_same(there)
+        return {
+            name: tensor.to(live[name].device, copy=True)
+            for name, tensor in saved.items()
+            if not torch.equal(tensor.to(live[name]), live[name])
+        }

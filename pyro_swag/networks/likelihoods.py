@@ -1,0 +1,260 @@
+"""Likelihoods: from a network's outputs to a distribution over targets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from pyro import distributions as dist
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.functional import softplus
+
+from ..core import metrics
+from ..core.checks import check_choice, check_positive
+from ..core.errors import SWAGError
+from ..core.linalg import working_dtype
+from ..core.targets import class_labels, match_shape
+
+#: Picks the tensor to use from what the network returns: a key, an index or a function.
+Output = str | int | Callable[[Any], Any] | None
+
+_NOISE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "scale": lambda raw: raw,
+    "log_scale": torch.exp,
+    "softplus_scale": softplus,
+    "variance": torch.sqrt,
+    "log_variance": lambda raw: (raw / 2).exp(),
+    "softplus_variance": lambda raw: softplus(raw).sqrt(),
+}
+
+
+class Likelihood:
+    """Base class. `spread` is the one number of a likelihood that `tune` can choose."""
+
+    name: ClassVar[str]
+    output: Output = None
+
+    @property
+    def spread_name(self) -> str | None:
+        """``"temperature"``, ``"noise"``, or None if there is nothing to tune."""
+        return "temperature"
+
+    def select(self, outputs: Any) -> Any:
+        """The part of the network's outputs that `distribution` needs."""
+        return _widened(_single_tensor(_pick(outputs, self.output)))
+
+    def distribution(self, selected: Any, spread: float | None) -> Distribution:
+        raise NotImplementedError
+
+    def restore_layout(self, per_class: Tensor) -> Tensor:
+        """Put a tensor shaped like the distribution's mean in the layout of the outputs."""
+        return per_class
+
+    def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
+        """Targets that `distribution` can score, and a mask of those that count."""
+        if isinstance(distribution, torch.distributions.Categorical):
+            logits = distribution.logits
+            ignore_index = getattr(self, "ignore_index", None)
+            labels = class_labels(targets, logits.shape[:-1], logits.shape[-1], ignore_index)
+            labels = labels.to(logits.device)
+            if ignore_index is None:
+                return labels, None
+            return labels.masked_fill(labels == ignore_index, 0), labels != ignore_index
+        shape = distribution.batch_shape + distribution.event_shape
+        values = match_shape(targets, shape).to(mean_and_variance(distribution)[0])
+        if not (values.isfinite().all() and distribution.support.check(values).all()):
+            raise SWAGError(
+                f"Some targets are out of range for a {type(distribution).__name__} likelihood, "
+                f"whose support is {distribution.support}, or are not finite."
+            )
+        return values, None
+
+
+@dataclass(frozen=True)
+class Categorical(Likelihood):
+    """The outputs are logits over classes: per row, per token or per pixel.
+
+    Args:
+        dim: The class dimension. By default the last, or 1 for outputs with four or more
+            dimensions, such as (rows, classes, height, width).
+        ignore_index: Targets with this value are not scored.
+        output: Picks the logits from a dict or tuple of outputs.
+    """
+
+    name: ClassVar[str] = "categorical"
+    dim: int | None = None
+    ignore_index: int = -100
+    output: Output = None
+
+    def class_dim(self, rank: int) -> int:
+        return self.dim if self.dim is not None else (1 if rank > 3 else -1)
+
+    def distribution(self, selected: Tensor, spread: float | None) -> Distribution:
+        logits = selected.movedim(self.class_dim(selected.dim()), -1)
+        if logits.shape[-1] < 2:
+            raise SWAGError(
+                "A categorical likelihood needs two or more outputs per row. For one logit use "
+                "likelihood='bernoulli', and for regression likelihood='gaussian'."
+            )
+        return dist.Categorical(logits=logits / (spread or 1.0), validate_args=False)
+
+    def restore_layout(self, per_class: Tensor) -> Tensor:
+        return per_class.movedim(-1, self.class_dim(per_class.dim()))
+
+
+@dataclass(frozen=True)
+class Bernoulli(Likelihood):
+    """Each output is the logit of its own yes-or-no label: binary or multilabel."""
+
+    name: ClassVar[str] = "bernoulli"
+    output: Output = None
+
+    def distribution(self, selected: Tensor, spread: float | None) -> Distribution:
+        return dist.Bernoulli(logits=selected / (spread or 1.0), validate_args=False)
+
+
+@dataclass(frozen=True)
+class Gaussian(Likelihood):
+    """The outputs are means, with Gaussian noise around them.
+
+    Args:
+        noise: The noise's standard deviation. None leaves it for `tune` to estimate. A string
+            says that the network predicts it, as a ``(mean, raw)`` pair or in the second half of
+            the last dimension, and what ``raw`` is: ``"scale"``, ``"log_scale"``,
+            ``"softplus_scale"``, ``"variance"``, ``"log_variance"`` or ``"softplus_variance"``.
+        output: Picks the means, or the pair, from a dict or tuple of outputs.
+    """
+
+    name: ClassVar[str] = "gaussian"
+    noise: float | str | None = None
+    output: Output = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.noise, str):
+            check_choice("noise", self.noise, _NOISE_LINKS)
+        elif self.noise is not None:
+            check_positive("noise", self.noise)
+
+    @property
+    def spread_name(self) -> str | None:
+        if self.noise is None:
+            return "noise"
+        return "temperature" if isinstance(self.noise, str) else None
+
+    def select(self, outputs: Any) -> Any:
+        if not isinstance(self.noise, str):
+            return super().select(outputs)
+        picked = _pick(outputs, self.output)
+        if isinstance(picked, Tensor) and picked.shape[-1] % 2 == 0:
+            picked = picked.chunk(2, dim=-1)
+        if not isinstance(picked, tuple | list) or len(picked) != 2:
+            raise SWAGError(
+                "With predicted noise the network must return (mean, raw), or one tensor whose "
+                "last dimension holds the means and then as many raw values."
+            )
+        mean, raw = map(_widened, picked)
+        return mean, _NOISE_LINKS[self.noise](
+            raw if raw.numel() == 1 else match_shape(raw, mean.shape)
+        )
+
+    def distribution(self, selected: Any, spread: float | None) -> Distribution:
+        if isinstance(self.noise, str):
+            mean, scale = selected
+            return dist.Normal(mean, scale * (spread or 1.0) ** 0.5, validate_args=False)
+        # Noise that is not known yet is NaN, so nothing that needs it can pass for a number.
+        noise = self.noise or spread or float("nan")
+        return dist.Normal(selected, selected.new_full((), noise), validate_args=False)
+
+
+@dataclass(frozen=True)
+class _Custom(Likelihood):
+    name: ClassVar[str] = "custom"
+    function: Callable[[Any], Distribution]
+
+    @property
+    def spread_name(self) -> None:
+        return None
+
+    def select(self, outputs: Any) -> Any:
+        return outputs
+
+    def distribution(self, selected: Any, spread: float | None) -> Distribution:
+        distribution = self.function(selected)
+        if not isinstance(distribution, Distribution):
+            raise SWAGError(
+                "A likelihood function must return a torch or Pyro distribution, not a "
+                f"{type(distribution).__name__}."
+            )
+        return distribution
+
+
+LikelihoodLike = str | Likelihood | Callable[[Any], Distribution]
+_BY_NAME: dict[str, Likelihood] = {
+    "categorical": Categorical(),
+    "bernoulli": Bernoulli(),
+    "multilabel": Bernoulli(),
+    "gaussian": Gaussian(),
+}
+
+
+def as_likelihood(likelihood: LikelihoodLike) -> Likelihood:
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    if callable(likelihood):
+        return _Custom(likelihood)
+    return _BY_NAME[check_choice("likelihood", likelihood, _BY_NAME)]
+
+
+def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
+    """For a categorical, those of the one-hot label: so the mean is the class probabilities."""
+    if isinstance(distribution, torch.distributions.Categorical):
+        return distribution.probs, distribution.probs * (1 - distribution.probs)
+    return distribution.mean, distribution.variance
+
+
+def task_of(distribution: Distribution) -> str:
+    """``"categorical"``, ``"bernoulli"`` or ``"regression"``."""
+    if isinstance(distribution, torch.distributions.Independent):
+        return task_of(distribution.base_dist)
+    if isinstance(distribution, torch.distributions.Categorical):
+        return "categorical"
+    return "bernoulli" if isinstance(distribution, torch.distributions.Bernoulli) else "regression"
+
+
+def entropy_from_moments(task: str, mean: Tensor, variance: Tensor) -> Tensor:
+    """Exact for labels. For regression, that of the Gaussian with this variance."""
+    if task == "categorical":
+        return metrics.entropy(mean)
+    if task == "bernoulli":
+        return metrics.entropy(torch.stack([mean, 1 - mean], dim=-1))
+    return 0.5 * (2 * torch.pi * torch.e * variance).log()
+
+
+def _pick(outputs: Any, output: Output) -> Any:
+    if output is None:
+        return outputs
+    return output(outputs) if callable(output) else outputs[output]
+
+
+def _single_tensor(outputs: Any) -> Tensor:
+    if isinstance(outputs, Mapping):
+        keys = [key for key in ("logits", "out") if key in outputs] or list(outputs)
+        if len(keys) != 1:
+            raise SWAGError(
+                f"The network returns a dict with keys {list(outputs)}. Say which to use, as in "
+                f"likelihood=Categorical(output={next(iter(outputs), 'key')!r})."
+            )
+        return _single_tensor(outputs[keys[0]])
+    if isinstance(outputs, tuple | list):
+        return _single_tensor(outputs[0])
+    if not isinstance(outputs, Tensor):
+        raise SWAGError(
+            f"The network returns a {type(outputs).__name__}. Pass a likelihood with output=, or "
+            "a function from the outputs to a distribution."
+        )
+    return outputs
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(working_dtype(tensor.dtype))

@@ -1,0 +1,105 @@
+"""Equal mixtures of network posteriors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ..core.checks import check_count
+from ..core.errors import StateError, SWAGError
+from ..core.mixture import EqualMixture
+from ..core.persistent import Persistent
+from .collector import SWAG
+from .posterior import Draw, NetworkPosterior, Tuning
+from .tuning import Tunable
+
+
+class Mixture(Tunable):
+    """Gives each member the same weight, however the draws divide among them.
+
+    Until the mixture itself is tuned, each member's own tuning applies.
+    """
+
+    def __init__(self, members: Sequence[NetworkPosterior]) -> None:
+        self.members = list(members)
+        if not self.members:
+            raise SWAGError("A mixture needs at least one member.")
+        self.weights = self.members[0].weights
+        self.tuning = Tuning()
+
+    @property
+    def default_scales(self) -> tuple[float, float]:
+        return self.members[0].default_scales
+
+    def draws(
+        self,
+        num_samples: int,
+        generator: torch.Generator | None = None,
+        antithetic: bool = False,
+        tuning: Tuning | None = None,
+    ) -> Iterator[Draw]:
+        each, extra = divmod(num_samples, len(self.members))
+        for number, member in enumerate(self.members):
+            count = max(1, each + (number < extra))
+            for draw in member.draws(count, generator, antithetic, self._shared(tuning)):
+                yield replace(draw, share=draw.share / len(self.members))
+
+    def posterior(self, *, tuning: Tuning | None = None) -> Distribution:
+        """The mixture over the flat weights. The members must share one architecture."""
+        self._check_one_layout()
+        return EqualMixture([m.posterior(tuning=self._shared(tuning)) for m in self.members])
+
+    def _shared(self, tuning: Tuning | None) -> Tuning | None:
+        return tuning or (None if self.tuning == Tuning() else self.tuning)
+
+    def _check_one_layout(self) -> None:
+        if any(m.weights.layout.shapes != self.weights.layout.shapes for m in self.members):
+            raise SWAGError(
+                "The members have different architectures, so their weights have no common "
+                "distribution. predict() still averages them."
+            )
+
+
+class MultiSWAG(Mixture, Persistent):
+    """A mixture of collectors from independent training runs (Wilson and Izmailov, 2020).
+
+    It serves `predict`, `tune`, `compare`, `save` and `load` as one collector does.
+    """
+
+    _kind = "MultiSWAG"
+
+    def __init__(self, members: Sequence[SWAG]) -> None:
+        Persistent.__init__(self)
+        self._collectors = list(members)
+        if not all(isinstance(member, SWAG) for member in self._collectors):
+            raise SWAGError("MultiSWAG takes SWAG collectors. For Pyro models, use AutoMultiSWAG.")
+        Mixture.__init__(self, self._collectors)
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """`n` draws of the flat weights, each from a member chosen at random."""
+        mixture = self.posterior()
+        assert isinstance(mixture, EqualMixture)
+        return mixture.draw(check_count("The number of draws", n), generator)
+
+    def _state(self) -> dict[str, Any]:
+        return {"members": [m._state() for m in self._collectors], "tuning": asdict(self.tuning)}
+
+    def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
+        if len(state["members"]) != len(self.members):
+            raise StateError(
+                f"The saved mixture has {len(state['members'])} members, and this one has "
+                f"{len(self.members)}. Make a MultiSWAG with as many collectors."
+            )
+        pairs = zip(self._collectors, state["members"], strict=True)
+        commits = [member._prepare_load(saved) for member, saved in pairs]
+        tuning = Tuning(**state["tuning"])
+
+        def commit() -> None:
+            for commit_member in commits:
+                commit_member()
+            self.tuning = tuning
+
+        return commit

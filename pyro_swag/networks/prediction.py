@@ -1,0 +1,171 @@
+"""The result of model averaging."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.checks import check_probability
+from ..core.errors import SWAGError
+from .average import Average
+from .likelihoods import Likelihood, entropy_from_moments
+
+
+def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
+    """Concatenate batches, padding those of shorter sequences or smaller images with `fill`."""
+    parts = [torch.atleast_1d(part) for part in parts]
+    rank = max(part.dim() for part in parts)
+    # A forward() that ends in squeeze() drops the row dimension of a one-row batch.
+    parts = [part if part.dim() == rank else part[None] for part in parts]
+    shape = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+
+    def padded(part: Tensor) -> Tensor:
+        widths = [w for d in range(rank - 1, 0, -1) for w in (0, shape[d] - part.shape[d])]
+        return torch.nn.functional.pad(part, widths, value=fill) if any(widths) else part
+
+    return torch.cat([padded(part) for part in parts])
+
+
+@dataclass(frozen=True)
+class KeptDraws:
+    """Per-draw means and variances, draws first, and each draw's share of the average."""
+
+    means: Tensor
+    variances: Tensor
+    shares: Tensor
+
+
+class Prediction:
+    """The predictive distribution, averaged over weight draws.
+
+    Attributes:
+        mean: The predictive mean, shaped like the outputs: probabilities, for a classifier.
+        epistemic: The variance of the draws' means, which more training data would reduce.
+        task: ``"categorical"``, ``"bernoulli"`` or ``"regression"``.
+        targets: The targets, if any were given or found in the batches.
+        scored: Which entries of `log_density` count: all but ignored and padded ones.
+    """
+
+    def __init__(
+        self,
+        averages: Sequence[Average],
+        likelihood: Likelihood,
+        targets: Tensor | None = None,
+        scored: Tensor | None = None,
+        kept: KeptDraws | None = None,
+        unscorable: str | None = None,
+    ) -> None:
+        self.task = averages[0].task
+        self.likelihood = likelihood
+        self._mean, self._epistemic, self._aleatoric, self._draw_entropy = (
+            join_rows([getattr(average, name) for average in averages])
+            for name in ("mean", "epistemic", "aleatoric", "draw_entropy")
+        )
+        self.mean = likelihood.restore_layout(self._mean)
+        self.epistemic = likelihood.restore_layout(self._epistemic)
+        self.targets, self.scored = targets, scored
+        self._kept, self._unscorable = kept, unscorable
+        densities = [a.log_density for a in averages if a.log_density is not None]
+        self._log_density = join_rows(densities) if densities and not unscorable else None
+
+    def __repr__(self) -> str:
+        return f"Prediction(task={self.task!r}, shape={tuple(self.mean.shape)})"
+
+    @property
+    def probabilities(self) -> Tensor:
+        """A classifier's probabilities with the classes last, as `metrics` takes them."""
+        if self.task == "regression":
+            raise SWAGError("A regression has no class probabilities. Use mean and interval().")
+        if self.task == "bernoulli":
+            return torch.stack([1 - self._mean, self._mean], dim=-1)
+        return self._mean
+
+    @property
+    def aleatoric(self) -> Tensor:
+        """The mean of the draws' variances: noise, which no more data would remove."""
+        self._require_noise()
+        return self.likelihood.restore_layout(self._aleatoric)
+
+    @property
+    def variance(self) -> Tensor:
+        """The predictive variance: `epistemic` plus `aleatoric`."""
+        return self.epistemic + self.aleatoric
+
+    @property
+    def entropy(self) -> Tensor:
+        """The predictive entropy in nats; for regression, of a Gaussian with this variance."""
+        self._require_noise()
+        return entropy_from_moments(self.task, self._mean, self._epistemic + self._aleatoric)
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """The part of `entropy` that is due to uncertainty about the weights."""
+        return (self.entropy - self._draw_entropy).clamp_min(0)
+
+    @property
+    def log_density(self) -> Tensor:
+        """The log predictive density of each target; zero for those not `scored`."""
+        if self._log_density is None:
+            raise SWAGError(
+                self._unscorable
+                or "There are no targets to score. Pass targets=, or batches that hold them."
+            )
+        self._require_noise()
+        if self.scored is None:
+            return self._log_density
+        return self._log_density.masked_fill(~self.scored, 0.0)
+
+    @property
+    def nll(self) -> float:
+        """The mean negative log predictive density of the scored targets."""
+        density = self.log_density
+        return -(density if self.scored is None else density[self.scored]).double().mean().item()
+
+    @property
+    def draws(self) -> Tensor:
+        """Each draw's mean, draws first. Needs ``keep_draws=True``."""
+        if self._kept is None:
+            raise SWAGError("Per-draw outputs were not kept. Pass keep_draws=True.")
+        return torch.stack([self.likelihood.restore_layout(mean) for mean in self._kept.means])
+
+    def cdf(self, values: Tensor) -> Tensor:
+        """The predictive distribution function, on the same footing as `interval`."""
+        means, scales, shares = self._components()
+        return (torch.special.ndtr((values - means) / scales) * shares).sum(0)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The central predictive interval of a regression.
+
+        With ``keep_draws=True`` it is that of the mixture of each draw's Gaussian. Otherwise it
+        is that of one Gaussian with the predictive mean and variance.
+        """
+        tail = (1 - check_probability("level", level)) / 2
+        return self._quantile(tail), self._quantile(1 - tail)
+
+    def _quantile(self, probability: float) -> Tensor:
+        means, scales, _ = self._components()
+        each = means + scales * torch.special.ndtri(means.new_tensor(probability))
+        low, high = each.amin(0), each.amax(0)
+        for _ in range(40 if len(means) > 1 else 0):
+            middle = (low + high) / 2
+            below = self.cdf(middle) < probability
+            low, high = middle.where(below, low), high.where(below, middle)
+        return (low + high) / 2
+
+    def _components(self) -> tuple[Tensor, Tensor, Tensor]:
+        if self.task != "regression":
+            raise SWAGError("Intervals are for regression. For a classifier, use entropy.")
+        self._require_noise()
+        if self._kept is None:
+            return self.mean[None], self.variance.sqrt()[None], self.mean.new_ones(())
+        shares = self._kept.shares.reshape(-1, *[1] * self.mean.dim())
+        return self._kept.means, self._kept.variances.sqrt(), shares
+
+    def _require_noise(self) -> None:
+        if self.likelihood.spread_name == "noise" and self._aleatoric.isnan().all():
+            raise SWAGError(
+                "The observation noise is unknown, so only mean and epistemic are available. "
+                "Estimate it with tune(validation_batches, likelihood='gaussian'), or pass "
+                "likelihood=Gaussian(noise=...)."
+            )
