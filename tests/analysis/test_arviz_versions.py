@@ -73,10 +73,10 @@ def test_loo_matches_the_exact_leave_one_out_density():
 
 
 def test_chain_statistics_match_those_of_an_autoregression():
-    noise = np.random.default_rng(0).normal(size=(8000, 2))
+    noise = np.random.default_rng(0).normal(size=(4000, 12))
     series = signal.lfilter([1], [1, -0.6], noise, axis=0)
-    assert versions.autocorrelation(series)[1] == pytest.approx([0.6, 0.6], abs=0.03)
-    assert versions.bulk_ess(series) == pytest.approx([2000, 2000], rel=0.2)
-    series[4000:, 1] += 3
-    steady, shifted = versions.split_rhat(series)
+    assert versions.autocorrelation(series)[1] == pytest.approx([0.6] * 12, abs=0.04)
+    assert versions.bulk_ess(series).mean() == pytest.approx(4000 * 0.4 / 1.6, rel=0.1)
+    series[2000:, 1] += 3
+    steady, shifted = versions.split_rhat(series[:, :2])
     assert steady < 1.01 and shifted > 1.3

@@ -1,0 +1,1 @@
+"""Plots, by subject. `pyro_swag.plots` is their public home."""
