@@ -1,0 +1,102 @@
+"""MC dropout (Gal and Ghahramani, 2016)."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from pyro import distributions as dist
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from ..core.errors import SWAGError
+from ..networks.posterior import Draw, Tuning
+from .network_point import PointEstimate, flat_values
+
+# In eval mode the transformer classes take a fast path that skips their dropout layers.
+_DROPPING = (
+    _DropoutNd,
+    nn.RNNBase,
+    nn.MultiheadAttention,
+    nn.TransformerEncoderLayer,
+    nn.TransformerEncoder,
+)
+_SEED_BUFFER = "mc_dropout_seed"
+
+
+class MCDropout(PointEstimate):
+    """A copy of a network that was trained with dropout, run with its dropout on.
+
+    BatchNorm keeps its statistics. The masks follow `predict`'s generator.
+
+    Args:
+        layers: More module classes to run in training mode: those of yours that call
+            ``F.dropout(x, p, self.training)``.
+    """
+
+    def __init__(self, net: nn.Module, layers: Sequence[type[nn.Module]] = ()) -> None:
+        super().__init__(net)
+        network = self.weights.network
+        if not any(_drops(m) or isinstance(m, tuple(layers)) for m in network.modules()):
+            raise SWAGError(
+                "The network has no dropout with a rate above zero, so every draw would be the "
+                "same. Train it with dropout; if it calls F.dropout, name the class in layers=."
+            )
+        self._layers = (*_DROPPING, *layers)
+        network.register_buffer(_SEED_BUFFER, torch.zeros((), dtype=torch.long), persistent=False)
+        stream = _MaskStream()
+        network.register_forward_pre_hook(stream.enter, prepend=True)
+        network.register_forward_hook(stream.leave, always_call=True)
+
+    def draws(
+        self,
+        num_samples: int,
+        generator: torch.Generator | None = None,
+        antithetic: bool = False,
+        tuning: Tuning | None = None,
+    ) -> Iterator[Draw]:
+        flat, share = flat_values(self.weights), 1 / num_samples
+        device = "cpu" if generator is None else generator.device
+        for seed in torch.randint(2**62, (num_samples,), generator=generator, device=device):
+            buffers = {_SEED_BUFFER: seed}
+            yield Draw(
+                self.weights, flat, share, tuning or self.tuning, False, buffers, self._layers
+            )
+
+    def posterior(self, *, tuning: Tuning | None = None) -> dist.Distribution:
+        raise SWAGError(
+            "MC dropout draws masks for each input, not weights, so it has no distribution over "
+            "weights. Use it with predict() or compare()."
+        )
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, _DropoutNd):
+        return module.p > 0
+    if isinstance(module, nn.RNNBase):
+        return module.dropout > 0 and module.num_layers > 1
+    return isinstance(module, nn.MultiheadAttention) and module.dropout > 0
+
+
+class _MaskStream:
+    """Dropout takes no generator, so each forward pass borrows the global one and returns it.
+
+    The seed is a buffer, so it belongs to the draw: a `Predictor` repeats its masks.
+    """
+
+    def enter(self, network: nn.Module, inputs: Any) -> None:
+        self._device = next(network.parameters()).device
+        seed = network.get_buffer(_SEED_BUFFER)
+        seeded = torch.Generator(self._device).manual_seed(int(seed))
+        self._borrowed = self._swap(seeded.get_state())
+        seed += 1
+
+    def leave(self, network: nn.Module, inputs: Any, outputs: Any) -> None:
+        self._swap(self._borrowed)
+
+    def _swap(self, state: Tensor) -> Tensor:
+        on_cpu = self._device.type == "cpu"
+        backend: Any = torch if on_cpu else torch.get_device_module(self._device)
+        where = () if on_cpu else (self._device,)
+        before = backend.get_rng_state(*where)
+        backend.set_rng_state(state, *where)
+        return before
