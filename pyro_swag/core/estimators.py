@@ -65,15 +65,16 @@ def scaled_gaussian(
     it can with `moments`, and must be dropped before their next update.
     """
     weight = max(diagonal_scale, _RELATIVE_FLOOR * low_rank_scale) / moments.count
-    gaussian = LowRankGaussian(
+    if low_rank_scale:
+        rows = moments.lend_rows() if detach else moments.rows
+    else:
+        rows = moments.mean.new_empty(0, moments.layout.size)
+    return LowRankGaussian(
         moments.mean.clone() if detach else moments.mean,
-        moments.rows if low_rank_scale else moments.mean.new_empty(0, moments.layout.size),
+        rows,
         floored_(moments.squares * weight, moments.mean),
         (low_rank_scale * moments.row_weight) ** 0.5,
     )
-    if detach and low_rank_scale:
-        moments.lend(gaussian)
-    return gaussian
 
 
 def estimate(moments: RunningMoments, variant: str, scale: float = 1.0) -> dist.Distribution:

@@ -20,6 +20,7 @@ from .errors import StateError
 PathLike = str | os.PathLike[str]
 _FORMAT = "pyro_swag"
 _MAX_INDEX_BYTES = 100_000_000  # safetensors' own limit.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def write_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
@@ -30,7 +31,9 @@ def write_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: create the folder {target.parent} first.")
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot save {path}: it is a folder or a device. Give the path of a file.")
+    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         partial.touch()
         mode = partial.stat().st_mode
@@ -54,7 +57,7 @@ def read_state(path: PathLike, kind: str) -> dict[str, Any]:
     records.check_header(header, kind)
     try:
         tensors = load_file(path)
-    except SafetensorError as error:
+    except (SafetensorError, *_MALFORMED) as error:
         raise StateError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     if _checksum(header, tensors) != metadata.get("crc32"):
         raise StateError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
@@ -63,8 +66,8 @@ def read_state(path: PathLike, kind: str) -> dict[str, Any]:
 
 def _read_metadata(path: Path) -> dict[str, Any]:
     foreign = StateError(
-        f"{path} is not a SWAG file. Pass a file written by save(); a network's own checkpoint "
-        "belongs in the network's load_state_dict()."
+        f"{path} is not a SWAG file. Pass a file written by save(). A network's own checkpoint, "
+        "like anything from torch.save(), belongs in torch.load() and load_state_dict()."
     )
     size = path.stat().st_size
 
@@ -77,17 +80,20 @@ def _read_metadata(path: Path) -> dict[str, Any]:
 
     with path.open("rb") as file:
         opening = file.read(9)
-        check_holds(9)
+        if len(opening) < 9:
+            raise StateError(f"{path} is truncated, or is not a SWAG file: it holds {size} bytes.")
         if opening[8:] != b"{":
             raise foreign
         index_bytes = int.from_bytes(opening[:8], "little")
+        if index_bytes < 2 or all(opening):  # Text has no zero bytes, and any real length has.
+            raise foreign
         check_holds(8 + index_bytes)
         try:
             index = json.loads(b"{" + file.read(min(index_bytes, _MAX_INDEX_BYTES) - 1))
             metadata = index.pop("__metadata__", None) or {}
             data_bytes = max((int(entry["data_offsets"][1]) for entry in index.values()), default=0)
             is_ours = metadata.get("format") == _FORMAT
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except _MALFORMED as error:
             raise StateError(f"{path} is damaged, or is not a SWAG file ({error}).") from error
     if not is_ours:
         raise foreign

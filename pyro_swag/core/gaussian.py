@@ -69,6 +69,18 @@ class LowRankGaussian(LowRankMultivariateNormal):
         total = self._unbroadcasted_cov_diag + self.row_scale**2 * torch.cat(squares)
         return total.expand(self.loc.shape)
 
+    @lazy_property
+    def covariance_matrix(self) -> Tensor:
+        return self._dense("covariance_matrix")
+
+    @lazy_property
+    def precision_matrix(self) -> Tensor:
+        return self._dense("precision_matrix")
+
+    @lazy_property
+    def scale_tril(self) -> Tensor:
+        return self._dense("scale_tril")
+
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LowRankGaussian":
         loc = self.loc.expand(*batch_shape, *self.event_shape)
         expanded = LowRankGaussian(loc, self.rows, self._unbroadcasted_cov_diag, self.row_scale)
@@ -92,17 +104,20 @@ class LowRankGaussian(LowRankMultivariateNormal):
             alternative = "Draw fewer at a time, or use predict(), which streams over draws."
             check_memory(count * size * loc.element_size(), loc.device, what, alternative)
             out = loc.new_empty(count, size)
-        mixing = standard_normal_(loc.new_empty(count, len(self.rows)), generator) * self.row_scale
-        noise = standard_normal_(out, generator)
-        scale = self._unbroadcasted_cov_diag.sqrt()
+        mixing, noise = self._noise(out, generator)
+        mixing, cov_diag = mixing * self.row_scale, self._unbroadcasted_cov_diag
         with torch.autocast(loc.device.type, enabled=False):
-            if torch.is_grad_enabled() and any(t.requires_grad for t in (loc, scale, self.rows)):
-                return loc + scale * noise + mixing @ self.rows
-            torch.addcmul(loc, noise, scale, out=out)
-            if self.rows.dtype == out.dtype and self.rows.device == out.device:
-                return out.addmm_(mixing, self.rows)
-            for block in column_blocks(self.rows):
-                out[:, block] += mixing @ self.rows[:, block].to(out)
+            if torch.is_grad_enabled() and any(t.requires_grad for t in (loc, cov_diag, self.rows)):
+                return loc + cov_diag.sqrt() * noise + mixing @ self.rows.to(loc)
+            # Blocks stay in a CPU's cache, and bound the copy of rows that are stored otherwise.
+            is_beside = self.rows.dtype == out.dtype and self.rows.device == out.device
+            for block in (
+                [slice(None)] if is_beside and not out.is_cpu else column_blocks(self.rows)
+            ):
+                part = out[:, block]
+                torch.addcmul(loc[block], part, cov_diag[block].sqrt(), out=part)
+                if len(self.rows):
+                    part.addmm_(mixing, self.rows[:, block].to(out))
         return out
 
     def stream(
@@ -153,8 +168,25 @@ class LowRankGaussian(LowRankMultivariateNormal):
 
     def to(self, like: Tensor) -> "LowRankGaussian":
         """The same distribution with the dtype and device of `like`."""
-        loc, rows, cov_diag = (t.to(like) for t in (self.loc, self.rows, self.cov_diag))
+        parts = (self.loc, self.rows, self._unbroadcasted_cov_diag)
+        loc, rows, cov_diag = (part.to(like) for part in parts)
         return LowRankGaussian(loc, rows, cov_diag, self.row_scale)
+
+    def _noise(self, out: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """Standard normal noise for the rows, as (count, K), and `out` filled with more."""
+        mixing = standard_normal_(out.new_empty(len(out), len(self.rows)), generator)
+        return mixing, standard_normal_(out, generator)
+
+    def _dense(self, name: str) -> Tensor:
+        size = self.event_shape[0]
+        check_memory(
+            16 * size**2,
+            self.loc.device,
+            f"A dense {size:,} × {size:,} {name}",
+            "Use variance, cov_factor and cov_diag, which describe it in full.",
+        )
+        twin = self.to(precise(self.loc[..., :0]))  # In float32, the Cholesky factor can fail.
+        return getattr(super(LowRankGaussian, twin), name).to(self.loc)
 
     def _log_peak(self) -> Tensor:
         log_diag = precise(self._unbroadcasted_cov_diag).log().sum()

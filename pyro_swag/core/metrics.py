@@ -7,11 +7,15 @@ from torch import Tensor
 
 from .checks import check_count
 from .errors import SWAGError
-from .targets import class_labels, match_shape
+from .targets import as_tensor, class_labels, match_shape
 
 
-def _table(probabilities: Any, labels: Any) -> tuple[Tensor, Tensor]:
-    probabilities = torch.as_tensor(probabilities).detach().cpu().double()
+def _on_cpu(values: Any) -> Tensor:
+    return as_tensor(values).detach().cpu()
+
+
+def _checked(probabilities: Any) -> Tensor:
+    probabilities = _on_cpu(probabilities).double()
     if not probabilities.numel():
         raise SWAGError("There are no predictions to score.")
     if not (probabilities.min() >= 0 and (probabilities.sum(-1) - 1).abs().max() < 0.02):
@@ -19,12 +23,18 @@ def _table(probabilities: Any, labels: Any) -> tuple[Tensor, Tensor]:
             "Expected probabilities that sum to one over the last dimension. "
             "If these are logits, apply softmax first."
         )
+    return probabilities
+
+
+def _table(probabilities: Any, labels: Any) -> tuple[Tensor, Tensor]:
+    probabilities = _checked(probabilities)
     labels = class_labels(labels, probabilities.shape[:-1], probabilities.shape[-1])
     return probabilities.reshape(-1, probabilities.shape[-1]), labels.cpu().reshape(-1)
 
 
-def entropy(probabilities: Tensor, dim: int = -1) -> Tensor:
+def entropy(probabilities: Any, dim: int = -1) -> Tensor:
     """−Σ p log p, in nats."""
+    probabilities = as_tensor(probabilities)
     tiny = torch.finfo(probabilities.dtype).tiny
     return -(probabilities * probabilities.clamp_min(tiny).log()).sum(dim)
 
@@ -72,9 +82,9 @@ def accuracy_by_entropy(probabilities: Any, labels: Any, thresholds: Any) -> tup
     A label outside the predicted classes marks an unseen class, and counts as an error. Where a
     threshold keeps no row, the accuracy is NaN.
     """
-    probabilities = torch.as_tensor(probabilities).cpu()
+    probabilities = _checked(probabilities)
     labels = match_shape(labels, probabilities.shape[:-1]).cpu()
-    kept = entropy(probabilities).reshape(-1) <= torch.as_tensor(thresholds).reshape(-1, 1)
+    kept = entropy(probabilities).reshape(-1) <= _on_cpu(thresholds).reshape(-1, 1)
     correct = (probabilities.argmax(-1) == labels).reshape(-1)
     return (kept & correct).sum(1) / kept.sum(1), kept.double().mean(1)
 
@@ -83,19 +93,19 @@ def auroc(seen_scores: Any, unseen_scores: Any) -> float:
     """The chance that an unseen input scores higher, in entropy say, than a seen one."""
     from sklearn.metrics import roc_auc_score
 
-    seen, unseen = (torch.as_tensor(s).cpu().reshape(-1) for s in (seen_scores, unseen_scores))
+    seen, unseen = (_on_cpu(s).reshape(-1) for s in (seen_scores, unseen_scores))
     is_unseen = [False] * len(seen) + [True] * len(unseen)
     return float(roc_auc_score(is_unseen, torch.cat([seen, unseen]).double().numpy()))
 
 
 def rmse(mean: Any, targets: Any) -> float:
     """The root mean squared error."""
-    mean = torch.as_tensor(mean).cpu().double()
+    mean = _on_cpu(mean).double()
     return (mean - match_shape(targets, mean.shape).cpu()).square().mean().sqrt().item()
 
 
 def coverage(lower: Any, upper: Any, targets: Any) -> float:
     """The share of targets inside their intervals."""
-    lower = torch.as_tensor(lower).cpu()
+    lower = _on_cpu(lower)
     upper, targets = (match_shape(values, lower.shape).cpu() for values in (upper, targets))
     return ((lower <= targets) & (targets <= upper)).double().mean().item()

@@ -9,6 +9,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from .gaussian import LowRankGaussian
+from .memory import check_memory
 
 
 class EqualMixture(TorchDistribution):
@@ -41,15 +42,17 @@ class EqualMixture(TorchDistribution):
     @torch.no_grad()
     def draw(self, count: int, generator: torch.Generator | None = None) -> Tensor:
         """`count` draws as a (count, P) tensor."""
+        like = self.components[0].mean
+        check_memory(count * like.nbytes, like.device, f"Holding {count:,} draws", "Draw fewer.")
         device = "cpu" if generator is None else generator.device
         chosen = torch.randint(len(self.components), (count,), generator=generator, device=device)
-        out = self.components[0].mean.new_empty(count, *self.event_shape)
+        out = like.new_empty(count, *self.event_shape)
         for number, part in enumerate(self.components):
             rows = (chosen == number).nonzero()[:, 0]
             if len(rows):
                 is_drawable = isinstance(part, LowRankGaussian | EqualMixture)
                 out[rows] = (
-                    part.draw(len(rows), generator) if is_drawable else part.sample([len(rows)])
+                    part.draw(len(rows), generator) if is_drawable else part.sample(rows.shape)
                 )
         return out
 

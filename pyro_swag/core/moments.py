@@ -1,8 +1,8 @@
 """The streaming accumulator behind every guide and collector."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .sketch import shrink_
 from .trace import IterateTrace
 
 _CACHE_BLOCK = 1 << 17
+_DEVIATION_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class RunningMoments:
@@ -42,9 +43,14 @@ class RunningMoments:
         deviation_dtype: torch.dtype | None = None,
         deviation_device: torch.device | str | None = None,
     ) -> None:
+        if deviation_dtype not in _DEVIATION_DTYPES:
+            raise SWAGError(
+                "deviation_dtype must be torch.bfloat16, torch.float16, torch.float32 or "
+                f"torch.float64, not {deviation_dtype!r}."
+            )
         self.layout = layout
         self.rank = check_count("rank", rank)
-        self.sketch = sketch
+        self.sketch = bool(sketch)
         self.deviation_dtype = deviation_dtype
         self.deviation_device = deviation_device
         self.count = 0
@@ -52,7 +58,7 @@ class RunningMoments:
         self.mean = self.squares = torch.empty(0)
         self.storage = torch.empty(0, 0)
         self.trace = IterateTrace(layout)
-        self._borrowers: weakref.WeakSet = weakref.WeakSet()
+        self._loans: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     @property
     def capacity(self) -> int:
@@ -92,7 +98,7 @@ class RunningMoments:
         self._check_finite(tensors)
         # Tensors made in inference mode could never be updated outside it.
         with uninterrupted(), torch.inference_mode(False), torch.no_grad():
-            self._prepare_storage(tensors[0])
+            self._prepare_storage(max(tensors, key=Tensor.element_size))
             if self.sketch and self.filled == self.capacity:
                 shrink_(self.storage, self.rank)
                 self.filled = self.rank
@@ -117,9 +123,11 @@ class RunningMoments:
             yield mean + deviation
             mean.sub_(deviation, alpha=1 / max(number - 1, 1))
 
-    def lend(self, borrower: object) -> None:
-        """Promise that `rows`, as it is now, stays unchanged for as long as `borrower` lives."""
-        self._borrowers.add(borrower)
+    def lend_rows(self) -> Tensor:
+        """`rows`, which later updates leave unchanged for as long as the result is held."""
+        rows = self.rows
+        self._loans[id(rows)] = rows
+        return rows
 
     def move_to(self, like: Tensor) -> None:
         """Follow `like` to its device, and widen to its dtype. Precision is never given up."""
@@ -145,8 +153,10 @@ class RunningMoments:
     @classmethod
     def from_state(cls, state: dict[str, Any], **storage_options: Any) -> "RunningMoments":
         layout = FlatLayout.from_state(state["layout"])
-        moments = cls(layout, state["rank"], sketch=state["sketch"], **storage_options)
-        count, rows = check_count("count", state["count"], 0), state["rows"]
+        rank, count, rows = state["rank"], state["count"], state["rows"]
+        if not (type(rank) is type(count) is int and rank >= 1 and count >= 0):
+            raise StateError(f"The saved state is damaged: it has rank {rank} and count {count}.")
+        moments = cls(layout, rank, sketch=state["sketch"], **storage_options)
         if count == 0:
             return moments
         fewest = min(count, moments.rank)
@@ -155,6 +165,9 @@ class RunningMoments:
             and fewest <= len(rows) <= min(count, moments.capacity)
         ):
             raise StateError("The saved state is damaged: its tensors do not match its header.")
+        vectors = (state["mean"], state["squares"], *rows)
+        if not all(vector.isfinite().all() for vector in vectors) or (state["squares"] < 0).any():
+            raise StateError("The saved state is damaged: it holds NaN or impossible values.")
         moments._prepare_storage(state["mean"])
         moments.count, moments.filled = count, len(rows)
         moments.mean.copy_(state["mean"])
@@ -164,10 +177,10 @@ class RunningMoments:
         return moments
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_borrowers": None}
+        return {**self.__dict__, "_loans": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _borrowers=weakref.WeakSet())
+        self.__dict__.update(state, _loans=WeakValueDictionary())
 
     def _absorb_(self, work: Tensor) -> None:
         """Fold the snapshot in `work` into the moments, and leave its deviation there."""
@@ -194,12 +207,12 @@ class RunningMoments:
                 device=self.deviation_device or like.device,
             )
         self.move_to(like)
-        if self._borrowers:
+        if self._loans:
             self.storage = self.storage.clone()
-            self._borrowers.clear()
+            self._loans.clear()
 
     def _check_finite(self, tensors: Sequence[Tensor]) -> None:
-        dtype = working_dtype(tensors[0].dtype)
+        dtype = working_dtype(max(tensors, key=Tensor.element_size).dtype)
         limit = torch.finfo(dtype).max ** 0.5 / 1e3  # Sums of squares must stay finite too.
         if self.deviation_dtype is not None:
             limit = min(limit, torch.finfo(self.deviation_dtype).max / 2)

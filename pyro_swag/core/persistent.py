@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import records
-from .errors import StateError
+from .errors import StateError, SWAGError
 from .files import PathLike, read_state, write_state
 from .interrupts import uninterrupted
 
@@ -43,7 +43,9 @@ class Persistent(nn.Module):
         try:
             with torch.inference_mode(False), torch.no_grad():
                 commit = self._prepare_load(state)
-        except (KeyError, TypeError, AttributeError) as error:
+        except SWAGError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise StateError(f"The saved state is damaged: {error!r}.") from error
         with uninterrupted():
             commit()

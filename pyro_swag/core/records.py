@@ -36,7 +36,7 @@ def check_header(header: str, kind: str) -> None:
     try:
         parsed = json.loads(header)
         is_newer, saved_kind = parsed["version"] > FORMAT_VERSION, parsed.get("kind")
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise StateError("The saved state is damaged: its header cannot be read.") from error
     if is_newer:
         raise StateError(
@@ -54,8 +54,8 @@ def join(header: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     def resolve(node: dict[str, Any]) -> Any:
         if set(node) != {_TENSOR}:
             return node
-        if node[_TENSOR] not in tensors:
+        if str(node[_TENSOR]) not in tensors:
             raise StateError(f"The saved state is damaged: tensor '{node[_TENSOR]}' is missing.")
         return tensors[node[_TENSOR]]
 
-    return json.loads(header, object_hook=resolve)["state"]
+    return json.loads(header, object_hook=resolve).get("state", {})

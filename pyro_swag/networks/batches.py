@@ -1,18 +1,20 @@
 """Turning tensors, tuples, dicts and loaders into calls to a network."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.checks import check_count, check_reiterable
 from ..core.errors import SWAGError, warn
+from ..core.targets import as_tensor, is_array
 
 #: Maps a batch to ``(inputs, targets)``; inputs are a tensor, a tuple or a dict of keywords.
 Unpack = Callable[[Any], tuple[Any, Any]]
@@ -34,16 +36,37 @@ class Batch:
         """The input tensors."""
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
 
+    def is_one_row(self) -> bool:
+        return any(first.dim() > 1 and len(first) == 1 for first in self.tensors()[:1])
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         parts = (self.args, self.kwargs, self.targets)
         return Batch(*tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, parts))
 
-    def to(self, like: Tensor) -> "Batch":
-        """On the device of `like`, with floating-point inputs in its dtype."""
-        inputs = replace(self, targets=None).map(
-            lambda x: x.to(like) if x.is_floating_point() else x.to(like.device)
-        )
-        return replace(inputs, targets=self.targets)
+    def to(self, like: Tensor, keep: Collection[torch.dtype] = ()) -> "Batch":
+        """A copy on the device of `like`, with floating-point inputs in its dtype or in `keep`.
+
+        A copy, because a `forward` that works in place would change the next draw's inputs.
+        """
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+                return value.to(like.device)._replace(data=moved(value.data))
+            if not isinstance(value, Tensor):
+                return value
+            is_cast = value.is_floating_point() and value.dtype not in keep
+            return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
+
+        args, kwargs = tree_map(moved, (self.args, self.kwargs), is_leaf=_is_packed)
+        return Batch(args, kwargs, self.targets)
+
+
+def forward_of(network: nn.Module) -> Callable[[Batch], Any]:
+    """A function that runs `network` on a batch of any device and precision."""
+    weights = [weight for weight in network.parameters() if weight.is_floating_point()]
+    dtypes = {weight.dtype for weight in weights}
+    # Where the layers differ in precision, only the user knows which the inputs should have.
+    return lambda batch: batch.to(weights[0], dtypes).run(network)
 
 
 class BatchParser:
@@ -52,14 +75,15 @@ class BatchParser:
     def __init__(self, network: nn.Module, labelled: bool, unpack: Unpack | None = None) -> None:
         self.labelled = labelled
         self.unpack = unpack
-        try:
-            parameters = list(inspect.signature(network.forward).parameters.values())
-        except (TypeError, ValueError):  # Traced modules have no signature.
-            parameters = [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
+        self._last_is_targets: dict[int, bool] = {}
+        parameters = _forward_parameters(network)
         kinds = {p.kind for p in parameters}
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_tensor = any(
+            p.name in ("x", "input") or p.annotation is Tensor for p in named[:1]
+        )
         self.takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         self.most_positional: float = sum(p.kind != p.KEYWORD_ONLY for p in named)
         if inspect.Parameter.VAR_POSITIONAL in kinds:
@@ -67,7 +91,7 @@ class BatchParser:
 
     def is_one_batch(self, data: Any) -> bool:
         """Whether `data` is a batch itself, rather than a collection of batches."""
-        if isinstance(data, Tensor | np.ndarray | Mapping | nn.utils.rnn.PackedSequence):
+        if isinstance(data, Tensor | Mapping | PackedSequence) or is_array(data):
             return True
         if not isinstance(data, list | tuple) or not data:
             return False
@@ -75,13 +99,16 @@ class BatchParser:
             return not all(isinstance(item, list | tuple | Mapping) for item in data)
         if not all(isinstance(item, Tensor | np.ndarray) for item in data):
             return False
-        alike = len({(item.shape[1:], item.dtype) for item in data}) == 1
-        ranks_differ = len({(item.ndim, item.dtype) for item in data}) > 1
-        needs_several = self.labelled or len(self.required) > 1
+        if self.labelled or len(self.required) > 1 or len({(x.ndim, x.dtype) for x in data}) > 1:
+            return True
+        # A regression's [features, targets]. Other lists of like tensors are batches, perhaps of
+        # sequences that differ in length.
+        first, last = data[0], data[-1]
         return (
-            needs_several
-            or ranks_differ
-            or (len(data) == 2 and not alike and len(data[0]) == len(data[1]))
+            len(data) == first.ndim == 2
+            and "float" in str(first.dtype)
+            and len(first) == len(last)
+            and first.shape[1] != last.shape[1]
         )
 
     def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
@@ -109,7 +136,9 @@ class BatchParser:
         key = next((k for k in TARGET_KEYS if k in batch and k not in self.required), None)
         targets = None if key is None else batch[key]
         if len(self.required) == 1 and self.required[0] not in batch:
-            return Batch((batch,), {}, targets)  # forward() takes the dict whole.
+            inputs = [v for k, v in batch.items() if k != key and isinstance(v, Tensor)]
+            is_whole = len(inputs) != 1 or not self.takes_tensor
+            return Batch((batch if is_whole else inputs[0],), {}, targets)
         accepted = batch if self.takes_any_keyword else self.names
         return Batch((), {k: v for k, v in batch.items() if k != key and k in accepted}, targets)
 
@@ -128,8 +157,12 @@ class BatchParser:
             has_targets = False
         elif self.labelled or len(items) > self.most_positional:
             has_targets = True
+        elif from_loader:
+            if len(items) not in self._last_is_targets:  # Guess once, and hold to it.
+                self._last_is_targets[len(items)] = self._looks_like_targets(items)
+            has_targets = self._last_is_targets[len(items)]
         else:
-            has_targets = from_loader and self._looks_like_targets(items)
+            has_targets = False
         return Batch(items[:-1], {}, items[-1]) if has_targets else Batch(items, {})
 
     def _looks_like_targets(self, items: tuple) -> bool:
@@ -137,14 +170,17 @@ class BatchParser:
         last, slot = items[-1], len(items) - 1
         name = self.names[slot] if slot < len(self.names) else "*args"
         one_per_row = isinstance(last, Tensor) and last.dim() > 0 and last.numel() == len(last)
-        if name in TARGET_KEYS or (("mask" in name) and not one_per_row):
-            return name in TARGET_KEYS
+        if name in TARGET_KEYS:
+            return True
+        if "mask" in name and not one_per_row and _could_be_mask(last):
+            return False
+        is_targets = one_per_row or "mask" in name
         warn(
             f"The last item of each batch could be the targets or forward()'s '{name}'; it is "
-            f"taken as {'the targets' if one_per_row else repr(name)}. To say which, pass "
+            f"taken as {'the targets' if is_targets else repr(name)}. To say which, pass "
             "unpack=, a function from a batch to (inputs, targets)."
         )
-        return one_per_row
+        return is_targets
 
 
 class Batches:
@@ -176,6 +212,10 @@ class Batches:
         self._fingerprints: list[int] | None = None
         if parser.is_one_batch(data):
             self._cache = list(self._split(parser(data, from_loader=False)))
+        elif isinstance(data, list | tuple):
+            self._cache = list(self._read())
+        if self._cache is not None and all(map(_has_no_rows, self._cache)):
+            raise SWAGError(f"{name} is empty: it has no rows.")
 
     def __iter__(self) -> Iterator[Batch]:
         if self._cache is not None:
@@ -232,9 +272,39 @@ def _fingerprint(batch: Batch) -> int:
     return hash(str([x[:: (len(x) // 256) | 1].tolist() for x in flat]))
 
 
+def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
+    schema = getattr(network.forward, "schema", None)
+    if schema is None:
+        return list(inspect.signature(network.forward).parameters.values())
+    return [  # Scripted and traced modules have a schema in place of a signature.
+        inspect.Parameter(
+            argument.name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=None if argument.has_default_value() else inspect.Parameter.empty,
+        )
+        for argument in schema.arguments[1:]
+    ]
+
+
+def _could_be_mask(value: Any) -> bool:
+    """Anything but integers other than 0 and 1, which are labels."""
+    if not isinstance(value, Tensor) or value.is_floating_point():
+        return True
+    return bool(((value == 0) | (value == 1)).all())
+
+
+def _has_no_rows(batch: Batch) -> bool:
+    return any(tensor.shape[:1] == (0,) for tensor in batch.tensors()[:1])
+
+
 def _as_tensor(value: Any) -> Any:
-    return torch.tensor(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
+    return as_tensor(value) if is_array(value) and not is_text else value
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, PackedSequence)
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not isinstance(value, nn.utils.rnn.PackedSequence)
+    return isinstance(value, list | tuple) and not _is_packed(value)

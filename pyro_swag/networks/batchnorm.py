@@ -1,7 +1,9 @@
 """Recomputing BatchNorm statistics for a set of weights."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +11,21 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
-from .batches import Batch
+from .batches import Batch, forward_of
 
 
-def batchnorm_layers(network: nn.Module) -> list[_BatchNorm]:
-    return [m for m in network.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+def batchnorm_layers(network: nn.Module) -> list[nn.Module]:
+    """The BatchNorm layers that keep running statistics, scripted ones included."""
+    return [
+        module
+        for module in network.modules()
+        if (isinstance(module, _BatchNorm) or "BatchNorm" in _scripted_class(module))
+        and getattr(module, "num_batches_tracked", None) is not None
+    ]
+
+
+def _scripted_class(module: nn.Module) -> str:
+    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else ""
 
 
 class _Pooler:
@@ -38,6 +50,8 @@ class _Pooler:
 
     def after(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         count = inputs[0].numel() // len(self.mean)
+        if not count:  # As for an expert that no row was routed to.
+            return
         gap = (self.running_mean if count > 1 else inputs[0].reshape(-1)) - self.mean
         total = self.count + count
         self.mean += gap * (count / total)
@@ -49,21 +63,33 @@ class _Pooler:
 
 
 @torch.no_grad()
-def refresh_batchnorm_(network: nn.Module, batches: Iterable[Batch], like: Tensor) -> None:
+def refresh_batchnorm_(network: nn.Module, batches: Iterable[Batch]) -> None:
     """Set the BatchNorm buffers of `network`, which is in eval mode, from one pass over `batches`.
 
     Dropout stays off, as it will be when predicting.
     """
     poolers = []
     with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks added below.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in batchnorm_layers(network):
+            if not isinstance(layer, _BatchNorm):
+                raise SWAGError(
+                    "The BatchNorm layers of a scripted or traced network cannot be refreshed. "
+                    "Collect from the network as it was before scripting, which shares its "
+                    "weights, or pass bn_data=False to keep the statistics."
+                )
+            if isinstance(layer, nn.SyncBatchNorm):  # Other processes hold other draws, or none.
+                vars(layer)["forward"] = partial(_BatchNorm.forward, layer)
+                stack.callback(vars(layer).pop, "forward")
             poolers.append(pooler := _Pooler(layer))
             stack.callback(setattr, layer, "momentum", layer.momentum)
             stack.callback(setattr, layer, "training", False)
             stack.enter_context(layer.register_forward_pre_hook(pooler.before))
             stack.enter_context(layer.register_forward_hook(pooler.after))
             layer.momentum = 1.0
+        forward = forward_of(network)
         for batch in batches:
-            batch.to(like).run(network)
+            forward(batch)
     if any(pooler.count == 1 for pooler in poolers):
         raise SWAGError("bn_data has a single row, which gives no variance. Pass more rows.")

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.errors import warn
+from ..core.checks import check_choice
+from ..core.errors import SWAGError, warn
+from ..core.estimators import VARIANTS
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
 from ..core.persistent import Persistent
@@ -58,6 +60,11 @@ class SWAG(Variant, Persistent):
             "deviation_device": deviation_device,
         }
         weights = NetworkWeights(net, params)
+        if any(hasattr(tensor, "device_mesh") for tensor in weights.tensors()):
+            raise SWAGError(
+                "The network's weights are sharded across processes. Use "
+                "pyro_swag.integrations.distributed.ShardedSWAG."
+            )
         moments = RunningMoments(weights.layout, rank, sketch=sketch, **self._storage)
         moments.check_memory(weights.reference())
         Variant.__init__(self, weights, Collection(moments), variant)
@@ -109,7 +116,7 @@ class SWAG(Variant, Persistent):
             storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
         moments = RunningMoments.from_state(saved, **storage)
         tunings = {name: Tuning(**fields) for name, fields in state["tunings"].items()}
-        variant_name = self.variant(state["variant"]).variant_name
+        variant_name = check_choice("variant", state["variant"], VARIANTS)
 
         def commit() -> None:
             self.collection.moments, self.collection.tunings = moments, tunings

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..core.errors import warn
-from .batches import Batches, BatchParser, Unpack
+from .batches import Batch, Batches, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers, refresh_batchnorm_
+from .likelihoods import Categorical, Likelihood
 from .posterior import Draw
 
 
@@ -23,6 +26,7 @@ class DrawRunner:
     def __init__(self, network: nn.Module, bn_data: Any, unpack: Unpack | None = None) -> None:
         self.warn_if_stale = bn_data is None
         self.bn_batches = None
+        self._has_checked_outputs = False
         if bn_data is not None and bn_data is not False and batchnorm_layers(network):
             parser = BatchParser(network, labelled=False, unpack=unpack)
             self.bn_batches = Batches("bn_data", bn_data, parser, ordered=False)
@@ -31,7 +35,7 @@ class DrawRunner:
     def network(self, draw: Draw) -> Iterator[nn.Module]:
         with draw.weights.substituted(draw.flat, draw.buffers) as network:
             if draw.needs_refresh and self.bn_batches is not None:
-                refresh_batchnorm_(network, self.bn_batches, draw.weights.reference())
+                refresh_batchnorm_(network, self.bn_batches)
             elif draw.needs_refresh and self.warn_if_stale:
                 self.warn_if_stale = False
                 if batchnorm_layers(network):
@@ -44,3 +48,44 @@ class DrawRunner:
                 for module in network.modules():
                     module.training = isinstance(module, draw.train_modules)
             yield network
+
+    def outputs(
+        self, network: nn.Module, batches: Batches, likelihood: Likelihood
+    ) -> Iterator[tuple[Batch, Any]]:
+        """Each batch, with the part of the readied network's outputs that `likelihood` reads."""
+        forward = forward_of(network)
+        for batch in batches:
+            selected = likelihood.select(forward(batch))
+            if likelihood.name != "custom" and batch.is_one_row():
+                selected = tree_map_only(Tensor, _unsqueezed, selected)
+            if isinstance(likelihood, Categorical) and not self._has_checked_outputs:
+                self._has_checked_outputs = True
+                _warn_of_misuse(likelihood, batch, selected)
+            yield batch, selected
+
+
+def _unsqueezed(outputs: Tensor) -> Tensor:
+    """A `forward` that ends in squeeze() drops the row dimension of a one-row batch."""
+    return outputs[None] if outputs.dim() == 1 and len(outputs) > 1 else outputs
+
+
+def _warn_of_misuse(likelihood: Categorical, batch: Batch, logits: Tensor) -> None:
+    """Two mistakes that would give plausible, wrong numbers."""
+    if not logits.dim() or logits.shape[likelihood.class_dim(logits.dim())] < 2:
+        return
+    totals = logits.sum(likelihood.class_dim(logits.dim()))
+    if logits.numel() and (logits >= 0).all() and ((totals - 1).abs() < 5e-3).all():
+        warn(
+            "The network's outputs look like probabilities, but are read as logits. Remove its "
+            "softmax, or pass likelihood=Categorical(output=torch.log)."
+        )
+    tokens, labels = batch.kwargs.get("input_ids"), batch.targets
+    if likelihood.shift or not (isinstance(tokens, Tensor) and isinstance(labels, Tensor)):
+        return
+    if labels.shape == tokens.shape:
+        scored = labels != likelihood.ignore_index
+        if scored.any() and torch.equal(labels[scored].long(), tokens[scored].long()):
+            warn(
+                "The labels equal input_ids, as for a causal language model, whose outputs "
+                "predict the next token. Pass likelihood=Categorical(shift=True)."
+            )

@@ -1,23 +1,27 @@
 """Likelihoods: from a network's outputs to a distribution over targets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar
 
 import torch
 from pyro import distributions as dist
 from torch import Tensor
-from torch.distributions import Distribution
-from torch.nn.functional import softplus
+from torch.distributions import Distribution, OneHotCategorical
+from torch.nn.functional import pad, softplus
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from ..core import metrics
 from ..core.checks import check_choice, check_positive
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
-from ..core.targets import class_labels, match_shape
+from ..core.targets import as_tensor, class_labels, match_shape
 
 #: Picks the tensor to use from what the network returns: a key, an index or a function.
 Output = str | int | Callable[[Any], Any] | None
+#: A temperature or a noise scale, one noise scale for each output, or None if untuned.
+Spread = float | tuple[float, ...] | None
 
 _NOISE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "scale": lambda raw: raw,
@@ -29,8 +33,17 @@ _NOISE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def checked_noise(noise: Any) -> float | tuple[float, ...]:
+    """One positive number, or a tuple with one for each output."""
+    if isinstance(noise, Real):
+        return check_positive("noise", noise)
+    values = noise if isinstance(noise, list | tuple) else as_tensor(noise).reshape(-1).tolist()
+    scales = tuple(check_positive("noise", value) for value in values or [None])
+    return scales[0] if len(scales) == 1 else scales
+
+
 class Likelihood:
-    """Base class. `spread` is the one number of a likelihood that `tune` can choose."""
+    """Base class. `spread` is what `tune` can choose: a temperature or a noise scale."""
 
     name: ClassVar[str]
     output: Output = None
@@ -44,7 +57,7 @@ class Likelihood:
         """The part of the network's outputs that `distribution` needs."""
         return _widened(_single_tensor(_pick(outputs, self.output)))
 
-    def distribution(self, selected: Any, spread: float | None) -> Distribution:
+    def distribution(self, selected: Any, spread: Any) -> Distribution:
         raise NotImplementedError
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
@@ -80,17 +93,20 @@ class Categorical(Likelihood):
             dimensions, such as (rows, classes, height, width).
         ignore_index: Targets with this value are not scored.
         output: Picks the logits from a dict or tuple of outputs.
+        shift: Score each position against the next target, as for a causal language model
+            whose labels are its inputs.
     """
 
     name: ClassVar[str] = "categorical"
     dim: int | None = None
     ignore_index: int = -100
     output: Output = None
+    shift: bool = False
 
     def class_dim(self, rank: int) -> int:
         return self.dim if self.dim is not None else (1 if rank > 3 else -1)
 
-    def distribution(self, selected: Tensor, spread: float | None) -> Distribution:
+    def distribution(self, selected: Tensor, spread: Any) -> Distribution:
         logits = selected.movedim(self.class_dim(selected.dim()), -1)
         if logits.shape[-1] < 2:
             raise SWAGError(
@@ -98,6 +114,12 @@ class Categorical(Likelihood):
                 "likelihood='bernoulli', and for regression likelihood='gaussian'."
             )
         return dist.Categorical(logits=logits / (spread or 1.0), validate_args=False)
+
+    def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
+        if self.shift:
+            targets = match_shape(targets, distribution.batch_shape).long()
+            targets = pad(targets[..., 1:], (0, 1), value=self.ignore_index)
+        return super().align(targets, distribution)
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
         return per_class.movedim(-1, self.class_dim(per_class.dim()))
@@ -110,7 +132,7 @@ class Bernoulli(Likelihood):
     name: ClassVar[str] = "bernoulli"
     output: Output = None
 
-    def distribution(self, selected: Tensor, spread: float | None) -> Distribution:
+    def distribution(self, selected: Tensor, spread: Any) -> Distribution:
         return dist.Bernoulli(logits=selected / (spread or 1.0), validate_args=False)
 
 
@@ -119,7 +141,8 @@ class Gaussian(Likelihood):
     """The outputs are means, with Gaussian noise around them.
 
     Args:
-        noise: The noise's standard deviation. None leaves it for `tune` to estimate. A string
+        noise: The noise's standard deviation, or one for each output along the last
+            dimension. None leaves it for `tune` to estimate. A string
             says that the network predicts it, as a ``(mean, raw)`` pair or in the second half of
             the last dimension, and what ``raw`` is: ``"scale"``, ``"log_scale"``,
             ``"softplus_scale"``, ``"variance"``, ``"log_variance"`` or ``"softplus_variance"``.
@@ -127,14 +150,14 @@ class Gaussian(Likelihood):
     """
 
     name: ClassVar[str] = "gaussian"
-    noise: float | str | None = None
+    noise: Spread | str = None
     output: Output = None
 
     def __post_init__(self) -> None:
         if isinstance(self.noise, str):
             check_choice("noise", self.noise, _NOISE_LINKS)
         elif self.noise is not None:
-            check_positive("noise", self.noise)
+            object.__setattr__(self, "noise", checked_noise(self.noise))
 
     @property
     def spread_name(self) -> str | None:
@@ -158,13 +181,20 @@ class Gaussian(Likelihood):
             raw if raw.numel() == 1 else match_shape(raw, mean.shape)
         )
 
-    def distribution(self, selected: Any, spread: float | None) -> Distribution:
+    def distribution(self, selected: Any, spread: Any) -> Distribution:
         if isinstance(self.noise, str):
             mean, scale = selected
             return dist.Normal(mean, scale * (spread or 1.0) ** 0.5, validate_args=False)
         # Noise that is not known yet is NaN, so nothing that needs it can pass for a number.
         noise = self.noise or spread or float("nan")
-        return dist.Normal(selected, selected.new_full((), noise), validate_args=False)
+        if not isinstance(noise, tuple):
+            return dist.Normal(selected, selected.new_full((), noise), validate_args=False)
+        if selected.shape[-1:] != (len(noise),):
+            raise SWAGError(
+                f"There are {len(noise)} noise scales, for outputs of shape "
+                f"{tuple(selected.shape)}. Give one, or one for each entry of the last dimension."
+            )
+        return dist.Normal(selected, selected.new_tensor(noise), validate_args=False)
 
 
 @dataclass(frozen=True)
@@ -179,7 +209,7 @@ class _Custom(Likelihood):
     def select(self, outputs: Any) -> Any:
         return outputs
 
-    def distribution(self, selected: Any, spread: float | None) -> Distribution:
+    def distribution(self, selected: Any, spread: Any) -> Distribution:
         distribution = self.function(selected)
         if not isinstance(distribution, Distribution):
             raise SWAGError(
@@ -201,23 +231,30 @@ _BY_NAME: dict[str, Likelihood] = {
 def as_likelihood(likelihood: LikelihoodLike) -> Likelihood:
     if isinstance(likelihood, Likelihood):
         return likelihood
+    if isinstance(likelihood, type) and issubclass(likelihood, Likelihood):
+        return likelihood()
     if callable(likelihood):
         return _Custom(likelihood)
     return _BY_NAME[check_choice("likelihood", likelihood, _BY_NAME)]
 
 
 def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
-    """For a categorical, those of the one-hot label: so the mean is the class probabilities."""
+    """For a categorical, those of the one-hot label. NaN where torch has no formula."""
     if isinstance(distribution, torch.distributions.Categorical):
         return distribution.probs, distribution.probs * (1 - distribution.probs)
-    return distribution.mean, distribution.variance
+    try:
+        return distribution.mean, distribution.variance
+    except NotImplementedError:
+        like = next(_parameters(distribution))
+        unknown = like.new_full(distribution.batch_shape + distribution.event_shape, torch.nan)
+        return unknown, unknown
 
 
 def task_of(distribution: Distribution) -> str:
     """``"categorical"``, ``"bernoulli"`` or ``"regression"``."""
     if isinstance(distribution, torch.distributions.Independent):
         return task_of(distribution.base_dist)
-    if isinstance(distribution, torch.distributions.Categorical):
+    if isinstance(distribution, torch.distributions.Categorical | OneHotCategorical):
         return "categorical"
     return "bernoulli" if isinstance(distribution, torch.distributions.Bernoulli) else "regression"
 
@@ -229,6 +266,14 @@ def entropy_from_moments(task: str, mean: Tensor, variance: Tensor) -> Tensor:
     if task == "bernoulli":
         return metrics.entropy(torch.stack([mean, 1 - mean], dim=-1))
     return 0.5 * (2 * torch.pi * torch.e * variance).log()
+
+
+def _parameters(distribution: Distribution) -> Iterator[Tensor]:
+    for value in vars(distribution).values():
+        if isinstance(value, Distribution):
+            yield from _parameters(value)
+        elif isinstance(value, Tensor) and value.is_floating_point():
+            yield value
 
 
 def _pick(outputs: Any, output: Output) -> Any:
@@ -246,6 +291,8 @@ def _single_tensor(outputs: Any) -> Tensor:
                 f"likelihood=Categorical(output={next(iter(outputs), 'key')!r})."
             )
         return _single_tensor(outputs[keys[0]])
+    if isinstance(outputs, PackedSequence):
+        return pad_packed_sequence(outputs, batch_first=True)[0]
     if isinstance(outputs, tuple | list):
         return _single_tensor(outputs[0])
     if not isinstance(outputs, Tensor):

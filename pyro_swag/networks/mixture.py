@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..core.checks import check_count
-from ..core.errors import StateError, SWAGError
+from ..core.errors import StateError, SWAGError, warn
 from ..core.mixture import EqualMixture
 from ..core.persistent import Persistent
 from .collector import SWAG
@@ -78,11 +78,25 @@ class MultiSWAG(Mixture, Persistent):
             raise SWAGError("MultiSWAG takes SWAG collectors. For Pyro models, use AutoMultiSWAG.")
         Mixture.__init__(self, self._collectors)
 
+    @property
+    def tuning(self) -> Tuning:
+        if self._tuned_at != self._counts() and self._tuning != Tuning():
+            self._tuning = Tuning()
+            warn("New snapshots outdate what tune() chose, so it was reset. Tune again.")
+        return self._tuning
+
+    @tuning.setter
+    def tuning(self, tuning: Tuning) -> None:
+        self._tuning, self._tuned_at = tuning, self._counts()
+
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         """`n` draws of the flat weights, each from a member chosen at random."""
         mixture = self.posterior()
         assert isinstance(mixture, EqualMixture)
         return mixture.draw(check_count("The number of draws", n), generator)
+
+    def _counts(self) -> list[int]:
+        return [member.num_snapshots for member in self._collectors]
 
     def _state(self) -> dict[str, Any]:
         return {"members": [m._state() for m in self._collectors], "tuning": asdict(self.tuning)}

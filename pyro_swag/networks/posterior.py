@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .likelihoods import Likelihood
+from ..core.checks import check_positive
+from .likelihoods import Likelihood, Spread, checked_noise
 from .weights import NetworkWeights
 
 
@@ -19,20 +20,29 @@ class Tuning:
         diagonal_scale: The weight of the diagonal covariance.
         low_rank_scale: The weight of the low-rank covariance.
         temperature: Divides each draw's logits, or multiplies its predicted noise variance.
-        noise: The standard deviation of Gaussian noise.
+        noise: The standard deviation of Gaussian noise; a tuple if each output has its own.
         likelihood: The name of the likelihood that `temperature` or `noise` belongs to.
+            None applies them to any.
         validation_nll: The negative log-likelihood per target that this choice reached.
     """
 
     diagonal_scale: float | None = None
     low_rank_scale: float | None = None
     temperature: float | None = None
-    noise: float | None = None
+    noise: Spread = None
     likelihood: str | None = None
     validation_nll: float | None = None
 
-    def spread(self, likelihood: Likelihood) -> float | None:
-        if self.likelihood != likelihood.name or likelihood.spread_name is None:
+    def __post_init__(self) -> None:
+        for name in ("diagonal_scale", "low_rank_scale", "temperature"):
+            if (value := getattr(self, name)) is not None:
+                number = check_positive(name, value, allow_zero=name != "temperature")
+                object.__setattr__(self, name, number)
+        if self.noise is not None:
+            object.__setattr__(self, "noise", checked_noise(self.noise))
+
+    def spread(self, likelihood: Likelihood) -> Spread:
+        if self.likelihood not in (None, likelihood.name) or likelihood.spread_name is None:
             return None
         return getattr(self, likelihood.spread_name)
 

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ..core.checks import check_count
-from ..core.errors import DivergenceError, SWAGError
+from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
+from ..core.targets import as_tensor
 from .average import Average
 from .batches import Batch, Batches, BatchParser, Unpack
 from .evaluation import DrawRunner
 from .likelihoods import Likelihood, LikelihoodLike, as_likelihood
 from .posterior import Draw, NetworkPosterior
 from .prediction import KeptDraws, Prediction, join_rows
+
+_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class Averager:
@@ -29,11 +33,14 @@ class Averager:
         targets: Any = None,
         keep_draws: bool = False,
     ) -> None:
+        if targets is not None and isinstance(getattr(batches.data, "sampler", None), _SHUFFLERS):
+            raise SWAGError(
+                "The loader shuffles its rows, so they would not line up with targets=. Turn off "
+                "shuffling, or put the targets in the batches."
+            )
         self.batches, self.likelihood, self.keep_draws = batches, likelihood, keep_draws
         self.averages: list[Average] = []
-        self._unused_targets = (
-            None if targets is None else torch.atleast_1d(torch.as_tensor(targets))
-        )
+        self._unused_targets = None if targets is None else torch.atleast_1d(as_tensor(targets))
         self._aligned: list[tuple[Tensor | None, Tensor | None]] = []
         self._found_targets: list[Tensor] = []
         self._unscorable: str | None = None
@@ -41,11 +48,11 @@ class Averager:
 
     def add(self, draws: Iterable[Draw], runner: DrawRunner) -> None:
         for draw in draws:
-            like, spread = draw.weights.reference(), draw.tuning.spread(self.likelihood)
+            spread = draw.tuning.spread(self.likelihood)
             parts = []
             with runner.network(draw) as network:
-                for number, batch in enumerate(self.batches):
-                    selected = self.likelihood.select(batch.to(like).run(network))
+                outputs = runner.outputs(network, self.batches, self.likelihood)
+                for number, (batch, selected) in enumerate(outputs):
                     distribution = self.likelihood.distribution(selected, spread)
                     if number == len(self._aligned):
                         self._aligned.append(self._align(batch, distribution))
@@ -62,11 +69,7 @@ class Averager:
                 self._keep(parts, draw.share)
 
     def result(self) -> Prediction:
-        if not torch.stack([average.mean.isfinite().all() for average in self.averages]).all():
-            raise DivergenceError(
-                "The predictions hold NaN or infinite values. Check the inputs for them; if "
-                "there are none, the draws are too wide: tune() the scales, or pass bn_data."
-            )
+        self._check_finite()
         targets = scored = kept = None
         if self._unscorable:
             targets = join_rows(self._found_targets, 0)
@@ -86,6 +89,20 @@ class Averager:
                 torch.stack(means), torch.stack(variances), means[0].new_tensor(shares)
             )
         return Prediction(self.averages, self.likelihood, targets, scored, kept, self._unscorable)
+
+    def _check_finite(self) -> None:
+        if _all_finite(average.mean for average in self.averages):
+            return
+        is_custom = self.likelihood.name == "custom"
+        if is_custom and _all_finite(average.log_density for average in self.averages):
+            warn("The likelihood has no known, finite mean, so only log_density and nll hold.")
+            return
+        raise DivergenceError(
+            "The predictions hold NaN or infinite values. Check the inputs for them; if "
+            "there are none, the draws are too wide: tune() the scales, or pass bn_data."
+            + " A distribution that has no mean can only score targets."
+            * is_custom
+        )
 
     def _align(
         self, batch: Batch, distribution: Distribution
@@ -169,6 +186,10 @@ def check_posterior(posterior: Any) -> None:
             f"Expected a SWAG collector or another network posterior, not a "
             f"{type(posterior).__name__}. For a Pyro guide, use Predictive or FastPredictive."
         )
+
+
+def _all_finite(parts: Iterable[Tensor | None]) -> bool:
+    return all(part is not None and part.isfinite().all() for part in parts)
 
 
 def _copies(draws: Iterable[Draw]) -> Iterator[Draw]:

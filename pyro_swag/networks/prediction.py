@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.checks import check_probability
 from ..core.errors import SWAGError
+from ..core.targets import as_tensor, match_shape
 from .average import Average
 from .likelihoods import Likelihood, entropy_from_moments
 
@@ -129,9 +131,12 @@ class Prediction:
             raise SWAGError("Per-draw outputs were not kept. Pass keep_draws=True.")
         return torch.stack([self.likelihood.restore_layout(mean) for mean in self._kept.means])
 
-    def cdf(self, values: Tensor) -> Tensor:
-        """The predictive distribution function, on the same footing as `interval`."""
+    def cdf(self, values: Any) -> Tensor:
+        """The distribution function behind `interval`, at one value or one for each output."""
         means, scales, shares = self._components()
+        values = as_tensor(values).to(means)
+        if values.dim():
+            values = match_shape(values, self.mean.shape)
         return (torch.special.ndtr((values - means) / scales) * shares).sum(0)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """The SWA learning-rate schedule, and a ready collection loop."""
 
-import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,10 +10,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from tqdm.auto import trange
 
 from ..core.checks import check_count, check_positive, check_reiterable
-from ..core.errors import SWAGError, warn
-from .batches import BatchParser, Unpack
+from ..core.errors import DivergenceError, SWAGError, warn
+from .batches import Batch, BatchParser, Unpack, forward_of
+from .batchnorm import batchnorm_layers
 from .collector import SWAG
-from .weights import unwrap
+from .weights import copy_network, unwrap
 
 
 def swa_schedule(optimizer: Optimizer, swa_start: int, swa_lr: float) -> LambdaLR:
@@ -37,6 +37,7 @@ def swa_schedule(optimizer: Optimizer, swa_start: int, swa_lr: float) -> LambdaL
     return LambdaLR(optimizer, [factor(group.get("initial_lr", group["lr"])) for group in groups])
 
 
+@torch.enable_grad()
 def fit_swag(
     net: nn.Module,
     loader: Iterable,
@@ -77,20 +78,20 @@ def fit_swag(
             "A copy of the network is trained, so optimizer must be a function that makes one, "
             "such as: lambda parameters: torch.optim.Adam(parameters)"
         )
-    network = copy.deepcopy(unwrap(net)).train()
+    network = copy_network(unwrap(net)).train()
     swag = SWAG(network, **collector_options)
     network.requires_grad_(False)
     trained: list[Any] = [tensor.requires_grad_() for tensor in swag.weights.tensors()]
     stepper = optimizer(trained) if optimizer else SGD(trained, lr, momentum=0.9)
     schedule = torch.optim.swa_utils.SWALR(stepper, lr, anneal_epochs=anneal_epochs)
     parser, like = BatchParser(network, True, unpack), swag.weights.reference()
-    steps = 0
+    forward, steps = _training_forward(network), 0
     try:
         for epoch in trange(-anneal_epochs, epochs, desc="SWAG", disable=not progress):
             batch = None
             for batch in map(parser, loader):
                 stepper.zero_grad()
-                outputs = batch.to(like).run(network)
+                outputs = forward(batch)
                 loss_fn(outputs, _fitted_to(batch.targets, outputs, like)).backward()
                 stepper.step()
                 steps += epoch >= 0
@@ -103,7 +104,28 @@ def fit_swag(
                 swag.collect()
     except KeyboardInterrupt:
         warn(f"Interrupted: the collector keeps its {swag.num_snapshots} snapshots.")
+    except DivergenceError as error:
+        vars(error)["collector"] = swag
+        error.add_note("The earlier snapshots are in this error's `collector` attribute.")
+        raise
     return swag
+
+
+def _training_forward(network: nn.Module) -> Callable[[Batch], Any]:
+    """BatchNorm cannot train on a last batch of one row, so that uses the running statistics."""
+    forward, layers = forward_of(network), batchnorm_layers(network)
+    layers = [layer for layer in layers if layer.training]
+
+    def run(batch: Batch) -> Any:
+        for layer in layers:
+            layer.training = not batch.is_one_row()
+        try:
+            return forward(batch)
+        finally:
+            for layer in layers:
+                layer.training = True
+
+    return run
 
 
 def _fitted_to(targets: Any, outputs: Any, like: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """Choosing the width of a posterior on validation data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..core.checks import check_count
 from ..core.errors import DivergenceError, SWAGError
 from ..core.memory import check_memory
-from .batches import Batches, BatchParser, Unpack
+from .batches import Batch, Batches, BatchParser, Unpack
 from .evaluation import DrawRunner
-from .likelihoods import Likelihood, LikelihoodLike, as_likelihood
+from .likelihoods import Likelihood, LikelihoodLike, Spread, as_likelihood
 from .posterior import NetworkPosterior, Tuning
 
 Scales = tuple[float, float]
 _MAX_SCALE_RATIO = 4.0**6
+_MAX_NOISE_SCALES = 64
 
 
 class Tunable(NetworkPosterior):
@@ -47,7 +48,8 @@ class Tunable(NetworkPosterior):
         Args:
             batches: Validation inputs and targets that training has not seen.
             scales: Whether to tune the diagonal and low-rank scales.
-            spread: Whether to tune the temperature. Unknown Gaussian noise is always estimated.
+            spread: Whether to tune the temperature. Unknown Gaussian noise is always estimated:
+                for each column of (rows, columns) outputs with up to 64 columns, else for all.
         """
         check_count("num_samples", num_samples)
         model = as_likelihood(likelihood)
@@ -66,7 +68,7 @@ class Tunable(NetworkPosterior):
                 outputs = _ValidationOutputs(model)
                 for draw in self.draws(num_samples, noise, antithetic, tuning):
                     with runner.network(draw) as drawn:
-                        outputs.add(drawn, validation, draw.weights.reference(), draw.share)
+                        outputs.add(runner.outputs(drawn, validation, model), draw.share)
                 tried[candidate] = outputs.best_spread(tuning, spread)
             nll = tried[candidate].validation_nll
             return nll if nll is not None and math.isfinite(nll) else math.inf
@@ -112,10 +114,9 @@ class _ValidationOutputs:
         self.targets: list[tuple[Tensor, Tensor | None]] = []
         self.shares: list[float] = []
 
-    def add(self, network: torch.nn.Module, batches: Batches, like: Tensor, share: float) -> None:
+    def add(self, results: Iterable[tuple[Batch, Any]], share: float) -> None:
         outputs = []
-        for batch in batches:
-            selected = self.likelihood.select(batch.to(like).run(network))
+        for batch, selected in results:
             outputs.append(tree_map_only(Tensor, torch.clone, selected))
             if not self.shares:
                 distribution = self.likelihood.distribution(selected, 1.0)
@@ -123,11 +124,13 @@ class _ValidationOutputs:
         if not self.shares:
             size = sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
             advice = "Tune on fewer validation rows, or with fewer draws."
-            check_memory(size / share, like.device, "Holding every draw's outputs", advice)
+            check_memory(
+                size / share, self.targets[0][0].device, "Holding every draw's outputs", advice
+            )
         self.outputs.append(outputs)
         self.shares.append(share)
 
-    def nll(self, spread: float | None) -> float:
+    def nll(self, spread: Spread) -> float:
         densities = []
         for number, (targets, scored) in enumerate(self.targets):
             each = [
@@ -143,31 +146,49 @@ class _ValidationOutputs:
         return -joined.cpu().double().mean().item()
 
     def best_spread(self, tuning: Tuning, tune_temperature: bool) -> Tuning:
-        from scipy.optimize import minimize_scalar
-
+        """`tuning` with the best temperature or noise, and the validation NLL if it is finite."""
         name = self.likelihood.spread_name
         tuning = replace(tuning, likelihood=self.likelihood.name)
-        if name is None or (name == "temperature" and not tune_temperature):
-            return replace(tuning, validation_nll=self.nll(None))
-        centre = self._residual_scale() if name == "noise" else 1.0
-        if not (0 < centre < math.inf and math.isfinite(self.nll(centre))):
+        if not math.isfinite(self.nll(1.0)):
             return tuning
-        found = minimize_scalar(
-            lambda shift: self.nll(centre * math.exp(shift)),
+        if name == "noise":
+            tuning = replace(tuning, noise=tuple(map(self._best_noise, self._residuals())))
+        elif name == "temperature" and tune_temperature:
             # Very cold draws become hard votes, which flatter a small validation set.
-            bounds=(-5.0 if name == "noise" else -2.0, 5.0),
-            method="bounded",
-            options={"xatol": 5e-3},
-        )
-        spread = centre * math.exp(found.x)
-        chosen = (
-            replace(tuning, noise=spread)
-            if name == "noise"
-            else replace(tuning, temperature=spread)
-        )
-        return replace(chosen, validation_nll=float(found.fun))
+            tuning = replace(tuning, temperature=_minimise(self.nll, 1.0, (-2.0, 5.0)))
+        return replace(tuning, validation_nll=self.nll(tuning.spread(self.likelihood)))
 
-    def _residual_scale(self) -> float:
-        pairs = zip(self.outputs[0], self.targets, strict=True)
-        residuals = torch.cat([(mean - targets).reshape(-1) for mean, (targets, _) in pairs])
-        return residuals.square().mean().sqrt().item()
+    def _residuals(self) -> Tensor:
+        """As (noise scales, draws, targets)."""
+        shapes = {mean.shape[1:] for mean in self.outputs[0]}
+        shape = shapes.pop() if len(shapes) == 1 else ()
+        width = shape[0] if len(shape) == 1 and shape[0] <= _MAX_NOISE_SCALES else 1
+        residuals = [
+            torch.stack([outputs[number] - targets for outputs in self.outputs])
+            for number, (targets, _) in enumerate(self.targets)
+        ]
+        columns = [part.reshape(len(part), -1, width) for part in residuals]
+        return torch.cat(columns, dim=1).movedim(-1, 0)
+
+    def _best_noise(self, residuals: Tensor) -> float:
+        squares = residuals.square()
+        log_shares = squares.new_tensor(self.shares).log()[:, None]
+
+        def nll(noise: float) -> float:
+            density = (log_shares - squares / (2 * noise**2)).logsumexp(0)
+            return math.log(noise) - density.cpu().double().mean().item()
+
+        return _minimise(nll, squares.mean().sqrt().item() or 1e-6, (-5.0, 5.0))
+
+
+def _minimise(loss: Callable[[float], float], centre: float, shifts: tuple[float, float]) -> float:
+    """The best positive number whose logarithm is within `shifts` of that of `centre`."""
+    from scipy.optimize import minimize_scalar
+
+    found = minimize_scalar(
+        lambda shift: loss(centre * math.exp(shift)),
+        bounds=shifts,
+        method="bounded",
+        options={"xatol": 5e-3},
+    )
+    return centre * math.exp(found.x)

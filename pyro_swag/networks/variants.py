@@ -1,6 +1,5 @@
 """One published estimator, read from a collector's snapshots."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -26,7 +25,7 @@ from .batches import Unpack
 from .evaluation import DrawRunner
 from .posterior import Draw, Tuning
 from .tuning import Tunable
-from .weights import NetworkWeights
+from .weights import NetworkWeights, copy_network
 
 
 @dataclass
@@ -49,6 +48,8 @@ class Variant(Tunable):
         self.weights = weights
         self.collection = collection
         self.variant_name = check_choice("variant", name, VARIANTS)
+        if name == "empirical" and collection.moments.sketch:
+            raise SWAGError("A sketch keeps no snapshots. For 'empirical', pass sketch=False.")
 
     @property
     def moments(self) -> RunningMoments:
@@ -106,7 +107,8 @@ class Variant(Tunable):
         tuning = tuning or self.tuning
         flats: Iterator[Tensor]
         if self.variant_name == "swa":
-            count, flats = 1, iter([self.moments.mean])
+            # A copy, since some layers mask or clip their weights in place as they run.
+            count, flats = 1, iter([self.moments.mean.clone()])
         elif self.variant_name == "empirical":
             count = min(num_samples, self.moments.filled)
             flats = islice(self.moments.snapshots(), count)
@@ -123,7 +125,7 @@ class Variant(Tunable):
         draw = next(Variant(self.weights, self.collection, "swa").draws(1))
         with DrawRunner(self.weights.network, bn_data, unpack).network(draw) as network:
             state = network.state_dict()
-        exported = copy.deepcopy(self.weights.network)
+        exported = copy_network(self.weights.network)
         exported.load_state_dict(state)
         return exported.eval()
 
@@ -137,8 +139,7 @@ class Variant(Tunable):
     def _scales(self, tuning: Tuning, scale: float = 1.0) -> tuple[float, float]:
         chosen = (tuning.diagonal_scale, tuning.low_rank_scale)
         diagonal, low_rank = (
-            check_positive("scale", scale)
-            * check_positive("A tuned scale", default if value is None else value, allow_zero=True)
+            check_positive("scale", scale) * (default if value is None else value)
             for value, default in zip(chosen, self.default_scales, strict=True)
         )
         if not (diagonal or low_rank):

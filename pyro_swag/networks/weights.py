@@ -1,7 +1,8 @@
 """Choosing a network's weights, and running it with other values in their place."""
 
+import copy
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
@@ -27,6 +28,17 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def copy_network(network: nn.Module) -> nn.Module:
+    """A deep copy, also where hooks such as `weight_norm`'s leave computed tensors on a layer."""
+    computed = {
+        id(value): value.detach().clone()
+        for module in network.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(network, computed)
+
+
 def _named_tensors(module: nn.Module, store: str, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Like `named_parameters` with duplicates kept, but without the wrappers' prefixes."""
     for name, tensor in getattr(module, store).items():
@@ -47,15 +59,21 @@ def _unique(named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 def _select(network: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, Tensor]:
     named = list(_named_tensors(network, "_parameters"))
+    aliases = [
+        *named,
+        *network.named_parameters(remove_duplicate=False),
+    ]  # With wrappers' prefixes.
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable | None):
+        patterns = [patterns]
     if any(isinstance(tensor, nn.UninitializedParameter) for _, tensor in named):
         raise SWAGError("The network has lazy layers. Run one forward pass to give them weights.")
     chosen = {id(tensor) for _, tensor in named if tensor.requires_grad and patterns is None}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+    for pattern in patterns or ():
         if not isinstance(pattern, str):
             raise SWAGError(f"params takes names or glob patterns, not {type(pattern).__name__}.")
         matches = {
             id(tensor)
-            for name, tensor in named
+            for name, tensor in aliases
             if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
         }
         if not matches:
@@ -89,7 +107,7 @@ class NetworkWeights:
                 "For a Pyro model, use AutoSWAG."
             )
         self.network = unwrap(network)
-        selected = _select(self.network, params)
+        selected = _select(network, params)
         self.layout = FlatLayout({name: tensor.shape for name, tensor in selected.items()})
         self.overrides: dict[str, Tensor] = {}
 
@@ -107,11 +125,19 @@ class NetworkWeights:
 
     def fixed(self) -> dict[str, Tensor]:
         """The live weights that were not chosen, and the persistent buffers, by name."""
-        saved = {id(tensor) for tensor in self.network.state_dict(keep_vars=True).values()}
+        # Not from state_dict(), which would recurse where the network holds its own collector.
+        transient = {
+            id(module._buffers[name])
+            for module in self.network.modules()
+            for name in module._non_persistent_buffers_set
+            if name in module._buffers
+        }
         return {
             name: tensor
             for name, tensor in self._all().items()
-            if name not in self.layout.shapes and id(tensor) in saved
+            if name not in self.layout.shapes
+            and id(tensor) not in transient
+            and tensor.layout == torch.strided
         }
 
     @contextmanager
@@ -130,6 +156,11 @@ class NetworkWeights:
                 id(live): _stand_in(live, values.get(name)) for name, live in self._all().items()
             }
             attributes = [(module, dict(vars(module))) for module in self.network.modules()]
+            for module, _ in attributes:
+                # These rewrite their own weights as they run.
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
+                    for weight in module.parameters():
+                        stand_ins[id(weight)] = stand_ins[id(weight)].clone()
             slots = [
                 (store, key, tensor)
                 for module, _ in attributes

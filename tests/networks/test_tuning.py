@@ -1,0 +1,100 @@
+import pytest
+import torch
+from torch import nn
+
+from pyro_swag import SWAG, MultiSWAG, SWAGError, SWAGWarning, metrics, predict
+from pyro_swag.networks.likelihoods import Gaussian
+from pyro_swag.networks.posterior import Tuning
+from tests.core.scenarios import rng
+from tests.networks.scenarios import collected, mlp, rows, wander
+
+X = rows(2000, 4)
+LABELLED = (X[:50], torch.arange(50) % 3)
+
+
+@torch.no_grad()
+def test_temperature_undoes_threefold_overconfidence():
+    swag = collected(nn.Linear(4, 3))
+    labels = torch.multinomial((swag.swa_network()(3 * X) / 3).softmax(-1), 1, generator=rng(1))
+    swa = swag.variant("swa")
+    tuning = swa.tune((3 * X, labels))
+    assert tuning.temperature == pytest.approx(3, rel=0.15)
+    assert predict(swa, (3 * X, labels)).nll == pytest.approx(tuning.validation_nll)
+    assert swag.tuning == Tuning()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("noise", [[0.1], [0.1, 5.0]])
+def test_each_outputs_noise_is_recovered_and_covers(noise):
+    swag = collected(nn.Linear(4, len(noise)), step=0.005)
+    y = swag.swa_network()(X) + torch.tensor(noise) * rows(2000, len(noise), seed=1)
+    tuning = swag.tune((X[:1000], y[:1000].squeeze()), "gaussian", 6)
+    assert tuning.noise == pytest.approx(noise[0] if len(noise) == 1 else noise, rel=0.08)
+    lower, upper = predict(swag, X[1000:], "gaussian").interval()
+    for columns in zip(lower.T, upper.T, y[1000:].T, strict=True):
+        assert metrics.coverage(*columns) == pytest.approx(0.95, abs=0.025)
+
+
+@pytest.mark.parametrize("factor", [1 / 16, 16])
+def test_the_scale_that_made_the_data_is_found(factor):
+    net = nn.Linear(1, 1, bias=False)
+    swag = SWAG(net, variant="diagonal")
+    for value in (-1.0, 1.0):
+        nn.init.constant_(net.weight, value)
+        swag.collect()
+    x, y = torch.ones(300, 1), factor**0.5 * rows(300)
+    tuning = swag.tune((x, y), Gaussian(0.4 * factor**0.5), 60, generator=rng())
+    assert 0.4 * factor < tuning.diagonal_scale < 2.5 * factor
+    assert tuning.low_rank_scale == 0
+    assert swag.posterior().variance.item() == pytest.approx(tuning.diagonal_scale)
+
+
+def test_tuning_never_loses_to_the_defaults_and_is_repeatable():
+    swag = collected(mlp(), step=1.0)
+    options = {"num_samples": 4, "batches": LABELLED}
+    untuned = swag.tune(generator=rng(), scales=False, spread=False, **options)
+    assert (untuned.diagonal_scale, untuned.low_rank_scale) == (0.5, 0.5)
+    tuned = swag.tune(generator=rng(), **options)
+    assert tuned.validation_nll < untuned.validation_nll
+    assert swag.tune(generator=rng(), **options) == tuned == swag.tuning
+
+
+def test_new_snapshots_reset_a_tuning_with_a_warning():
+    swag = collected(mlp())
+    swag.tune(LABELLED, num_samples=2, scales=False)
+    with pytest.warns(SWAGWarning, match="Tune again"):
+        swag.collect()
+    assert swag.tuning == Tuning()
+    mixture = MultiSWAG([swag, collected(mlp())])
+    assert mixture.tune(LABELLED, num_samples=2, scales=False) == mixture.tuning != Tuning()
+    wander(swag)
+    with pytest.warns(SWAGWarning, match="Tune again"):
+        assert mixture.tuning == Tuning()
+
+
+def test_a_tuning_can_be_set_by_hand():
+    swag = collected(mlp(), variant="swa")
+    swag.tuning = Tuning(temperature=2)
+    expected = (swag.swa_network()(X[:3]) / 2).softmax(-1)
+    torch.testing.assert_close(predict(swag, X[:3]).mean, expected)
+    with pytest.raises(SWAGError, match="temperature"):
+        Tuning(temperature=-1)
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        (X, "no targets"),
+        ([], "empty"),
+        (iter([LABELLED]), "one-shot"),
+        ((X[:2], torch.tensor([0, 3])), "Label 3"),
+        ((X[:2], torch.tensor([-100, -100])), "ignore index"),
+        ((X[:2] * torch.nan, torch.tensor([0, 1])), "not finite"),
+    ],
+)
+def test_a_failed_tune_keeps_the_previous_choice(batches, message):
+    swag = collected(mlp())
+    swag.tuning = previous = Tuning(1.0, 2.0)
+    with pytest.raises(SWAGError, match=message):
+        swag.tune(batches, num_samples=2)
+    assert swag.tuning == previous
