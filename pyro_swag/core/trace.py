@@ -80,16 +80,26 @@ def _choose_probes(layout: FlatLayout) -> tuple[Tensor, Tensor, Tensor]:
         # A private generator: the same probes in every run, and the user's stream left alone.
         generator = torch.Generator().manual_seed(0)
         spans = [span for span in zip(layout.offsets, layout.sizes, strict=False) if span[1]]
-
-        def pick(count: int, width: int) -> Tensor:
-            chosen = (spans[i * len(spans) // count] for i in range(count))
-            return torch.stack(
-                [
-                    start + torch.randint(size, (width,), generator=generator)
-                    for start, size in chosen
-                ]
-            )
-
-        index = pick(MAX_PROJECTIONS, PROJECTION_WIDTH)
+        chosen = (spans[i * len(spans) // MAX_PROJECTIONS] for i in range(MAX_PROJECTIONS))
+        index = torch.stack(
+            [
+                start + torch.randint(size, (PROJECTION_WIDTH,), generator=generator)
+                for start, size in chosen
+            ]
+        )
         signs = torch.randint(2, index.shape, generator=generator).float() * 2 - 1
-        return pick(MAX_COORDINATES, 1).unique(), index, signs / PROJECTION_WIDTH**0.5
+        return _choose_coordinates(spans, generator), index, signs / PROJECTION_WIDTH**0.5
+
+
+def _choose_coordinates(spans: list[tuple[int, int]], generator: torch.Generator) -> Tensor:
+    """Distinct coordinates, shared equally among tensors as far as their sizes allow."""
+    if len(spans) > MAX_COORDINATES:
+        spans = [spans[i * len(spans) // MAX_COORDINATES] for i in range(MAX_COORDINATES)]
+    chosen: list[int] = []
+    for done, (start, size) in enumerate(sorted(spans, key=lambda span: span[1])):
+        count = min(size, (MAX_COORDINATES - len(chosen)) // (len(spans) - done))
+        # One from each of `count` equal parts: distinct, with no permutation of a huge tensor.
+        edges = start + torch.arange(count + 1) * size // count
+        offsets = torch.randint(1 << 62, (count,), generator=generator) % edges.diff()
+        chosen += (edges[:-1] + offsets).tolist()
+    return torch.tensor(sorted(chosen))

@@ -1,0 +1,1 @@
+"""Statistics of the recorded iterates, which `diagnose` and the plots are built from."""

@@ -1,0 +1,88 @@
+"""All the tests of one run, and the verdict that they support."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..arviz_versions import bulk_ess
+from .directions import Directions, decorrelated, lag_one, standardise
+from .drift import Drift, find_drift
+from .modes import Modes, find_modes
+from .normality import Normality, check_normality
+from .record import Record
+
+MIN_SNAPSHOTS = 20
+MIN_ESS = 8
+#: The false-alarm rate allowed to each of the three tests: drift, modes and shape.
+LEVEL = 0.005
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Test results for a record with no frozen column and at least `MIN_SNAPSHOTS` rows.
+
+    Attributes:
+        lag_one: The median lag-one autocorrelation of the columns, corrected for bias.
+        leading_ess: The least effective sample size of the first principal directions.
+    """
+
+    record: Record
+    directions: Directions
+    drift: Drift
+    modes: Modes
+    normality: Normality
+    lag_one: float
+    leading_ess: float
+
+    @classmethod
+    def of(cls, record: Record) -> "Evidence":
+        directions = Directions.of(record)
+        series, white = directions.series, decorrelated(record)
+        is_traced = np.arange(series.shape[1]) < len(record.labels)
+        normality = check_normality(series, is_traced, white)
+        modes = find_modes(directions, white)
+        traced = series[:, is_traced]
+        if modes.p_value < LEVEL:
+            # A few switches look like a trend, so only movement within the clusters counts.
+            traced = modes.removed_from(traced)
+            white = None if white is None else modes.removed_from(white)
+        drift = find_drift(traced, white)
+        correlation = float(np.median(lag_one(series[:, is_traced])))
+        correlation = float(np.clip(correlation + (1 + 3 * correlation) / len(series), -0.99, 0.99))
+        leading_ess = float(bulk_ess(series[:, directions.leading]).min(initial=len(series)))
+        return cls(record, directions, drift, modes, normality, correlation, leading_ess)
+
+    @property
+    def ess(self) -> float:
+        """A typical effective sample size. On short runs this is steadier than ArviZ's."""
+        return len(self.record.values) * min(1, (1 - self.lag_one) / (1 + self.lag_one))
+
+    @property
+    def has_slow_direction(self) -> bool:
+        """Whether a leading direction is barely explored, and far slower than chance makes it."""
+        return self.leading_ess < min(MIN_ESS, self.ess / 10)
+
+    def settled_from(self) -> int | None:
+        """A snapshot number after which a drifting run shows no drift, if there is one."""
+        values = self.record.values
+        for start in (len(values) // 10, len(values) // 4, len(values) // 2):
+            rest = replace(self.record, values=values[start:]).moving()
+            if len(rest.values) < 2 * MIN_SNAPSHOTS or not rest.labels:
+                break
+            # A shorter run hides more drift, so it has to pass by a wide margin.
+            if find_drift(standardise(rest.values), decorrelated(rest)).p_value > 10 * LEVEL:
+                return start * self.record.stride
+        return None
+
+    @property
+    def verdict(self) -> str:
+        """Drift comes first, since it also distorts the shape."""
+        if self.drift.p_value < LEVEL:
+            return "drifting"
+        if self.modes.p_value < LEVEL:
+            return "non_gaussian"
+        if self.ess < MIN_ESS:
+            return "too_few"
+        if self.normality.p_value < LEVEL:
+            return "non_gaussian"
+        return "too_few" if self.has_slow_direction else "gaussian"
