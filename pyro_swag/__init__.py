@@ -1,23 +1,74 @@
-"""Uncertainty from SGD: SWAG as a Pyro guide, and for plain PyTorch networks."""
+"""Uncertainty from SGD: SWAG as a Pyro guide, and for plain PyTorch networks.
 
-from .core import metrics
+`pyro_swag.plots` and `pyro_swag.integrations` are imported on request.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import likelihoods, metrics
 from .core.errors import SWAGError, SWAGWarning
-from .networks import likelihoods
+from .guides.auto_swag import AutoSWAG
+from .guides.fast_predictive import FastPredictive
+from .guides.inference import SWAGInference
+from .guides.lift import lift
+from .guides.mixture import AutoMultiSWAG
 from .networks.collector import SWAG
 from .networks.mixture import MultiSWAG
 from .networks.predict import predict
 from .networks.predictor import Predictor
 from .networks.training import fit_swag, swa_schedule
 
+if TYPE_CHECKING:
+    from . import baselines
+    from .analysis.compare import compare
+    from .analysis.confidence import confidence_intervals
+    from .analysis.diagnose import diagnose
+    from .analysis.export import to_arviz
+    from .analysis.iterates.record import iterates_to_arviz
+
 __all__ = [
     "SWAG",
+    "AutoMultiSWAG",
+    "AutoSWAG",
+    "FastPredictive",
     "MultiSWAG",
     "Predictor",
     "SWAGError",
+    "SWAGInference",
     "SWAGWarning",
+    "baselines",
+    "compare",
+    "confidence_intervals",
+    "diagnose",
     "fit_swag",
+    "iterates_to_arviz",
+    "lift",
     "likelihoods",
     "metrics",
     "predict",
     "swa_schedule",
+    "to_arviz",
 ]
+
+# Loaded at first use, so that a training script does not pay for them.
+_LAZY_MODULES = ("baselines", "plots")
+_LAZY_FUNCTIONS = {
+    "compare": ".analysis.compare",
+    "confidence_intervals": ".analysis.confidence",
+    "diagnose": ".analysis.diagnose",
+    "iterates_to_arviz": ".analysis.iterates.record",
+    "to_arviz": ".analysis.export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return import_module(f".{name}", __name__)
+    if name in _LAZY_FUNCTIONS:
+        return getattr(import_module(_LAZY_FUNCTIONS[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,1 +1,26 @@
-"""SVI, Laplace, dropout and ensembles, to compare SWAG with."""
+"""What to compare SWAG with.
+
+The functions fit Pyro models and return guides. The classes wrap networks, serve `predict`,
+`tune` and `compare` as a collector does, and become guides through `lift`.
+"""
+
+from .laplace import fit_laplace
+from .network_dropout import MCDropout
+from .network_laplace import NetworkLaplace
+from .network_point import DeepEnsemble, PointEstimate
+from .network_svi import NetworkSVI
+from .svi import fit_guide, fit_low_rank, fit_map, fit_multivariate_normal, fit_normal
+
+__all__ = [
+    "DeepEnsemble",
+    "MCDropout",
+    "NetworkLaplace",
+    "NetworkSVI",
+    "PointEstimate",
+    "fit_guide",
+    "fit_laplace",
+    "fit_low_rank",
+    "fit_map",
+    "fit_multivariate_normal",
+    "fit_normal",
+]

@@ -1,0 +1,1 @@
+"""Fitting a Gaussian to a potential: warm-up, collection and calibration."""

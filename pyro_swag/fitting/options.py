@@ -1,0 +1,65 @@
+"""The settings of a fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pyro.optim import PyroOptim
+from torch.optim import Optimizer
+
+from ..core.checks import check_choice, check_count, check_positive
+from ..core.errors import SWAGError
+from ..core.estimators import VARIANTS
+from ..core.files import PathLike
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """`AutoSWAG` documents the fields."""
+
+    rank: int = 20
+    calibrate: bool = True
+    variant: str = "swag"
+    scale: float = 1.0
+    sketch: bool = False
+    lr: float | None = None
+    optim: Any = None
+    schedule: Callable[[int], float] | None = None
+    precondition: bool = True
+    warmup_steps: int = 500
+    find_mode: bool = True
+    num_snapshots: int = 200
+    every: int | None = None
+    calibration_passes: int = 40
+    compile: bool = False
+    checkpoint: PathLike | None = None
+    checkpoint_every: int = 1000
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("rank", "calibration_passes", "checkpoint_every"):
+            check_count(name, getattr(self, name))
+        check_count("warmup_steps", self.warmup_steps, 0)
+        check_count("num_snapshots", self.num_snapshots, 2)
+        check_choice("variant", self.variant, VARIANTS)
+        check_positive("scale", self.scale)
+        if self.every is not None:
+            check_count("every", self.every)
+        if self.lr is not None:
+            check_positive("lr", self.lr)
+        if self.calibrate and (self.variant != "swag" or self.scale != 1):
+            raise SWAGError(
+                "variant and scale shape the published estimator, which calibration replaces. "
+                "Pass calibrate=False with them."
+            )
+        if self.optim is None:
+            return
+        if isinstance(self.optim, Optimizer) or not callable(self.optim):
+            raise SWAGError(
+                "optim must be a Pyro optimiser, or a function from a list of parameters to a "
+                "torch optimiser, such as: lambda parameters: torch.optim.SGD(parameters, lr=1e-3)"
+            )
+        if isinstance(self.optim, PyroOptim) and (self.lr is not None or self.schedule is not None):
+            raise SWAGError(
+                "A Pyro optimiser carries its own rate and schedule. Leave out lr and schedule."
+            )

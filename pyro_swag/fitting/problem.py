@@ -1,0 +1,58 @@
+"""What a guide is fitted to."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..core.gaussian import LowRankGaussian
+from ..models.calls import Arguments
+from ..models.potential import Potential
+from ..models.sites import Latents, Model, check_static, find_latents, unblocked
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A guide's own latents, and the potential of the whole model, in which they come first.
+
+    The latents that `poutine.block` hides from the guide are fitted too and then dropped, which
+    leaves the right marginal posterior for the rest.
+    """
+
+    latents: Latents
+    potential: Potential
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        init: Callable,
+        args: tuple,
+        kwargs: Mapping[str, Any],
+        compile: bool = False,
+    ) -> "Problem":
+        arguments, whole = Arguments(model, args, kwargs), unblocked(model)
+        call = arguments.first()
+        own = everything = find_latents(model, init, call.args, call.kwargs)
+        if whole is not model:
+            everything = find_latents(whole, init, call.args, call.kwargs).starting_with(own)
+        check_static(whole, everything, call.args, call.kwargs)
+        return cls(own, Potential(whole, everything, arguments, compile))
+
+    def marginal(self, gaussian: LowRankGaussian) -> LowRankGaussian:
+        size = self.latents.layout.size
+        if size == self.potential.size:
+            return gaussian
+        rows = gaussian.cov_factor.T[:, :size].clone()
+        return LowRankGaussian(gaussian.loc[:size].clone(), rows, gaussian.cov_diag[:size].clone())
+
+    def widened(self, gaussian: LowRankGaussian) -> LowRankGaussian:
+        """A Gaussian over the guide's latents, joined by a small cloud for the hidden ones."""
+        rest = self.potential.start[self.latents.layout.size :]
+        gaussian = gaussian.to(rest)
+        return LowRankGaussian(
+            torch.cat([gaussian.loc, rest]),
+            torch.nn.functional.pad(gaussian.cov_factor.T, (0, len(rest))),
+            torch.cat([gaussian.cov_diag, torch.full_like(rest, 1e-4)]),
+        )

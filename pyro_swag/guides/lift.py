@@ -1,0 +1,158 @@
+"""A network and its collector as a Pyro model and guide."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+import torch
+from pyro import distributions as dist
+from pyro import poutine
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..core.checks import check_count, check_positive
+from ..core.errors import SWAGError
+from ..core.targets import match_shape
+from ..models.initialization import INITIAL_VALUE
+from ..models.sites import Latents, LatentSite
+from ..networks.batches import Batch, BatchParser, forward_of
+from ..networks.evaluation import DrawRunner
+from ..networks.likelihoods import Categorical, LikelihoodLike, as_likelihood
+from ..networks.posterior import Draw, NetworkPosterior, Tuning
+from ..networks.predict import check_posterior
+from .flat_guide import FixedGuide
+
+
+class NetworkModel:
+    """A Pyro model with a normal prior on each chosen weight. See `lift`."""
+
+    def __init__(
+        self,
+        posterior: NetworkPosterior,
+        start: Tensor,
+        likelihood: LikelihoodLike,
+        prior_scale: float,
+        bn_data: Any,
+        num_rows: int | None,
+    ) -> None:
+        self.weights, self.tuning = posterior.weights, posterior.tuning
+        self.start = self.weights.layout.unflatten(start)
+        self.likelihood = as_likelihood(likelihood)
+        self.prior_scale = check_positive("prior_scale", prior_scale)
+        self.num_rows = None if num_rows is None else check_count("num_rows", num_rows)
+        self.spread = self.tuning.spread(self.likelihood)
+        if self.likelihood.spread_name == "noise" and self.spread is None:
+            raise SWAGError(
+                "The observation noise is unknown. Estimate it with tune(validation_batches, "
+                "likelihood='gaussian'), or pass likelihood=Gaussian(noise=...)."
+            )
+        self._runner = DrawRunner(self.weights.network, bn_data)
+        self._parser = BatchParser(self.weights.network, labelled=False)
+
+    def __call__(self, *inputs: Any, y: Tensor | None = None, **named_inputs: Any) -> Any:
+        batch = self._batch(inputs, named_inputs)
+        values = []
+        for name, start in self.start.items():
+            prior = (
+                dist.Normal(start.new_zeros(()), self.prior_scale).expand(start.shape).to_event()
+            )
+            values.append(pyro.sample(name, prior, infer={INITIAL_VALUE: start}))
+            if values[-1].numel() != start.numel():
+                raise SWAGError("A network takes one draw at a time. Use FastPredictive for many.")
+        flat = torch.cat([value.reshape(-1) for value in values])
+        with self._runner.network(Draw(self.weights, flat, 1.0, self.tuning)) as network:
+            outputs = self.likelihood.select(forward_of(network)(batch))
+        if self.likelihood.name in ("gaussian", "bernoulli"):
+            outputs = tree_map_only(Tensor, lambda t: t.squeeze(-1) if t.dim() > 1 else t, outputs)
+        self._observe(
+            self.likelihood.distribution(outputs, self.spread), batch.targets if y is None else y
+        )
+        return outputs
+
+    def _batch(self, inputs: tuple, named: dict[str, Any]) -> Batch:
+        inputs = inputs[:-1] if inputs and inputs[-1] is None else inputs
+        if named and inputs:
+            return Batch(inputs, named)
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            return self._parser(inputs[0])
+        return self._parser(named or inputs)
+
+    def _observe(self, distribution: Any, targets: Tensor | None) -> None:
+        scored = None
+        if targets is not None and dist.is_validation_enabled():
+            targets, scored = self.likelihood.align(targets, distribution)
+        elif targets is not None and isinstance(self.likelihood, Categorical):
+            # The same without its checks, which branch on values and so cannot be traced.
+            labels = (targets[:, 1:] if self.likelihood.shift else targets).long()
+            labels = match_shape(labels, distribution.batch_shape).to(distribution.logits.device)
+            scored = labels != self.likelihood.ignore_index
+            targets = labels * scored
+        elif targets is not None:
+            targets = match_shape(targets, distribution.batch_shape + distribution.event_shape)
+            if not isinstance(distribution, torch.distributions.Categorical):
+                targets = targets.to(distribution.mean)
+        shape = distribution.batch_shape
+        with ExitStack() as stack:
+            if self.num_rows is not None and shape:
+                stack.enter_context(poutine.scale(scale=self.num_rows / shape[0]))
+            for axis, size in enumerate(shape):
+                name = f"data_{axis}" if axis else "data"
+                stack.enter_context(pyro.plate(name, size, dim=axis - len(shape)))
+            if scored is not None:
+                stack.enter_context(poutine.mask(mask=scored))
+            pyro.sample("y", distribution, obs=targets)
+
+
+def lift(
+    posterior: NetworkPosterior,
+    likelihood: LikelihoodLike = "categorical",
+    *,
+    prior_scale: float = 1.0,
+    bn_data: Any = None,
+    num_rows: int | None = None,
+) -> tuple[NetworkModel, FixedGuide]:
+    """A Pyro model and guide for a network's collector, mixture or baseline.
+
+    The model takes the network's inputs and then, optionally, the targets. It has one latent for
+    each collected weight, under its name, and observes the site ``"y"``. `AutoSWAG` and the
+    baselines start at the trained weights. The guide is the posterior as it is now, tuning
+    included, and the network is never changed.
+
+    Args:
+        likelihood: As for `predict`.
+        prior_scale: The standard deviation of each weight's prior.
+        bn_data: As for `predict`.
+        num_rows: The size of the training set, to scale minibatches by in your own SVI loop.
+    """
+    check_posterior(posterior)
+    distribution = posterior.posterior()
+    for member in getattr(posterior, "members", ()):
+        _check_shares_model(member, posterior, refreshes_buffers=bn_data is not None)
+    model = NetworkModel(
+        posterior, distribution.mean.clone(), likelihood, prior_scale, bn_data, num_rows
+    )
+    real = dist.constraints.real
+    sites = [
+        LatentSite(name, start, dist.constraints.independent(real, start.dim()), start.dim(), ())
+        for name, start in model.start.items()
+    ]
+    guide = FixedGuide(model, Latents(sites, ["y"]), distribution)
+    guide.moments = getattr(posterior, "moments", None)
+    return model, guide
+
+
+def _check_shares_model(
+    member: NetworkPosterior, mixture: NetworkPosterior, refreshes_buffers: bool
+) -> None:
+    own, shared = ({**p.weights.fixed(), **p.weights.overrides} for p in (member, mixture))
+    exempt = member.weights.buffers() if refreshes_buffers else {}
+    differing = [
+        name for name in own if name not in exempt and not torch.equal(own[name], shared[name])
+    ]
+    if differing or (member.tuning != Tuning() and mixture.tuning == Tuning()):
+        raise SWAGError(
+            f"The members differ in {repr(differing[0]) if differing else 'their tuning'}, so one "
+            "model cannot serve them all. Collect all their weights, pass bn_data, and tune the "
+            "mixture as a whole; or lift each member."
+        )

@@ -1,0 +1,109 @@
+"""One call of a model, and telling a loader from the model's own arguments."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..core.checks import check_reiterable
+from ..core.errors import SWAGError
+from .sites import Model, unblocked
+
+
+@dataclass(frozen=True)
+class Call:
+    """Arguments for the model, and how the result counts toward the full-data log density.
+
+    Attributes:
+        indices: Subsample indices, by plate.
+        masks: Which entries count, by site.
+        scales: Extra factors on the log probability, by site.
+        weight: The weight of this call in a pass over the data.
+        seed: Fixes any other randomness in the model.
+    """
+
+    args: tuple
+    kwargs: dict[str, Any]
+    indices: dict[str, Tensor] = field(default_factory=dict)
+    masks: dict[str, Tensor] = field(default_factory=dict)
+    scales: dict[str, float] = field(default_factory=dict)
+    weight: float = 1.0
+    seed: int | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    @property
+    def rows(self) -> int:
+        return next((len(tensor) for tensor in self.tensors() if tensor.dim()), 1)
+
+
+class Arguments:
+    """What the user passed: the arguments of one call, or a loader of such arguments."""
+
+    def __init__(self, model: Model, args: tuple, kwargs: Mapping[str, Any]) -> None:
+        self.is_loader = len(args) == 1 and _is_loader(unblocked(model), args[0])
+        self._args, self._kwargs = args, dict(kwargs)
+        held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+        floats = (t for t in Call(args, self._kwargs).tensors() + held if t.is_floating_point())
+        self._dtype = next((tensor.dtype for tensor in floats), torch.get_default_dtype())
+        if self.is_loader:
+            check_reiterable("The loader", args[0])
+
+    def __iter__(self) -> Iterator[Call]:
+        """One pass over the data."""
+        if not self.is_loader:
+            yield self._call(self._args, {})
+            return
+        is_empty = True
+        for batch in self._args[0]:
+            is_empty = False
+            yield self._call(*_as_arguments(batch))
+        if is_empty:
+            raise SWAGError("The loader is empty: it gave no batches.")
+
+    def first(self) -> Call:
+        return next(iter(self))
+
+    def _call(self, args: tuple, kwargs: Mapping[str, Any]) -> Call:
+        def convert(array: np.ndarray) -> Any:
+            if array.dtype.kind not in "fiub":
+                return array
+            return torch.tensor(
+                array.copy(), dtype=self._dtype if array.dtype.kind == "f" else None
+            )
+
+        return Call(*tree_map_only(np.ndarray, convert, (args, {**kwargs, **self._kwargs})))
+
+
+def _as_arguments(batch: Any) -> tuple[tuple, Mapping[str, Any]]:
+    if isinstance(batch, Mapping):
+        return (), batch
+    return (tuple(batch) if isinstance(batch, list | tuple) else (batch,)), {}
+
+
+def _is_loader(model: Model, value: Any) -> bool:
+    if isinstance(value, DataLoader | IterableDataset | Iterator):
+        return True
+    if not isinstance(value, Iterable) or isinstance(value, Tensor | np.ndarray | Mapping | str):
+        return False
+    # A list of batches, unless the model takes the whole list as its one argument.
+    batch = next(iter(value), ())
+    if not isinstance(batch, list | tuple | Mapping):
+        return False
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    if leaves and not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves):
+        return False
+    args, kwargs = _as_arguments(batch)
+    try:
+        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        signature.bind_partial(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,149 @@
+"""The model's log density at given latents, without a guide, a trace or an ELBO."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import TraceEnum_ELBO
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from .calls import Call
+from .sites import (
+    Latents,
+    Message,
+    Model,
+    changed_structure,
+    is_enumerated,
+    sample_sites,
+)
+
+
+class Bind(Messenger):
+    """Gives the latents their values, and applies a call's indices, masks and scales."""
+
+    def __init__(self, values: Mapping[str, Tensor], call: Call, *, strict: bool = True) -> None:
+        super().__init__()
+        self.values, self.call, self.strict = values, call, strict
+        self.unseen = set(values)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        name = msg["name"]
+        if site_is_subsample(msg):
+            if msg["value"] is None and name in self.call.indices:
+                msg["value"] = self.call.indices[name]
+            return
+        if name in self.call.scales:
+            msg["scale"] = msg["scale"] * self.call.scales[name]
+        if name in self.call.masks and msg["mask"] is not False:
+            mask = self.call.masks[name]
+            msg["mask"] = mask & msg["mask"] if isinstance(msg["mask"], Tensor) else mask
+        if msg["is_observed"]:
+            return
+        if name in self.values:
+            value, shape = self.values[name], msg["fn"].shape()
+            if self.strict and value.shape != shape:
+                raise changed_structure(name)
+            # Pyro's own samples can carry extra dimensions of size one.
+            is_padded = value.shape != shape and value.numel() == shape.numel()
+            msg["value"] = value.reshape(shape) if is_padded else value
+            msg["is_observed"] = self.strict
+            self.unseen.discard(name)
+        elif self.strict and not is_enumerated(msg):
+            raise changed_structure(name)
+
+
+class _Sum(Messenger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms: list[Tensor] = []
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg) or msg["mask"] is False:
+            return
+        log_prob = msg["fn"].log_prob(msg["value"])
+        if isinstance(msg["mask"], Tensor):
+            log_prob = log_prob.where(msg["mask"], 0.0)
+        scale = msg["scale"]
+        if isinstance(scale, Tensor):
+            log_prob, scale = log_prob * scale, 1.0
+        self.terms.append(_total(log_prob) if scale == 1 else _total(log_prob) * scale)
+
+
+def _total(terms: Tensor) -> Tensor:
+    # In float32 a sum over thousands of rows hides the last steps toward the mode.
+    return terms.sum(dtype=None if terms.device.type == "mps" else torch.float64)
+
+
+def trace_at(model: Model, values: Mapping[str, Tensor], call: Call) -> Any:
+    """A trace of the model with its latents at `values`, hidden from outer handlers."""
+    with poutine.block():
+        bound = Bind(values, call, strict=False)(model)
+        return poutine.trace(bound).get_trace(*call.args, **call.kwargs)
+
+
+class LogJoint:
+    """The log density of the flat unconstrained latents and the data, Jacobians included.
+
+    Enumerated latents are summed out. A factor on the whole model, as in
+    ``poutine.scale(model, 1 / N)``, is taken to be a convenience for the optimiser and removed:
+    left in, it would widen the posterior by √N.
+    """
+
+    def __init__(self, model: Model, latents: Latents, trace: Any) -> None:
+        self.model, self.latents = model, latents
+        sites = list(sample_sites(trace))
+        self.overall_scale = _overall_scale(sites)
+        self.enumerator = None
+        if any(map(is_enumerated, sites)):
+            dims = [f.dim for site in sites for f in site["cond_indep_stack"] if f.vectorized]
+            self.enumerator = TraceEnum_ELBO(
+                max_plate_nesting=-min(dims, default=0), strict_enumeration_warning=False
+            )
+
+    def __call__(self, flat: Tensor, call: Call) -> Tensor:
+        values, terms = {}, []
+        for name, part in self.latents.layout.unflatten(flat).items():
+            site = self.latents.sites[name]
+            transform = biject_to(site.support)
+            value = transform(part)
+            if value is not part:
+                terms.append(_total(transform.log_abs_det_jacobian(part, value)))
+            values[name] = value.to(site.value.dtype)
+        bind = Bind(values, call)
+        with poutine.block():
+            if self.enumerator is None:
+                with _Sum() as summed, bind:
+                    self.model(*call.args, **call.kwargs)
+                density = sum(summed.terms[1:], summed.terms[0])
+            else:
+                density = -self.enumerator.differentiable_loss(
+                    bind(self.model), _no_guide, *call.args, **call.kwargs
+                )
+        if bind.unseen:
+            raise changed_structure(min(bind.unseen))
+        return sum(terms, density if self.overall_scale == 1 else density / self.overall_scale)
+
+
+def declared_scale(site: Message) -> float:
+    """The factor N/B that the site's subsampled plates put on it."""
+    return math.prod((f.full_size or f.size) / f.size for f in site["cond_indep_stack"] if f.size)
+
+
+def _overall_scale(sites: list[Message]) -> float:
+    """The factor that every latent shares, if the data's sites carry a factor too."""
+    if any(isinstance(site["scale"], Tensor) for site in sites):
+        return 1.0
+    own = [(site["is_observed"], site["scale"] / declared_scale(site)) for site in sites]
+    priors = [scale for is_observed, scale in own if not is_observed]
+    is_shared = all(math.isclose(scale, priors[0]) for scale in priors)
+    is_everywhere = not any(math.isclose(scale, 1) for _, scale in own)
+    return priors[0] if is_shared and is_everywhere else 1.0
+
+
+def _no_guide(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,272 @@
+"""The sample sites of a model, and the checks that a Gaussian guide can serve them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from pyro import distributions as dist
+from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.block_messenger import BlockMessenger
+from pyro.poutine.indep_messenger import CondIndepStackFrame
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+from torch.distributions.constraints import Constraint
+
+from ..core.errors import ModelError, warn
+from ..core.layout import FlatLayout
+from ..core.linalg import working_dtype
+from . import supports
+from .contexts import unvalidated
+
+Model = Callable[..., Any]
+Message = dict[str, Any]
+
+
+def sample_sites(trace: Any) -> Iterator[Message]:
+    """A trace's sample sites, without the plates' own."""
+    for site in trace.nodes.values():
+        if site["type"] == "sample" and not site_is_subsample(site):
+            yield site
+
+
+def unwrapped(distribution: Any) -> Any:
+    """The distribution inside any masks, expansions and `to_event` wrappers."""
+    wrappers = (
+        torch.distributions.Independent,
+        dist.MaskedDistribution,
+        dist.torch_distribution.ExpandedDistribution,
+    )
+    while isinstance(distribution, wrappers):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def is_derived(site: Message) -> bool:
+    """A `pyro.deterministic` site, or one that a reparameteriser computes from others."""
+    return site["is_observed"] and isinstance(unwrapped(site["fn"]), dist.Delta)
+
+
+def is_factor(site: Message) -> bool:
+    return isinstance(unwrapped(site["fn"]), dist.Unit)
+
+
+def is_data(site: Message) -> bool:
+    return site["is_observed"] and not is_derived(site) and not is_factor(site)
+
+
+def is_enumerated(site: Message) -> bool:
+    return not site["is_observed"] and bool(site["infer"].get("enumerate"))
+
+
+def scored_shape(site: Message) -> torch.Size:
+    """The shape of the site's log probability."""
+    value = torch.as_tensor(site["value"])
+    own = value.shape[: value.dim() - len(site["fn"].event_shape)]
+    return torch.broadcast_shapes(site["fn"].batch_shape, own)
+
+
+def unblocked(model: Model) -> Model:
+    """The model inside any `poutine.block`, and any autoguide's initialising wrapper."""
+    wrapper = model
+    while isinstance(wrapper, partial):
+        if len(wrapper.args) == 2 and isinstance(wrapper.args[0], BlockMessenger | InitMessenger):
+            return unblocked(wrapper.args[1])
+        wrapper = wrapper.func
+    return model
+
+
+@dataclass(frozen=True)
+class LatentSite:
+    """A continuous latent. `value` is where a fit starts."""
+
+    name: str
+    value: Tensor
+    support: Constraint
+    event_dim: int
+    frames: tuple[CondIndepStackFrame, ...]
+
+    @property
+    def unconstrained_shape(self) -> torch.Size:
+        return torch.Size(biject_to(self.support).inverse_shape(self.value.shape))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "value": self.value,
+            "support": supports.encode(self.support),
+            "event_dim": self.event_dim,
+            "plates": [[frame.name, frame.dim, int(frame.size)] for frame in self.frames],
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device) -> "LatentSite":
+        return cls(
+            state["name"],
+            state["value"].to(device, copy=True),
+            supports.decode(state["support"], device),
+            state["event_dim"],
+            tuple(CondIndepStackFrame(*plate, 0, plate[2]) for plate in state["plates"]),
+        )
+
+
+class Latents:
+    """The continuous latents of a model, in the order of the flat unconstrained vector.
+
+    Attributes:
+        others: Names of the sites that are not part of the vector: data, and enumerated latents.
+    """
+
+    def __init__(self, sites: Sequence[LatentSite], others: Sequence[str] = ()) -> None:
+        self.sites = {site.name: site for site in sites}
+        self.others = list(others)
+        self.layout = FlatLayout({site.name: site.unconstrained_shape for site in sites})
+
+    def initial(self) -> Tensor:
+        return self.flatten({name: site.value for name, site in self.sites.items()})
+
+    def flatten(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The unconstrained vector of constrained `values`, in float32 at least."""
+        parts = [biject_to(s.support).inv(values[name]) for name, s in self.sites.items()]
+        flat = torch.cat([part.detach().reshape(-1) for part in parts])
+        return flat.to(working_dtype(flat.dtype))
+
+    def constrain(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each site's value. Leading dimensions of `flat` are kept."""
+        return {
+            name: biject_to(self.sites[name].support)(part).to(self.sites[name].value.dtype)
+            for name, part in self.layout.unflatten(flat).items()
+        }
+
+    def starting_with(self, first: "Latents") -> "Latents":
+        """These latents, with those of `first` moved to the front."""
+        return Latents([*{**first.sites, **self.sites, **first.sites}.values()], self.others)
+
+    def starting_at(self, values: Mapping[str, Tensor]) -> "Latents":
+        sites = [replace(s, value=values.get(name, s.value)) for name, s in self.sites.items()]
+        return Latents(sites, self.others)
+
+    def state(self) -> dict[str, Any]:
+        return {"sites": [site.state() for site in self.sites.values()], "others": self.others}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device) -> "Latents":
+        return cls([LatentSite.from_state(s, device) for s in state["sites"]], state["others"])
+
+
+def trace_model(model: Model, init: Callable, args: tuple, kwargs: Mapping[str, Any]) -> Any:
+    """One run, hidden from outer handlers, with continuous latents set by `init`."""
+
+    def init_continuous(site: Message) -> Tensor | None:
+        return None if site["fn"].support.is_discrete else init(site)
+
+    with poutine.block():
+        return poutine.trace(InitMessenger(init_continuous)(model)).get_trace(*args, **kwargs)
+
+
+def init_to_known(values: Mapping[str, Tensor], fallback: Callable) -> Callable:
+    """Start at `values` where they fit. A site of another shape is left for checks to report."""
+
+    def init(site: Message) -> Tensor:
+        value = values.get(site["name"])
+        fits = value is not None and value.shape == site["fn"].shape()
+        return value if value is not None and fits else fallback(site)
+
+    return init
+
+
+def find_latents(
+    model: Model, init: Callable, args: tuple, kwargs: Mapping[str, Any], skip: Sequence[str] = ()
+) -> Latents:
+    """Run the model and describe its latents, except those named in `skip`."""
+    sites, others = [], []
+    for site in sample_sites(trace_model(model, init, args, kwargs)):
+        if site["is_observed"] or is_enumerated(site) or site["name"] in skip:
+            others.append(site["name"])
+        else:
+            sites.append(_describe(site))
+    latents = Latents(sites, others)
+    if not latents.layout.size:
+        raise ModelError(
+            "The model has no continuous latent variables, so there is no posterior to fit. Give "
+            "its parameters priors with pyro.sample or PyroSample, or use SWAG(net) for a network."
+        )
+    return latents
+
+
+def check_static(model: Model, latents: Latents, args: tuple, kwargs: Mapping[str, Any]) -> None:
+    """Run the model at a second point, and require the same sites with the same supports."""
+    moved = latents.initial() + 0.25
+    values = latents.constrain(moved)
+    init = init_to_known(values, lambda site: site["fn"].sample())
+    with unvalidated():
+        again = find_latents(model, init, args, kwargs, latents.others)
+    for name in {**latents.sites, **again.sites}:
+        if latents.layout.shapes.get(name) != again.layout.shapes.get(name):
+            raise changed_structure(name)
+    for name, part in latents.layout.unflatten(moved).items():
+        if not torch.allclose(
+            biject_to(again.sites[name].support)(part).to(values[name]), values[name]
+        ):
+            raise ModelError(
+                f"The support of '{name}' depends on other latents, which no fixed transform can "
+                "follow. Sample it on a fixed support, such as (0, 1), and rescale it in the model."
+            )
+
+
+def check_observations(trace: Any) -> None:
+    sites = list(sample_sites(trace))
+    if not any(site["is_observed"] and not is_derived(site) for site in sites):
+        warn(
+            "The model has no observed site, so its posterior is its prior. "
+            "The targets (y) were probably left out of the call."
+        )
+    for site in filter(is_data, sites):
+        check_not_broadcast(site)
+
+
+def check_not_broadcast(site: Message) -> None:
+    shape, rows = scored_shape(site), torch.as_tensor(site["value"]).numel()
+    if rows > 1 and shape.count(rows) > 1:
+        raise ModelError(
+            f"The observations of '{site['name']}' have shape {tuple(site['value'].shape)}, and "
+            f"broadcast against their distribution to {tuple(shape)}, so every row would be "
+            "scored against every prediction. Give both one shape, with squeeze(-1) say."
+        )
+
+
+def changed_structure(name: str) -> ModelError:
+    return ModelError(
+        f"The model's structure changes between calls: the latent '{name}' appears, disappears or "
+        "changes shape. A Gaussian guide needs the same latents in every call, so sample them "
+        "all unconditionally, with shapes that do not depend on the batch."
+    )
+
+
+def _describe(site: Message) -> LatentSite:
+    name, prior = site["name"], site["fn"]
+    if prior.support.is_discrete:
+        raise ModelError(
+            f"'{name}' is a discrete latent, which a Gaussian cannot describe. If it is data, pass "
+            "its observations. Otherwise sum it out with infer={'enumerate': 'parallel'}."
+        )
+    for frame in site["cond_indep_stack"]:
+        if frame.full_size is not None and frame.size < frame.full_size:
+            raise ModelError(
+                f"'{name}' is a local latent inside the subsampled plate '{frame.name}', so most "
+                "of its values would never be fitted. If it is data, pass its observations. "
+                "Otherwise sample it in a plate of its own, and index it with the subsample."
+            )
+    try:
+        biject_to(prior.support)
+    except NotImplementedError as error:
+        raise ModelError(
+            f"The support of '{name}', {prior.support}, has no unconstrained form. "
+            "Reparameterise the site with poutine.reparam."
+        ) from error
+    value = torch.as_tensor(site["value"]).detach().expand(prior.shape()).clone()
+    frames = tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
+    return LatentSite(name, value, prior.support, len(prior.event_shape), frames)

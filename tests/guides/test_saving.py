@@ -1,0 +1,137 @@
+import copy
+import pickle
+from pathlib import Path
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import Predictive
+
+from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning
+from tests.guides.test_pyro_interface import Linear
+from tests.scenarios import QUICK, conjugate, fitted, regression
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def seeded_predictions(model, guide, x):
+    pyro.set_rng_seed(5)
+    return Predictive(model, guide=guide, num_samples=5)(x)["y"]
+
+
+def test_a_fresh_guide_loads_and_predicts_the_same_without_y(tmp_path):
+    x = conjugate().x[:7]
+    fitted().save(str(tmp_path / "guide"))
+    loaded = AutoSWAG(regression).load(tmp_path / "guide")
+    assert torch.equal(loaded.median()["w"], fitted().median()["w"])
+    assert loaded.report == fitted().report
+    assert torch.equal(*(seeded_predictions(regression, g, x) for g in (loaded, fitted())))
+    assert loaded(x.double())["w"].dtype == torch.float32  # It met the model in float32.
+    assert AutoSWAG(regression).load(tmp_path / "guide")(x.double())["w"].dtype == torch.float64
+
+
+def test_the_models_own_parameters_are_saved_too(tmp_path):
+    data, model = conjugate(), Linear()
+    guide = AutoSWAG(model, **QUICK).fit(data.x, data.y + 5)
+    expected = seeded_predictions(model, guide, data.x)
+    guide.save(tmp_path / "guide")
+    pyro.clear_param_store()
+    fresh = Linear()
+    loaded = AutoSWAG(fresh).load(tmp_path / "guide")
+    assert torch.equal(seeded_predictions(fresh, loaded, data.x), expected)
+
+
+def test_the_version_1_fixture_opens():
+    guide = AutoSWAG(regression).load(FIXTURES / "guide-v1.safetensors")
+    data = conjugate()
+    data.check(guide.get_posterior())
+    assert guide.num_snapshots == 40 and guide.report.calibration == "dense"
+    assert guide(data.x)["w"].shape == (3,)
+
+
+def test_a_nested_state_dict_loads_with_weights_only(tmp_path):
+    torch.save(torch.nn.ModuleDict({"guide": fitted()}).state_dict(), tmp_path / "parent.pt")
+    state = torch.load(tmp_path / "parent.pt", weights_only=True)
+    before = copy.deepcopy(state)
+    parent = torch.nn.ModuleDict({"guide": AutoSWAG(regression)})
+    parent.load_state_dict(state)
+    conjugate().check(parent["guide"].get_posterior())
+    assert state.keys() == before.keys() and all(torch.equal(state[k], before[k]) for k in state)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g))])
+def test_copies_work_and_leave_the_original_working(duplicate):
+    data = conjugate()
+    guide = AutoSWAG(lambda x, y=None: regression(x, y), schedule=lambda n: 1, **QUICK)
+    twin = duplicate(guide.fit(data.x, data.y))
+    assert torch.equal(*(seeded_predictions(regression, g, data.x) for g in (twin, guide)))
+    guide.fit(data.x, -data.y)
+    data.check(twin.get_posterior())
+
+
+def test_a_file_for_another_model_is_refused(tmp_path):
+    data = conjugate()
+    fitted().save(tmp_path / "guide")
+    with pytest.raises(SWAGError, match=r"different architecture: 'w' is \(3,\)"):
+        AutoSWAG(regression).load(tmp_path / "guide")(data.x[:, :2])
+
+    def positive(x, y=None):
+        pyro.sample("w", dist.LogNormal(torch.zeros(3), 1.0).to_event(1))
+
+    with pytest.raises(SWAGError, match="support"):
+        AutoSWAG(positive).load(tmp_path / "guide")(data.x)
+    other = AutoSWAG(regression, **QUICK).fit(data.x[:, :2], data.y)
+    before = other.loc
+    with pytest.raises(SWAGError, match="different architecture"):
+        other.load(tmp_path / "guide")
+    assert torch.equal(other.loc, before)
+    with pytest.raises(SWAGError, match="saved by AutoSWAG"):
+        SWAG(torch.nn.Linear(1, 1)).load(tmp_path / "guide")
+
+
+def stop_at(step, error):
+    def schedule(now):
+        if now == step:
+            raise error
+        return 1.0
+
+    return schedule
+
+
+def test_ctrl_c_keeps_the_snapshots_and_fit_continues():
+    data, steps = conjugate(), []
+
+    def schedule(step):
+        steps.append(step)
+        if len(steps) == 200:
+            raise KeyboardInterrupt
+        return 1.0
+
+    with pytest.warns(SWAGWarning, match="Interrupted after 15 snapshots"):
+        guide = AutoSWAG(regression, schedule=schedule, **QUICK).fit(data.x, data.y)
+    assert guide.report.interrupted and guide.get_posterior().stddev.min() > 0
+    first = guide.moments.trace.values()
+    data.check(guide.fit(data.x, data.y).get_posterior())
+    assert torch.equal(guide.moments.trace.values()[:15], first) and guide.num_snapshots == 40
+
+
+def test_a_crashed_fit_resumes_from_its_checkpoint(tmp_path):
+    data, steps = conjugate(), []
+    options = {"checkpoint": tmp_path / "fit", "checkpoint_every": 50, **QUICK}
+    with pytest.raises(OSError, match="power"):
+        AutoSWAG(regression, schedule=stop_at(270, OSError("power")), **options).fit(data.x, data.y)
+    guide = AutoSWAG(regression, schedule=lambda n: steps.append(n) or 1, **options)
+    data.check(guide.fit(data.x, data.y).get_posterior())
+    assert steps == list(range(250, 320))
+    data.check(AutoSWAG(regression).load(tmp_path / "fit").get_posterior())
+
+
+def test_a_checkpoint_of_other_data_is_not_resumed(tmp_path):
+    data = conjugate()
+    options = {"checkpoint": tmp_path / "fit", "checkpoint_every": 50, "calibrate": False, **QUICK}
+    with pytest.raises(OSError):
+        AutoSWAG(regression, schedule=stop_at(270, OSError()), **options).fit(data.x, -data.y)
+    with pytest.warns(SWAGWarning, match="other data"):
+        guide = AutoSWAG(regression, **options).fit(data.x, data.y)
+    assert ((guide.loc - data.mean).abs() < data.sd).all()
