@@ -1,6 +1,5 @@
 """Diagonal and Kronecker Laplace approximations for networks, through laplace-torch."""
 
-import copy
 import time
 import warnings
 from collections import Counter
@@ -16,11 +15,18 @@ from ..core.checks import check_choice, check_count, check_positive, import_extr
 from ..core.errors import DivergenceError, SWAGError
 from ..core.gaussian import LowRankGaussian
 from ..networks.batches import Batches, BatchParser, Unpack
-from ..networks.likelihoods import Categorical, Likelihood, LikelihoodLike, as_likelihood
+from ..networks.likelihoods import (
+    Categorical,
+    Likelihood,
+    LikelihoodLike,
+    as_likelihood,
+    checked_noise,
+)
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
 from ..networks.weights import NetworkWeights
 from .network_kronecker import KroneckerGaussian
+from .network_noise import residual_noise
 from .network_point import copied_weights, flat_values
 
 _LOSSES = {
@@ -84,13 +90,9 @@ class NetworkLaplace(Tunable):
             Batches("batches", batches, parser, ordered=False, batch_size=size), adapter
         )
         rows = len(loader.dataset)
-        noise = (
-            (getattr(model, "noise", None) or loader.residual) if model.name == "gaussian" else 1
-        )
         fitted = (laplace.KronLaplace if structure == "kron" else laplace.DiagLaplace)(
             adapter,
             _LOSSES[model.name],
-            sigma_noise=noise,
             temperature=1.0 if num_rows is None else rows / check_count("num_rows", num_rows, rows),
         )
         with torch.enable_grad(), warnings.catch_warnings():
@@ -99,10 +101,11 @@ class NetworkLaplace(Tunable):
             if prior_precision is None:
                 fitted.optimize_prior_precision(pred_type="glm", method="marglik")
                 prior_precision = float(fitted.prior_precision)
-        self._curvature = fitted.H * (1 / (noise**2 * fitted.temperature))
+        self._curvature = fitted.H * (1 / fitted.temperature)
         self._prior_variance = 1 / prior_precision
-        is_estimated = model.spread_name == "noise"
-        self.tuning = Tuning(noise=noise, likelihood=model.name) if is_estimated else Tuning()
+        self.tuning = Tuning()
+        if model.spread_name == "noise":
+            self.tuning = Tuning(noise=checked_noise(adapter.noise), likelihood=model.name)
         self.fit_seconds = time.perf_counter() - started
 
     @property
@@ -204,18 +207,20 @@ class _Adapter(nn.Module):
 
     def __init__(self, weights: NetworkWeights, likelihood: Likelihood, like: Tensor) -> None:
         super().__init__()
-        working = copy.deepcopy(weights)
+        working = copied_weights(weights.network, list(weights.layout.shapes))
         self.network = working.network.to(like.dtype).requires_grad_(False)
         for tensor in working.tensors():
             tensor.data = tensor.data.contiguous()
             tensor.requires_grad_()
         self.likelihood, self.like = likelihood, like
+        # Outputs and targets are divided by it, since laplace-torch has one noise for all outputs.
+        self.noise = like.new_tensor(getattr(likelihood, "noise", None) or 1.0)
 
     def forward(self, inputs: dict[str, Any]) -> Tensor:
         selected = self.select(inputs)
         if isinstance(self.likelihood, Categorical):
             return selected.movedim(self.likelihood.class_dim(selected.dim()), -1)
-        return selected.reshape(len(inputs["input_ids"]), -1)
+        return (selected / self.noise).reshape(len(inputs["input_ids"]), -1)
 
     def select(self, inputs: dict[str, Any]) -> Tensor:
         return self.likelihood.select(inputs["batch"].run(self.network))
@@ -226,19 +231,22 @@ class _Loader:
 
     def __init__(self, batches: Batches, adapter: _Adapter) -> None:
         self._batches, self._adapter = batches, adapter
-        rows, squares, count = 0, 0.0, 0
-        for item in self:
+        rows, squares = 0, adapter.like.new_zeros(())
+        for item, outputs, targets in self._checked():
             rows += len(item["input_ids"])
-            if adapter.likelihood.name == "gaussian":
-                residuals = item["outputs"].reshape(item["labels"].shape) - item["labels"]
-                squares, count = (
-                    squares + residuals.square().sum().item(),
-                    count + residuals.numel(),
-                )
+            if adapter.likelihood.spread_name == "noise":
+                squares = squares + len(item["input_ids"]) * residual_noise(outputs - targets) ** 2
         self.dataset = range(rows)
-        self.residual = max(squares / max(count, 1), 1e-12) ** 0.5
+        if adapter.likelihood.spread_name == "noise":
+            adapter.noise = (squares / rows).sqrt()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        for item, _, targets in self._checked():
+            if targets.is_floating_point():
+                targets = (targets / self._adapter.noise).reshape(len(item["input_ids"]), -1)
+            yield {**item, "labels": targets}
+
+    def _checked(self) -> Iterator[tuple[dict[str, Any], Tensor, Tensor]]:
         likelihood = self._adapter.likelihood
         for batch in self._batches:
             batch = batch.to(self._adapter.like)
@@ -247,8 +255,9 @@ class _Loader:
                 outputs = self._adapter.select(item)
             if not outputs.isfinite().all():
                 raise DivergenceError("The network's outputs are not finite. Check the batches.")
-            labels, scored = likelihood.align(batch.targets, likelihood.distribution(outputs, 1.0))
-            if likelihood.name != "categorical":
-                labels = labels.reshape(len(item["input_ids"]), -1)
-            labels = labels if scored is None else labels.masked_fill(~scored, _IGNORED)
-            yield {**item, "labels": labels, "outputs": outputs}
+            targets, scored = likelihood.align(batch.targets, likelihood.distribution(outputs, 1.0))
+            yield (
+                item,
+                outputs,
+                targets if scored is None else targets.masked_fill(~scored, _IGNORED),
+            )

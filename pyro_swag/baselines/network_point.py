@@ -1,6 +1,5 @@
 """Baselines that keep the trained weights: SGD, temperature scaling and deep ensembles."""
 
-import copy
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,14 +11,15 @@ from ..core.linalg import working_dtype
 from ..networks.mixture import Mixture
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
-from ..networks.weights import NetworkWeights
+from ..networks.weights import NetworkWeights, copy_network
 
 
 def copied_weights(net: nn.Module, params: str | Sequence[str] | None) -> NetworkWeights:
     """The chosen weights of a private copy of `net`, which further training leaves alone."""
-    weights = copy.deepcopy(NetworkWeights(net, params))
-    weights.network.eval().zero_grad()
-    return weights
+    live = NetworkWeights(net, params)
+    network = copy_network(live.network).eval()
+    network.zero_grad()
+    return NetworkWeights(network, list(live.layout.shapes))
 
 
 def flat_values(weights: NetworkWeights) -> Tensor:

@@ -10,15 +10,16 @@ import torch
 from pyro import distributions as dist
 from pyro.infer import SVI, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal, init_to_value
-from torch import Tensor, nn
+from torch import nn
 
 from ..core.checks import check_count, check_positive, check_reiterable
 from ..core.errors import DivergenceError, SWAGError
 from ..core.gaussian import LowRankGaussian
 from ..networks.batches import Batch, BatchParser, Unpack
-from ..networks.likelihoods import Likelihood, LikelihoodLike, as_likelihood
+from ..networks.likelihoods import Likelihood, LikelihoodLike, as_likelihood, checked_noise
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
+from .network_noise import residual_noise
 from .network_point import copied_weights, flat_values
 
 _SCALE_LR_RATIO = 10.0
@@ -86,7 +87,7 @@ class NetworkSVI(Tunable):
             self._variance = guide.scales.weights.detach().square()
             self.tuning = Tuning()
             if model.spread_name == "noise":
-                noise = pyro.param("scales.noise").item()
+                noise = checked_noise(pyro.param("scales.noise").detach())
                 self.tuning = Tuning(noise=noise, likelihood=model.name)
         self.fit_seconds = time.perf_counter() - started
 
@@ -108,8 +109,7 @@ class NetworkSVI(Tunable):
     def posterior(self, *, tuning: Tuning | None = None) -> LowRankGaussian:
         scale = (tuning or self.tuning).diagonal_scale or 1.0
         no_rows = self._loc.new_empty(0, len(self._loc))
-        gaussian = LowRankGaussian(self._loc, no_rows, scale * self._variance)
-        return gaussian.to(self._loc.to(self.weights.reference().device))
+        return LowRankGaussian(self._loc, no_rows, scale * self._variance)
 
     def _model(self, batch: Batch, likelihood: Likelihood, rows: int) -> None:
         prior = dist.Normal(self._loc.new_zeros(()), self._prior_scale).expand(self._loc.shape)
@@ -118,18 +118,13 @@ class NetworkSVI(Tunable):
             selected = likelihood.select(batch.to(self.weights.reference()).run(network))
         targets, scored = likelihood.align(batch.targets, likelihood.distribution(selected, 1.0))
         if likelihood.spread_name == "noise":
-            density = dist.Normal(selected, _learned_noise(selected, targets)).log_prob(targets)
+            first = residual_noise(selected - targets)
+            noise = pyro.param("scales.noise", first, dist.constraints.positive)
+            density = dist.Normal(selected, noise).log_prob(targets)
         else:
             density = likelihood.distribution(selected, None).log_prob(targets)
         total = density.sum() if scored is None else density[scored].sum()
         pyro.factor("targets", total * rows / len(batch.tensors()[0]))
-
-
-def _learned_noise(means: Tensor, targets: Tensor) -> Tensor:
-    def residual_scale() -> Tensor:
-        return (means - targets).detach().square().mean().sqrt().clamp_min(1e-6)
-
-    return pyro.param("scales.noise", residual_scale, dist.constraints.positive)
 
 
 def _decaying_adam(lr: float, steps: int) -> Any:

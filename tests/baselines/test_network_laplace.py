@@ -52,13 +52,13 @@ def test_curvature_is_the_hessian_of_a_linear_classifier(structure, likelihood, 
     torch.testing.assert_close(laplace.posterior().variance, precision.inverse().diag())
 
 
-def test_unknown_noise_is_the_residual_scale():
-    net, x = nn.Linear(1, 1, bias=False), torch.randn(40, 1)
-    y = net(x).detach()[:, 0] + 0.3 * torch.randn(40).sign()
+def test_unknown_noise_is_each_outputs_residual_scale():
+    net, x, noise = nn.Linear(1, 2, bias=False), torch.randn(40, 1), torch.tensor([0.3, 3.0])
+    y = net(x).detach() + noise * torch.randn(40, 2).sign()
     laplace = NetworkLaplace(net, (x, y), "gaussian", structure="diag")
-    assert laplace.tuning.noise == pytest.approx(0.3, rel=1e-4)
-    precision = x.square().sum() / 0.09 + laplace.prior_precision
-    assert laplace.posterior().variance.item() == pytest.approx(1 / precision.item(), rel=1e-3)
+    assert laplace.tuning.noise == pytest.approx((0.3, 3.0), rel=1e-4)
+    precision = x.square().sum() / noise**2 + laplace.prior_precision
+    torch.testing.assert_close(laplace.posterior().variance, 1 / precision)
 
 
 def test_tuning_narrows_a_wide_prior_and_the_network_is_untouched():
