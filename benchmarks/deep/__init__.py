@@ -1,0 +1,1 @@
+"""The SWAG poster's experiments on images. Run ``python -m benchmarks.deep --help``."""

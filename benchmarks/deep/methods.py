@@ -1,0 +1,104 @@
+"""The methods that are compared, each built from trained runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from pyro_swag import MultiSWAG
+from pyro_swag.baselines.network_dropout import MCDropout
+from pyro_swag.baselines.network_laplace import NetworkLaplace
+from pyro_swag.baselines.network_point import DeepEnsemble, PointEstimate
+from pyro_swag.baselines.network_svi import NetworkSVI
+from pyro_swag.networks.mixture import Mixture
+from pyro_swag.networks.tuning import Tunable
+
+from .datasets import Data
+from .settings import Budget
+from .training import Run
+
+Batches = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A posterior. One over the last layer alone takes the outputs of `body`, computed once."""
+
+    posterior: Tunable
+    body: nn.Module | None = None
+
+    def inputs(self, batches: Batches) -> Batches:
+        return batches if self.body is None else _features(self.body, batches)
+
+
+@dataclass(frozen=True)
+class Method:
+    """`build` gets one run, or the runs of all seeds if the method is `pooled`."""
+
+    build: Callable[[Sequence[Run], Data, Budget], Fitted]
+    tuned: bool = False
+    pooled: bool = False
+
+
+@torch.no_grad()
+def _features(body: nn.Module, batches: Batches) -> Batches:
+    device = next(body.parameters()).device
+    return [(body(inputs.to(device)), labels) for inputs, labels in batches]
+
+
+def _of_runs(make: Callable[[Sequence[Run]], Tunable], **options: bool) -> Method:
+    return Method(lambda runs, data, budget: Fitted(make(runs)), **options)
+
+
+def _variant(name: str, tuned: bool = False) -> Method:
+    return _of_runs(lambda runs: runs[0].swag.variant(name), tuned=tuned)
+
+
+def _laplace(structure: str, last_layer: bool = True) -> Method:
+    def build(runs: Sequence[Run], data: Data, budget: Budget) -> Fitted:
+        network, body = runs[0].sgd, None
+        batches = data.batches(data.train[: budget.curvature_rows])
+        if last_layer:
+            network, body = network[-1:], network[:-1]
+            batches = _features(body, batches)
+        laplace = NetworkLaplace(network, batches, structure=structure, num_rows=len(data.train))
+        return Fitted(laplace, body)
+
+    return Method(build, tuned=True)
+
+
+def _svi(runs: Sequence[Run], data: Data, budget: Budget) -> Fitted:
+    batches = DataLoader(data.batches(data.train, 500), batch_size=None, shuffle=True)
+    return Fitted(NetworkSVI(runs[0].sgd, batches, epochs=5, lr=3e-4, prior_scale=0.1))
+
+
+METHODS = {
+    "SGD": _of_runs(lambda runs: PointEstimate(runs[0].sgd)),
+    "SGD + temperature": _of_runs(lambda runs: PointEstimate(runs[0].sgd), tuned=True),
+    "SWA": _variant("swa"),
+    "SWA + temperature": _variant("swa", tuned=True),
+    "Empirical SGD": _variant("empirical"),
+    "SWAG-Diagonal": _variant("diagonal"),
+    "SWAG": _variant("swag"),
+    "SWAG, tuned": _variant("swag", tuned=True),
+    "Laplace, diagonal": _laplace("diag"),
+    "Laplace, Kronecker": _laplace("kron"),
+    "Laplace, Kronecker, all layers": _laplace("kron", last_layer=False),
+    "MC dropout + temperature": _of_runs(lambda runs: MCDropout(runs[0].sgd), tuned=True),
+    "Mean-field SVI, tuned": Method(_svi, tuned=True),
+    "Deep ensemble": _of_runs(lambda runs: DeepEnsemble([r.sgd for r in runs]), pooled=True),
+    "Deep ensemble + temperature": _of_runs(
+        lambda runs: DeepEnsemble([r.sgd for r in runs]), tuned=True, pooled=True
+    ),
+    "SWA ensemble + temperature": _of_runs(
+        lambda runs: Mixture([r.swag.variant("swa") for r in runs]), tuned=True, pooled=True
+    ),
+    "MultiSWAG, tuned": _of_runs(
+        lambda runs: MultiSWAG([r.swag for r in runs]), tuned=True, pooled=True
+    ),
+}
+
+#: Run on the multilayer perceptron only: they need dropout, or cost as much again as training.
+MLP_ONLY = ("Laplace, Kronecker, all layers", "MC dropout + temperature", "Mean-field SVI, tuned")

@@ -1,0 +1,117 @@
+"""What each experiment trains, and how."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One seed's training: a SWAG run, and an SGD run of as many epochs that forks from it.
+
+    Attributes:
+        swa_start: Snapshots are taken after this many epochs, at the rate `swa_lr`.
+        fork: The two runs share this many epochs.
+        decay: The epochs between which the SGD run's rate falls linearly to a hundredth.
+        augment: Random flips and crops.
+        seen_classes: Train on only the first classes.
+    """
+
+    dataset: str
+    architecture: str
+    epochs: int
+    swa_start: int
+    fork: int
+    decay: tuple[int, int]
+    lr: float
+    swa_lr: float
+    weight_decay: float
+    snapshots_per_epoch: int
+    rank: int = 20
+    batch_size: int = 128
+    augment: bool = False
+    seen_classes: int | None = None
+
+
+_SMALL = Recipe(
+    dataset="cifar10",
+    architecture="small_vgg",
+    epochs=12,
+    swa_start=4,
+    fork=9,
+    decay=(9, 12),
+    lr=0.05,
+    swa_lr=0.05,
+    weight_decay=5e-4,
+    snapshots_per_epoch=8,
+    rank=64,
+)
+_POSTER = Recipe(
+    dataset="cifar10",
+    architecture="vgg16",
+    epochs=300,
+    swa_start=160,
+    fork=80,
+    decay=(150, 270),
+    lr=0.05,
+    swa_lr=0.01,
+    weight_decay=5e-4,
+    snapshots_per_epoch=1,
+    augment=True,
+)
+
+RECIPES = {
+    "fashion": Recipe(
+        dataset="fashion-mnist",
+        architecture="mlp",
+        epochs=30,
+        swa_start=10,
+        fork=24,
+        decay=(24, 30),
+        lr=0.05,
+        swa_lr=0.05,
+        weight_decay=1e-4,
+        snapshots_per_epoch=3,
+        rank=60,
+    ),
+    "cifar10": _SMALL,
+    "cifar5": replace(
+        _SMALL,
+        epochs=16,
+        swa_start=6,
+        fork=12,
+        decay=(12, 16),
+        snapshots_per_epoch=6,
+        rank=60,
+        seen_classes=5,
+    ),
+    "poster-cifar10": _POSTER,
+    "poster-cifar5": replace(_POSTER, seen_classes=5),
+    "poster-cifar100": replace(_POSTER, dataset="cifar100"),
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What evaluation may spend. Every method gets the same.
+
+    Attributes:
+        tuning_draws: Draws for each candidate that `tune` tries.
+        curvature_rows: Training rows for Laplace's curvature, which is scaled up to the full set.
+        shift_rows: Test rows at each level of each corruption.
+    """
+
+    draws: int = 30
+    tuning_draws: int = 30
+    validation_rows: int = 5000
+    batchnorm_rows: int = 50_000
+    curvature_rows: int = 50_000
+    shift_rows: int = 10_000
+
+
+_SMALL_BUDGET = Budget(30, 12, 3000, 1000, 10_000, 2000)
+
+BUDGETS = {
+    "fashion": Budget(30, 12, 6000, 1000, 10_000, 2000),
+    "cifar10": _SMALL_BUDGET,
+    "cifar5": _SMALL_BUDGET,
+    **{name: Budget() for name in RECIPES if name.startswith("poster")},
+}

@@ -1,0 +1,56 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+
+from benchmarks import uci
+from benchmarks.uci_training import network, stacked_forward
+
+
+def test_the_stack_computes_what_each_network_does():
+    networks, x = [network(3) for _ in range(2)], torch.randn(2, 5, 3)
+    weights = torch.stack([parameters_to_vector(net.parameters()) for net in networks])
+    expected = torch.stack([net(rows) for net, rows in zip(networks, x, strict=True)])
+    torch.testing.assert_close(stacked_forward(weights, x), expected)
+
+
+def test_test_rows_have_no_say_in_training_or_validation():
+    table = np.random.default_rng(0).normal(size=(40, 4))
+    changed = table.copy()
+    changed[:5] += 100
+    first, second = (uci.Split.of(t[:, :3], t[:, 3], np.arange(5)) for t in (table, changed))
+    for part in ("fit", "validation", "train"):
+        torch.testing.assert_close(first.rows(part, True), second.rows(part, True))
+    fit, validation = (set(first.rows(part, True)[1].tolist()) for part in ("fit", "validation"))
+    assert len(fit | validation) == 35 and not fit & validation
+
+
+def test_text_files_give_the_same_splits_as_archives(tmp_path):
+    table, tests = np.random.default_rng(0).normal(size=(20, 3)), np.array([[3, 7]])
+    np.savez(tmp_path / "boston.npz", x=table[:, :2], y=table[:, 2], test_rows=tests)
+    folder = tmp_path / "text" / "bostonHousing" / "data"
+    folder.mkdir(parents=True)
+    np.savetxt(folder / "data.txt", table)
+    for name, values in {"features": [0, 1], "target": [2], "test_0": tests[0]}.items():
+        np.savetxt(folder / f"index_{name}.txt", values)
+    first, second = (uci.load_splits(f, "boston", 1)[0] for f in (tmp_path, tmp_path / "text"))
+    torch.testing.assert_close(first.rows("test", False), second.rows("test", False))
+
+
+def test_scores_are_those_of_the_true_model_in_the_targets_own_units(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(uci, "_TUNING_DRAWS", 5)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(1500, 2))
+    y = 1000 + 60 * x[:, 0] + 20 * random.normal(size=1500)
+    np.savez(tmp_path / "yacht.npz", x=x, y=y, test_rows=np.arange(500)[None])
+    uci.main(
+        ["--data", str(tmp_path), "--sets", "yacht", "--steps", "240", "--output", str(tmp_path)]
+    )
+    assert "| SWAG, tuned |" in capsys.readouterr().out
+    for row in pd.read_csv(next(tmp_path.glob("yacht-*.csv"))).itertuples():
+        assert row.log_likelihood == pytest.approx(-math.log(20) - 1.419, abs=0.1)
+        assert row.rmse == pytest.approx(20, rel=0.1)
+        assert row.coverage == pytest.approx(0.95, abs=0.04)
