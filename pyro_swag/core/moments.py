@@ -99,6 +99,9 @@ class RunningMoments:
         # Tensors made in inference mode could never be updated outside it.
         with uninterrupted(), torch.inference_mode(False), torch.no_grad():
             self._prepare_storage(max(tensors, key=Tensor.element_size))
+            if self.count == 0:
+                # Claims the memory now: a shortage shows at once, and not many epochs later.
+                self.storage.zero_()
             if self.sketch and self.filled == self.capacity:
                 shrink_(self.storage, self.rank)
                 self.filled = self.rank

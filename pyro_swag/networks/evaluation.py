@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..core.errors import warn
 from .batches import Batch, Batches, BatchParser, Unpack, forward_of
@@ -56,17 +55,20 @@ class DrawRunner:
         forward = forward_of(network)
         for batch in batches:
             selected = likelihood.select(forward(batch))
-            if likelihood.name != "custom" and batch.is_one_row():
-                selected = tree_map_only(Tensor, _unsqueezed, selected)
+            if likelihood.name != "custom":
+                selected = _with_rows(selected, batch)
             if isinstance(likelihood, Categorical) and not self._has_checked_outputs:
                 self._has_checked_outputs = True
                 _warn_of_misuse(likelihood, batch, selected)
             yield batch, selected
 
 
-def _unsqueezed(outputs: Tensor) -> Tensor:
+def _with_rows(outputs: Any, batch: Batch) -> Any:
     """A `forward` that ends in squeeze() drops the row dimension of a one-row batch."""
-    return outputs[None] if outputs.dim() == 1 and len(outputs) > 1 else outputs
+    if isinstance(outputs, tuple):
+        return tuple(_with_rows(part, batch) for part in outputs)
+    is_vector = isinstance(outputs, Tensor) and outputs.dim() == 1 and len(outputs) > 1
+    return outputs[None] if is_vector and batch.is_one_row() else outputs
 
 
 def _warn_of_misuse(likelihood: Categorical, batch: Batch, logits: Tensor) -> None:

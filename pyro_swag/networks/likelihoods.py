@@ -141,11 +141,11 @@ class Gaussian(Likelihood):
     """The outputs are means, with Gaussian noise around them.
 
     Args:
-        noise: The noise's standard deviation, or one for each output along the last
-            dimension. None leaves it for `tune` to estimate. A string
-            says that the network predicts it, as a ``(mean, raw)`` pair or in the second half of
-            the last dimension, and what ``raw`` is: ``"scale"``, ``"log_scale"``,
-            ``"softplus_scale"``, ``"variance"``, ``"log_variance"`` or ``"softplus_variance"``.
+        noise: The noise's standard deviation, or one for each entry of the last dimension. None
+            leaves it for `tune` to estimate. A string says that the network predicts it, as a
+            ``(mean, raw)`` pair or in the second half of the last dimension, and what ``raw``
+            is: ``"scale"``, ``"log_scale"``, ``"softplus_scale"``, ``"variance"``,
+            ``"log_variance"`` or ``"softplus_variance"``.
         output: Picks the means, or the pair, from a dict or tuple of outputs.
     """
 
