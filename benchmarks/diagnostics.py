@@ -62,6 +62,13 @@ class Simulator:
             side = (self.time > times).sum(1, keepdims=True) % 2
         return self.gaussian(correlation) + gap * side * self.vector(along)
 
+    def hops(self, gap, along):
+        """Two modes that the run leaves with chance 2% a step, and takes a few steps to reach."""
+        side = (self.rng.random(self.time.shape) < 0.02).cumsum(0) % 2
+        return self.gaussian(0.7) + gap * signal.lfilter(
+            [0.3], [1, -0.7], side, axis=0
+        ) * self.vector(along)
+
     def tails(self, freedom, columns=None, correlation=0.0):
         run = self.gaussian(correlation)
         run[:, :columns] = stats.t.ppf(stats.norm.cdf(run[:, :columns]), freedom)
@@ -97,6 +104,7 @@ SCENARIOS = {
         "modes 6 apart, stretched, rotated": lambda s: s.rotated(
             s.stretched(s.modes(6, "direction"))
         ),
+        "modes 6 apart, all coordinates, gradual hops": lambda s: s.hops(6, "all"),
         "Cauchy tails": lambda s: s.tails(1),
         "t(3) tails, lag-one 0.7": lambda s: s.tails(3, correlation=0.7),
         "t(10) tails": lambda s: s.tails(10),

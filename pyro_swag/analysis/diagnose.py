@@ -70,6 +70,7 @@ def _diagnose(moments: RunningMoments | None) -> Diagnosis:
         coverage=coverage,
         variance_captured=captured,
         num_frozen=len(record.labels) - len(moving.labels),
+        settled_from=evidence.settled_from if evidence.verdict == "drifting" else None,
         _evidence=evidence,
         _coverages=coverages,
     )

@@ -39,7 +39,7 @@ def explain(evidence: Evidence) -> tuple[str, list[str]]:
         slow = evidence.has_slow_direction
         return (
             f"The snapshots are so correlated{' along their leading direction' * slow} that they "
-            f"are worth about {max(1, evidence.leading_ess if slow else evidence.ess):.0f} "
+            f"are worth about {max(1, int(evidence.leading_ess if slow else evidence.ess))} "
             "independent ones, which is too few to judge.",
             ["Collect for longer and less often, or raise the learning rate to move faster."],
         )
@@ -80,7 +80,7 @@ def _explain_drift(evidence: Evidence) -> tuple[str, list[str]]:
         f"The iterates {what}, most clearly in {evidence.record.labels[drift.column]}. That "
         f"explains {drift.variance_share:.0%} of the variance of an average traced weight."
     )
-    start = evidence.settled_from()
+    start = evidence.settled_from
     if start is not None:
         return finding, [f"Collect later: from snapshot {start} on, no drift is found."]
     return finding, [
@@ -95,7 +95,7 @@ def _explain_modes(evidence: Evidence) -> tuple[str, list[str]]:
     modes = evidence.modes
     smaller = min(modes.upper.mean(), 1 - modes.upper.mean())
     finding = (
-        f"The iterates form two separate clusters along {modes.direction}, the smaller with "
+        f"The iterates form separate clusters along {modes.direction}, one with "
         f"{smaller:.0%} of the snapshots. One Gaussian puts its mean between them."
     )
     advice = ["Lower the learning rate to stay in one mode, and cover several with MultiSWAG."]

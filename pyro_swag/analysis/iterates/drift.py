@@ -41,28 +41,40 @@ class Drift:
     spread_ratio: float
 
 
-def find_drift(series: np.ndarray, decorrelated: np.ndarray | None = None) -> Drift:
-    """Test the columns of `series`, and those of the same iterates in another basis."""
+def find_drift(
+    series: np.ndarray, decorrelated: np.ndarray | None = None, clusters: np.ndarray | None = None
+) -> Drift:
+    """Test the columns of `series`, and those of the same iterates in another basis.
+
+    A difference in mean between the rows that `clusters` marks and the others is not drift.
+    """
     count = len(series)
     time = np.linspace(0, 1, count)
     shapes = [("trend", time), *(("transient", np.exp(-time / decay)) for decay in _TRANSIENTS)]
+    given = [np.ones(count)] if clusters is None else [np.ones(count), clusters.astype(float)]
     bases = [_normal_scores(basis) for basis in (series, decorrelated) if basis is not None]
     first, second = (half.std(0) for half in np.array_split(series, 2))
     spread_ratio = float(np.median(second / np.maximum(first, 1e-12 * series.std(0) + 1e-300)))
 
     results = []
     for kind, shape in shapes:
-        tests = [_regress(scores, shape) for scores in bases]
+        tests = [_regress(scores, [*given, shape]) for scores in bases]
         p_value = min(min(each.min() * len(each), pooled) for each, pooled in tests)
         results.append((p_value, kind, int(tests[0][0].argmin()), shape))
     if not 1 / _SMALLEST_SPREAD_CHANGE < spread_ratio < _SMALLEST_SPREAD_CHANGE:
         radius = _normal_scores(np.square(bases[0]).mean(1, keepdims=True))
-        results.append((_regress(radius, time)[0][0], "spread", 0, time))
+        results.append((_regress(radius, [*given, time])[0][0], "spread", 0, time))
 
     p_value, kind, column, shape = min(results, key=lambda result: result[0])
     share = np.square(standardise(shape) @ standardise(series) / count).mean()
     tried = 2 * len(shapes) * len(bases) + 1
     return Drift(min(1.0, float(p_value) * tried), kind, column, float(share), spread_ratio)
+
+
+def opening_transient(series: np.ndarray, p_value: float) -> Drift:
+    """Describe standardised `series` that another test found outlying at their start alone."""
+    share = 1 - series[len(series) // 10 :].var(0).mean()
+    return Drift(p_value, "transient", int(np.abs(series[0]).argmax()), max(float(share), 0), 1.0)
 
 
 def _normal_scores(series: np.ndarray) -> np.ndarray:
@@ -71,24 +83,37 @@ def _normal_scores(series: np.ndarray) -> np.ndarray:
     return special.ndtri((stats.rankdata(series, axis=0) - 0.375) / (len(series) + 0.25))
 
 
-def _regress(series: np.ndarray, shape: np.ndarray) -> tuple[np.ndarray, float]:
-    """P-values for `shape` in each column, and in all of them together."""
+def _regress(series: np.ndarray, regressors: list[np.ndarray]) -> tuple[np.ndarray, float]:
+    """P-values for the last of `regressors` in each column, and in all columns together."""
     from scipy import stats
 
-    shape = standardise(shape)[:, None]
-    correlation = _cautious_correlation(_without(series - series.mean(0), shape))
-    constant, drift, values = (
-        _slow_coefficients(part, correlation) for part in (np.ones_like(shape), shape, series)
+    design = [regressor[:, None] for regressor in regressors]
+    unexplained = _last_effect(series, design)[1]
+    correlation = _cautious_correlation(unexplained)
+    effect, residual = _last_effect(
+        _slow_coefficients(series, correlation),
+        [_slow_coefficients(regressor, correlation) for regressor in design],
     )
-    drift, values = _without(drift, constant), _without(values, constant)
-    residual = _without(values, drift)
-    freedom = len(values) - 2
+    freedom = len(residual) - len(design)
     noise = np.sqrt(np.square(residual).sum(0) / freedom) + 1e-9
-    effect = (values * drift).sum(0) / np.linalg.norm(drift, axis=0)
     each = 2 * stats.t.sf(np.abs(effect) / noise, freedom)
-    innovations = _filtered(_without(series, shape), correlation)
-    scale = np.sqrt(np.square(innovations).mean(0)) + 1e-9
+    scale = np.sqrt(np.square(_filtered(unexplained, correlation)).mean(0)) + 1e-9
     return each, _pooled_p_value(effect / scale, residual / scale, freedom)
+
+
+def _last_effect(values: np.ndarray, design: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Least squares by Gram–Schmidt, since each column can have its own regressors.
+
+    Returns the coefficient of the last regressor, made orthonormal, and the residual.
+    """
+    basis: list[np.ndarray] = []
+    for regressor in design:
+        for unit in basis:
+            regressor = regressor - unit * (unit * regressor).sum(0)
+        basis.append(regressor / np.linalg.norm(regressor, axis=0))
+        effect = (values * basis[-1]).sum(0)
+        values = values - basis[-1] * effect
+    return effect, values
 
 
 def _pooled_p_value(effects: np.ndarray, residual: np.ndarray, freedom: int) -> float:
@@ -124,8 +149,3 @@ def _slow_coefficients(series: np.ndarray, correlation: np.ndarray) -> np.ndarra
     from scipy import fft
 
     return fft.dct(_filtered(series, correlation), norm="ortho", axis=0)[:_FREQUENCIES]
-
-
-def _without(values: np.ndarray, regressor: np.ndarray) -> np.ndarray:
-    """Each column of `values` less its projection on the matching column of `regressor`."""
-    return values - regressor * (values * regressor).sum(0) / np.square(regressor).sum(0)

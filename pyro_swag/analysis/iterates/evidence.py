@@ -1,12 +1,13 @@
 """All the tests of one run, and the verdict that they support."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from ..arviz_versions import bulk_ess
 from .directions import Directions, decorrelated, lag_one, standardise
-from .drift import Drift, find_drift
+from .drift import Drift, find_drift, opening_transient
 from .modes import Modes, find_modes
 from .normality import Normality, check_normality
 from .record import Record
@@ -41,12 +42,12 @@ class Evidence:
         is_traced = np.arange(series.shape[1]) < len(record.labels)
         normality = check_normality(series, is_traced, white)
         modes = find_modes(directions, white)
-        traced = series[:, is_traced]
-        if modes.p_value < LEVEL:
-            # A few switches look like a trend, so only movement within the clusters counts.
-            traced = modes.removed_from(traced)
-            white = None if white is None else modes.removed_from(white)
-        drift = find_drift(traced, white)
+        # A few switches look like a trend, so only movement within the clusters counts.
+        clusters = modes.upper if modes.p_value < LEVEL else None
+        drift = find_drift(series[:, is_traced], white, clusters)
+        if normality.p_value < LEVEL <= drift.p_value and _only_start_is_outlying(record):
+            # Ranks hide a transient of a few snapshots, which then passes for a heavy tail.
+            drift = opening_transient(series[:, is_traced], normality.p_value)
         correlation = float(np.median(lag_one(series[:, is_traced])))
         correlation = float(np.clip(correlation + (1 + 3 * correlation) / len(series), -0.99, 0.99))
         leading_ess = float(bulk_ess(series[:, directions.leading]).min(initial=len(series)))
@@ -62,6 +63,7 @@ class Evidence:
         """Whether a leading direction is barely explored, and far slower than chance makes it."""
         return self.leading_ess < min(MIN_ESS, self.ess / 10)
 
+    @cached_property
     def settled_from(self) -> int | None:
         """A snapshot number after which a drifting run shows no drift, if there is one."""
         values = self.record.values
@@ -86,3 +88,13 @@ class Evidence:
         if self.normality.p_value < LEVEL:
             return "non_gaussian"
         return "too_few" if self.has_slow_direction else "gaussian"
+
+
+def _only_start_is_outlying(record: Record) -> bool:
+    if np.square(standardise(record.values)).sum(1).argmax():
+        return False
+    rest = replace(record, values=record.values[len(record.values) // 10 :]).moving()
+    if not rest.labels:
+        return True
+    everything = np.ones(len(rest.labels), bool)
+    return check_normality(standardise(rest.values), everything).p_value >= LEVEL

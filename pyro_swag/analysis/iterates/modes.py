@@ -2,16 +2,20 @@
 
 Moment tests lose their power when switches are rare, since the run then has few effective
 snapshots. This one looks for a valley: a density with one mode, a steady trend's included, is at
-least as high midway between two points as at the lower of them.
+least as high midway between two points as at the lower of them. A slow Gaussian path can leave a
+valley by chance, so it counts only if it is too empty for that, or is crossed by jumps too long.
 """
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
-from .directions import Directions, lag_one, principal_axes, standardise
+from .directions import Directions, principal_axes, standardise
 
 _SMOOTHING = 5
+#: Fewer snapshots than this share, after a jump, are outliers and not a mode.
+_SMALLEST_SHARE = 0.05
 _NUM_SLOW = 2
 _SEARCH_STEPS = 20
 
@@ -35,11 +39,6 @@ class Modes:
         """The rows at which the run enters the other cluster."""
         return np.flatnonzero(np.diff(self.upper)) + 1
 
-    def removed_from(self, series: np.ndarray) -> np.ndarray:
-        """`series` less the mean of each snapshot's cluster."""
-        means = np.stack([series[~self.upper].mean(0), series[self.upper].mean(0)])
-        return series - means[self.upper.astype(int)]
-
 
 def find_modes(directions: Directions, decorrelated: np.ndarray | None = None) -> Modes:
     """Look along `directions`, and search the `decorrelated` iterates for better ones."""
@@ -52,6 +51,10 @@ def find_modes(directions: Directions, decorrelated: np.ndarray | None = None) -
         series = np.hstack([series, decorrelated @ axes])
         labels = [*labels, *["a slow direction"] * axes.shape[1]]
         likely = np.r_[likely, [True] * axes.shape[1]]
+    # Folded about the median, three clusters become two.
+    folded = np.abs(series - np.median(series, axis=0))[:, likely]
+    labels = [*labels, *compress(labels, likely)]
+    series, likely = np.hstack([series, folded]), np.r_[likely, likely[likely]]
     # Between rare switches, a moving average removes noise and keeps the gap.
     series = np.hstack([series, uniform_filter1d(series, _SMOOTHING, axis=0)])
     p_values, cuts = _valleys(series)
@@ -60,8 +63,8 @@ def find_modes(directions: Directions, decorrelated: np.ndarray | None = None) -
     best = int(p_values.argmin())
     upper = series[:, best] > cuts[best]
     found = [Modes(min(1.0, float(p_values[best])), labels[best % len(labels)], upper)]
-    if decorrelated is not None:
-        found.append(_searched(decorrelated, directions.series))
+    if decorrelated is not None and "principal" in directions.kinds:
+        found.append(_searched(decorrelated, directions.series[:, directions.kinds == "principal"]))
     return min(found, key=lambda modes: modes.p_value)
 
 
@@ -96,10 +99,24 @@ def _valleys(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     at_low, between, at_high = (
         (np.abs(series - centre) < (high - low) / 5).sum(0) for centre in (low, middle, high)
     )
-    # Counts in a window follow the squared residual, whose correlation is the square of its own.
-    residual = series - np.where(series > middle, high, low)
-    memory = np.minimum(lag_one(residual) ** 2, 1 - 1 / count)
-    worth = (1 - memory) / (1 + memory)
     peak = np.minimum(at_low, at_high)
-    p_values = special.betainc(peak * worth + 1e-9, between * worth + 1, 0.5)
-    return np.where(between < peak / 2, p_values, 1.0), middle
+    upper = series > middle
+    squared_steps = np.diff(series, axis=0) ** 2
+    crosses = upper[1:] != upper[:-1]
+    crossings = crosses.sum(0)
+    tiny = np.finfo(float).tiny
+
+    # Steps across the cut are left out: the residual jumps there, however smooth the path is.
+    staying = (squared_steps * ~crosses).sum(0) / np.maximum(count - 1 - crossings, 1)
+    variance = (series - np.where(upper, high, low)).var(0)
+    correlation = 1 - staying / np.maximum(2 * variance, tiny)
+    # Counts in a window follow the squared residual, whose correlation is the square of its own.
+    memory = np.where(staying > 0, correlation.clip(0) ** 2, 0)
+    worth = (1 - memory) / (1 + memory)
+    by_counts = special.betainc(peak * worth + 1e-9, between * worth + 1, 0.5)
+
+    # A Gaussian path's step across a level is Rayleigh at most, with twice the usual mean square.
+    jumps = (squared_steps * crosses).sum(0) / np.maximum(2 * squared_steps.mean(0), tiny)
+    by_jumps = special.gammaincc(np.maximum(crossings, 1), jumps)
+    by_jumps[peak < max(5, _SMALLEST_SHARE * count)] = 1
+    return np.where(between < peak / 2, 2 * np.minimum(by_counts, by_jumps), 1.0), middle

@@ -38,16 +38,19 @@ def check_normality(
     """Test standardised `series`. The mask `pooled` picks columns to also test together."""
     from scipy import stats
 
+    kurtosis = stats.kurtosis(series, axis=0)
+    skew_z, kurtosis_z = stats.skewtest(series).statistic, stats.kurtosistest(series).statistic
+    # The transform has a pole near a sine wave's kurtosis, which no correction could shrink.
+    bounded = np.fmin(np.abs(kurtosis_z), -3 * kurtosis * np.sqrt(len(series) / 24))
+    is_light = (kurtosis < -1) | (kurtosis_z < 0)
+    kurtosis_z = np.where(is_light, -np.abs(bounded) / _LIGHT_TAIL_SLACK, kurtosis_z)
     correlation = autocorrelation(series)[1:]
-    skew_z, kurtosis_z = (
-        test(series, axis=0).statistic / np.sqrt(np.maximum(1 + 2 * (correlation**k).sum(0), 1))
-        for test, k in [(stats.skewtest, 3), (stats.kurtosistest, 4)]
-    )
-    kurtosis_z[kurtosis_z < 0] /= _LIGHT_TAIL_SLACK
+    squared = correlation**2
+    skew_z /= np.sqrt(np.maximum(1 + 2 * (squared * correlation).sum(0), 1))
+    kurtosis_z /= np.sqrt(1 + 2 * (squared**2).sum(0))
     tests = 2 * series.shape[1]
     largest = np.fmax(np.abs(skew_z), np.abs(kurtosis_z))
     p_values = np.minimum(2 * stats.norm.sf(largest) * tests, 1)
-    kurtosis = stats.kurtosis(series, axis=0)
 
     together = 1.0
     if kurtosis[pooled].mean() > _SMALLEST_POOLED_KURTOSIS:

@@ -18,8 +18,8 @@ def moments_of(source: Any) -> RunningMoments | None:
             "The members of a mixture are separate runs, whose weights do not correspond. "
             "Pass one of them, such as mixture.members[0]."
         )
-    moments = getattr(source, "moments", source)
-    if source is None or not isinstance(moments, RunningMoments | None):
+    moments = getattr(source, "moments", NotImplemented)
+    if not isinstance(moments, RunningMoments | None):
         raise SWAGError(
             f"{type(source).__name__} keeps no SGD iterates. "
             "Pass an AutoSWAG guide or a SWAG collector."

@@ -37,6 +37,8 @@ class Diagnosis:
         variance_captured: The share of the traced weights' variance that lies in the span of the
             stored deviations, or NaN.
         num_frozen: How many traced columns never moved, and were left out.
+        settled_from: For a drifting run, a snapshot number from which on no drift is found, if
+            there is one.
     """
 
     verdict: str
@@ -47,6 +49,7 @@ class Diagnosis:
     coverage: float = math.nan
     variance_captured: float = math.nan
     num_frozen: int = 0
+    settled_from: int | None = None
     _evidence: Evidence | None = None
     _coverages: np.ndarray | None = None
 
