@@ -51,7 +51,8 @@ class Batch:
 
         def moved(value: Any) -> Any:
             if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-                return value.to(like.device)._replace(data=moved(value.data))
+                data, sizes, *orders = value
+                return PackedSequence(moved(data), sizes, *map(moved, orders))
             if not isinstance(value, Tensor):
                 return value
             is_cast = value.is_floating_point() and value.dtype not in keep

@@ -76,10 +76,11 @@ class Likelihood:
             return labels.masked_fill(labels == ignore_index, 0), labels != ignore_index
         shape = distribution.batch_shape + distribution.event_shape
         values = match_shape(targets, shape).to(mean_and_variance(distribution)[0])
-        if not (values.isfinite().all() and distribution.support.check(values).all()):
+        support = distribution.support or dist.constraints.real
+        if not (values.isfinite().all() and support.check(values).all()):
             raise SWAGError(
                 f"Some targets are out of range for a {type(distribution).__name__} likelihood, "
-                f"whose support is {distribution.support}, or are not finite."
+                f"whose support is {support}, or are not finite."
             )
         return values, None
 
@@ -228,7 +229,7 @@ _BY_NAME: dict[str, Likelihood] = {
 }
 
 
-def as_likelihood(likelihood: LikelihoodLike) -> Likelihood:
+def as_likelihood(likelihood: Any) -> Likelihood:
     if isinstance(likelihood, Likelihood):
         return likelihood
     if isinstance(likelihood, type) and issubclass(likelihood, Likelihood):

@@ -70,6 +70,8 @@ class MultiSWAG(Mixture, Persistent):
     """
 
     _kind = "MultiSWAG"
+    _tuning: Tuning
+    _tuned_at: list[int]
 
     def __init__(self, members: Sequence[SWAG]) -> None:
         Persistent.__init__(self)

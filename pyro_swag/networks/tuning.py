@@ -161,7 +161,7 @@ class _ValidationOutputs:
     def _residuals(self) -> Tensor:
         """As (noise scales, draws, targets)."""
         shapes = {mean.shape[1:] for mean in self.outputs[0]}
-        shape = shapes.pop() if len(shapes) == 1 else ()
+        shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
         width = shape[0] if len(shape) == 1 and shape[0] <= _MAX_NOISE_SCALES else 1
         residuals = [
             torch.stack([outputs[number] - targets for outputs in self.outputs])

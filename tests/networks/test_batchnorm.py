@@ -114,3 +114,12 @@ def test_a_predictor_keeps_its_draws_and_their_statistics():
     assert_close(predictor(X).mean, expected)
     assert_close(predictor(X[:1]).mean, expected[:1])
     assert len(calls) == 6
+
+
+def test_a_bfloat16_network_refreshes_from_float32_data():
+    net = normalised()
+    swag = collected(net)
+    expected = with_exact_statistics(swag, 3)
+    net.bfloat16()
+    found = predict(swag, X, num_samples=3, bn_data=list(TRAINING.split(3)), generator=rng()).mean
+    assert_close(found, expected, atol=0.02, rtol=0)

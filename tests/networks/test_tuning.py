@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 
 from pyro_swag import SWAG, MultiSWAG, SWAGError, SWAGWarning, metrics, predict
 from pyro_swag.networks.likelihoods import Gaussian
@@ -98,3 +101,19 @@ def test_a_failed_tune_keeps_the_previous_choice(batches, message):
     with pytest.raises(SWAGError, match=message):
         swag.tune(batches, num_samples=2)
     assert swag.tuning == previous
+
+
+@torch.no_grad()
+def test_sequences_of_different_lengths_share_one_noise():
+    swag = collected(nn.Sequential(nn.Linear(4, 1), nn.Flatten()), variant="swa")
+    inputs = [rows(100, length, 4) for length in (3, 5)]
+    batches = [(x, swag.swa_network()(x) + 0.3 * rows(*x.shape[:2], seed=1)) for x in inputs]
+    assert swag.tune(batches, "gaussian").noise == pytest.approx(0.3, rel=0.08)
+
+
+def test_a_custom_likelihood_tunes_its_scales_alone():
+    swag, batch = collected(mlp(1)), (X[:50], X[:50, 0])
+    options = {"batches": batch, "num_samples": 3}
+    custom = swag.tune(likelihood=lambda out: Normal(out, 0.5), generator=rng(), **options)
+    known = swag.tune(likelihood=Gaussian(0.5), generator=rng(), **options)
+    assert custom == replace(known, likelihood="custom") and custom.noise is None
