@@ -30,7 +30,8 @@ def needs_whole_weights(what: str) -> SWAGError:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class ShardedWeights(NetworkWeights):
