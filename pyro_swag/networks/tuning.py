@@ -42,8 +42,8 @@ class Tunable(NetworkPosterior):
         """Choose the covariance scales, and the temperature or noise, by validation likelihood.
 
         The choice is kept in `tuning`, applies to everything drawn from now on, and is saved
-        with the state. About a dozen scales are tried, each at the cost of one `predict`, whose
-        arguments these are. The outputs of all draws for one scale are held in memory.
+        with the state. One to two dozen scales are tried, each at the cost of one `predict`,
+        whose arguments these are. The outputs of all draws for one scale are held in memory.
 
         Args:
             batches: Validation inputs and targets that training has not seen.
