@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from scipy import signal, stats
 
-from pyro_swag import SWAG
-from pyro_swag.analysis.diagnose import diagnose
+from pyro_swag import SWAG, diagnose
 
 
 def autoregress(noise, correlation):
@@ -142,7 +141,7 @@ def collect(run, dtype=torch.float32, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--snapshots", type=int, default=400)
     parser.add_argument("--size", type=int, default=60)
     parser.add_argument("--only", default="", help="run the scenarios whose line has this text")

@@ -10,8 +10,7 @@ import matplotlib.pyplot as plt
 import torch
 from torch import nn
 
-from pyro_swag import SWAG, plots
-from pyro_swag.analysis.diagnose import diagnose
+from pyro_swag import SWAG, diagnose, plots
 
 EVERY = 5
 

@@ -80,7 +80,8 @@ def split_rhat(series: np.ndarray) -> np.ndarray:
     import arviz
 
     half = len(series) // 2
-    return np.asarray(arviz.rhat(_as_chains(np.stack([series[:half], series[-half:]])))["x"])
+    with np.errstate(divide="ignore", invalid="ignore"):  # A column can be constant in a part.
+        return np.asarray(arviz.rhat(_as_chains(np.stack([series[:half], series[-half:]])))["x"])
 
 
 def bulk_ess(series: np.ndarray) -> np.ndarray:

@@ -6,10 +6,8 @@ from ..core.moments import RunningMoments
 from .iterates import advice
 from .iterates.coverage import later_coverage, variance_captured
 from .iterates.evidence import MIN_SNAPSHOTS, Evidence
-from .iterates.record import Record, iterates_to_arviz, moments_of
+from .iterates.record import Record, moments_of
 from .iterates.report import Diagnosis, MixtureDiagnosis
-
-__all__ = ["diagnose", "iterates_to_arviz"]
 
 
 def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:

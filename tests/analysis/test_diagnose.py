@@ -9,8 +9,7 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 from benchmarks.diagnostics import SCENARIOS, Simulator, collect
-from pyro_swag import SWAG, MultiSWAG, SWAGError
-from pyro_swag.analysis.diagnose import diagnose, iterates_to_arviz
+from pyro_swag import SWAG, MultiSWAG, SWAGError, diagnose, iterates_to_arviz
 from pyro_swag.analysis.iterates.directions import standardise
 from pyro_swag.analysis.iterates.drift import find_drift
 from pyro_swag.analysis.iterates.normality import check_normality

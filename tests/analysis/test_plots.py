@@ -11,8 +11,17 @@ from pyro.infer.autoguide import AutoDelta
 from scipy import stats
 
 from benchmarks.diagnostics import Simulator, collect
-from pyro_swag import SWAG, AutoSWAG, SWAGError, likelihoods, metrics, plots, predict
-from pyro_swag.analysis.diagnose import diagnose, iterates_to_arviz
+from pyro_swag import (
+    SWAG,
+    AutoSWAG,
+    SWAGError,
+    diagnose,
+    iterates_to_arviz,
+    likelihoods,
+    metrics,
+    plots,
+    predict,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from .record import Record
 MIN_SNAPSHOTS = 20
 MIN_ESS = 8
 #: The false-alarm rate allowed to each of the three tests: drift, modes and shape.
-LEVEL = 0.005
+LEVEL = 0.002
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,16 @@ class Evidence:
             drift = opening_transient(series[:, is_traced], normality.p_value)
         correlation = float(np.median(lag_one(series[:, is_traced])))
         correlation = float(np.clip(correlation + (1 + 3 * correlation) / len(series), -0.99, 0.99))
-        leading_ess = float(bulk_ess(series[:, directions.leading]).min(initial=len(series)))
+        leading = series[:, directions.leading]
+        # Either estimate alone comes out far too low now and then.
+        both = np.maximum(bulk_ess(leading), _autoregressive_ess(len(series), lag_one(leading)) / 2)
+        leading_ess = float(both.min(initial=len(series)))
         return cls(record, directions, drift, modes, normality, correlation, leading_ess)
 
     @property
     def ess(self) -> float:
         """A typical effective sample size. On short runs this is steadier than ArviZ's."""
-        return len(self.record.values) * min(1, (1 - self.lag_one) / (1 + self.lag_one))
+        return float(_autoregressive_ess(len(self.record.values), self.lag_one))
 
     @property
     def has_slow_direction(self) -> bool:
@@ -72,7 +75,7 @@ class Evidence:
             if len(rest.values) < 2 * MIN_SNAPSHOTS or not rest.labels:
                 break
             # A shorter run hides more drift, so it has to pass by a wide margin.
-            if find_drift(standardise(rest.values), decorrelated(rest)).p_value > 10 * LEVEL:
+            if find_drift(standardise(rest.values), decorrelated(rest)).p_value > 0.05:
                 return start * self.record.stride
         return None
 
@@ -88,6 +91,11 @@ class Evidence:
         if self.normality.p_value < LEVEL:
             return "non_gaussian"
         return "too_few" if self.has_slow_direction else "gaussian"
+
+
+def _autoregressive_ess(count: int, correlation: np.ndarray | float) -> np.ndarray:
+    positive = np.maximum(correlation, 0)
+    return count * (1 - positive) / (1 + positive)
 
 
 def _only_start_is_outlying(record: Record) -> bool:

@@ -12,8 +12,8 @@ from ..arviz_versions import autocorrelation
 
 #: Hundreds of pooled columns would detect an excess kurtosis too small to matter.
 _SMALLEST_POOLED_KURTOSIS = 0.2
-#: On Gaussian samples of 100 to 400, the kurtosis test's far left tail is this much too long.
-_LIGHT_TAIL_SLACK = 1.15
+#: On Gaussian samples of 100 to 400, the far tails of the kurtosis test are this much too long.
+_LIGHT_TAIL_SLACK, _HEAVY_TAIL_SLACK = 1.15, 1.04
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ def check_normality(
     # The transform has a pole near a sine wave's kurtosis, which no correction could shrink.
     bounded = np.fmin(np.abs(kurtosis_z), -3 * kurtosis * np.sqrt(len(series) / 24))
     is_light = (kurtosis < -1) | (kurtosis_z < 0)
-    kurtosis_z = np.where(is_light, -np.abs(bounded) / _LIGHT_TAIL_SLACK, kurtosis_z)
+    kurtosis_z = np.where(
+        is_light, -np.abs(bounded) / _LIGHT_TAIL_SLACK, kurtosis_z / _HEAVY_TAIL_SLACK
+    )
     correlation = autocorrelation(series)[1:]
     squared = correlation**2
     skew_z /= np.sqrt(np.maximum(1 + 2 * (squared * correlation).sum(0), 1))

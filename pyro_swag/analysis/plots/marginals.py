@@ -11,6 +11,7 @@ from scipy import stats
 
 from ...core.checks import check_count
 from ...core.errors import SWAGError
+from ...guides.fast_predictive import draw_latents
 from .canvas import as_array, axes_grid, by_name
 
 
@@ -55,8 +56,6 @@ def plot_marginals(
 
 def _draws(guide: Any, count: int, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Draws by site, without the dimensions of length one that Pyro pads some of them with."""
-    from ...guides.fast_predictive import draw_latents
-
     if isinstance(guide, MCMC):
         guide = guide.get_samples()
     elif not isinstance(guide, Mapping):

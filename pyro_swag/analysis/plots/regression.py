@@ -34,6 +34,7 @@ def plot_regression(
     """
     x = _column("x", x)
     levels = sorted((check_probability("level", level) for level in levels), reverse=True)
+    bands: list[Any]
     if isinstance(prediction, Prediction):
         bands = [prediction.interval(level) for level in levels]
         mean = _column("The prediction", prediction.mean, len(x))
