@@ -16,7 +16,10 @@ QUICK = {"progress": False, "warmup_steps": 100, "num_snapshots": 40}
 def regression(x, y=None, batch_size=None):
     w = pyro.sample("w", dist.Normal(x.new_zeros(x.shape[1]), PRIOR).to_event(1))
     with pyro.plate("rows", len(x), subsample_size=batch_size, dim=-1) as rows:
-        mean = pyro.deterministic("mean", (x[rows] * w).sum(-1), event_dim=0)
+        product = w @ x[rows].T
+        mean = pyro.deterministic(
+            "mean", product.squeeze(-2) if w.dim() > 2 else product, event_dim=0
+        )
         return pyro.sample("y", dist.Normal(mean, NOISE), obs=None if y is None else y[rows])
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from pyro.infer import MCMC
 
@@ -121,7 +122,7 @@ def _loo(method: Any, model: Model, train: Any, count: int) -> dict[str, float]:
     if "log_likelihood" not in arviz_versions.group_names(data):
         return {}
     scores = data["log_likelihood"]
-    if all(scores[name].std(("chain", "draw")).max() < 1e-6 for name in scores.data_vars):
+    if all(np.allclose(scores[name], scores[name][:1, :1].values) for name in scores.data_vars):
         return {}  # A point estimate has no draws to reweight.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Estimated shape parameter")  # It is in the table.

@@ -96,7 +96,7 @@ def confidence_intervals(
             "Batch means need minibatches that are drawn independently. Pass all the rows at once, "
             "and subsample, if at all, with pyro.plate(subsample_size=...)."
         )
-    if potential.params or potential.log_joint.enumerator is not None:
+    if potential.params or potential.log_joint.is_enumerated:
         raise ModelError(
             "Confidence intervals need a model without pyro.param or enumerated sites."
         )

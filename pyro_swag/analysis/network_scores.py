@@ -7,8 +7,7 @@ from ..core import metrics
 from ..core.errors import SWAGError
 from ..core.targets import match_shape
 from ..networks.prediction import Prediction
-
-_LEVELS = torch.arange(1, 20, dtype=torch.float64) / 20
+from .intervals import interval_scores
 
 
 def score_prediction(prediction: Prediction) -> dict[str, float]:
@@ -42,12 +41,5 @@ def _label_scores(prediction: Prediction, targets: Tensor, scored: Tensor) -> di
 
 def _regression_scores(prediction: Prediction, targets: Tensor, scored: Tensor) -> dict[str, float]:
     targets = match_shape(targets, prediction.mean.shape).to(prediction.mean)
-    # A target lies in the central interval of a level when its quantile is that near to a half.
-    quantiles = prediction.cdf(targets)[scored].detach().cpu().double().reshape(-1)
-    narrowest = (2 * quantiles - 1).abs()
-    observed = torch.stack([(narrowest <= level).double().mean() for level in _LEVELS])
-    return {
-        "rmse": metrics.rmse(prediction.mean[scored].detach(), targets[scored]),
-        "coverage": observed[-1].item(),
-        "calibration_error": (observed - _LEVELS).abs().mean().item(),
-    }
+    rmse = metrics.rmse(prediction.mean[scored].detach(), targets[scored])
+    return {"rmse": rmse, **interval_scores(prediction.cdf(targets)[scored])}

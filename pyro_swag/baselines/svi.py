@@ -98,10 +98,8 @@ def fit_guide(
             ):
                 potential.log_joint.model(*call.args, **call.kwargs)
 
-        enumerator = potential.log_joint.enumerator
-        elbo = (
-            Trace_ELBO() if enumerator is None else TraceEnum_ELBO(1, enumerator.max_plate_nesting)
-        )
+        nesting = potential.log_joint.plate_nesting
+        elbo = TraceEnum_ELBO(1, nesting) if potential.log_joint.is_enumerated else Trace_ELBO()
         svi = SVI(
             bound_model, lambda call: guide(*call.args, **call.kwargs), ClippedAdam(settings), elbo
         )
@@ -127,7 +125,7 @@ def new_guide(make_guide: Callable, potential: Potential, point: Tensor) -> Any:
     latents = potential.latents
     values = latents.constrain(point[: potential.size].detach().clone())
     visible = potential.log_joint.model
-    if potential.log_joint.enumerator is not None:
+    if potential.log_joint.is_enumerated:
         visible = poutine.block(visible, hide=latents.others)
     guide = make_guide(visible, init_loc_fn=partial(_init_to, values))
     guide._pyro_name = unique_name(type(guide).__name__)

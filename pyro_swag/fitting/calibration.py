@@ -12,21 +12,20 @@ then average the regression of gradients on draws, whose fixed point is the ELBO
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..core.gaussian import LowRankGaussian
 from ..models.potential import Potential
-from .cloud import Cloud, Target
+from .cloud import NEARLY_GAUSSIAN, Cloud, Target
 from .dense import DenseWidths
 from .lbfgs import minimise
 from .mode import DENSE_LIMIT
 from .roots import Root
 from .subspace import SubspaceWidths
 
-#: Below this `nonlinearity`, the target is treated as close to Gaussian.
-NEARLY_GAUSSIAN = 0.1
 _SETTLED = 0.03
 
 
@@ -35,12 +34,16 @@ class Calibrated:
     """A calibration's result.
 
     Attributes:
+        gaussian: The best Gaussian by the ELBO.
+        finished: Gives that Gaussian with its marginal variances made good, where the rank is
+            too low to hold every correlation. That lowers the ELBO, so it comes after judging.
         params: The model's own parameters, which are fitted along with the mean.
         nonlinearity: The mean square, per whitened coordinate, of the part of the gradient that
             is even about the mean. It is zero for a Gaussian target.
     """
 
     gaussian: LowRankGaussian
+    finished: Callable[[], LowRankGaussian]
     params: Tensor
     is_converged: bool
     nonlinearity: float
@@ -67,10 +70,16 @@ def calibrate(
     )
     noise = widths.noise(precise=False)
     step, last_change, is_converged, nonlinearity = 1.0, math.inf, False, math.inf
+
+    def result() -> Calibrated:
+        gaussian = widths.root.gaussian(mean, potential.start)
+        is_gaussian = is_converged and nonlinearity < NEARLY_GAUSSIAN
+        finished = partial(widths.widened, gaussian) if is_gaussian else lambda: gaussian
+        return Calibrated(gaussian, finished, potential.get_params(), is_converged, nonlinearity)
+
     for number in range(max_passes):
         if patience is not None and number >= patience and nonlinearity > NEARLY_GAUSSIAN:
-            gaussian = widths.gaussian(mean, potential.start, False)
-            return Calibrated(gaussian, potential.get_params(), False, nonlinearity)
+            return result()
         on_pass()
         cloud = Cloud.at(target, mean, widths.root, noise)
         if cloud is None:
@@ -97,8 +106,7 @@ def calibrate(
         if cloud is not None:
             mean, _ = _move_mean(target, mean, cloud, share, 2)
             widths.regress(cloud, share)
-    gaussian = widths.gaussian(mean, potential.start, nonlinearity < NEARLY_GAUSSIAN)
-    return Calibrated(gaussian, potential.get_params(), is_converged, nonlinearity)
+    return result()
 
 
 def _averaging_shares(nonlinearity: float) -> list[float]:

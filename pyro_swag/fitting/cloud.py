@@ -9,6 +9,9 @@ from ..models.potential import Potential
 from .mode import equilibrate
 from .roots import Root
 
+#: Below this `nonlinearity`, the target is treated as close to Gaussian.
+NEARLY_GAUSSIAN = 0.1
+
 
 class Target:
     """A potential at a temperature."""

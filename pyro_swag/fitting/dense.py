@@ -41,8 +41,9 @@ class DenseWidths:
         values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
         self._rescale(vectors, (1 + share * (values - 1)).clamp(0.5, 4).rsqrt())
 
-    def gaussian(self, mean: Tensor, like: Tensor, is_gaussian: bool) -> LowRankGaussian:
-        return self.root.gaussian(mean, like)
+    def widened(self, gaussian: LowRankGaussian) -> LowRankGaussian:
+        """A dense covariance lacks no correlation, so its marginals are already right."""
+        return gaussian
 
     def _rescale(self, vectors: Tensor, ratios: Tensor) -> None:
         # The symmetric update leaves a fixed cloud's draws where they were, as far as it can.

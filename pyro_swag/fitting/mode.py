@@ -107,5 +107,10 @@ def find_mode(potential: Potential, start: Tensor, max_evaluations: int) -> Mode
         if not is_reached:
             root = local_root(lambda points: evaluate(points)[1], point, root)
             round_length += 10
+    if is_reached:
+        # Around a true mode, draws lie about half a nat a dimension above it. In the neck of a
+        # funnel, where only rounding stopped the descent, they lie astronomically higher.
+        draws = point + root.apply(torch.randn(_PROBES, len(point)).to(point))
+        is_reached = evaluate(draws)[0].median().item() - known[0] < 100 * len(point)
     potential.set_params(point[potential.size :])
     return Mode(point, root, is_reached)

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 
 from ..core.gaussian import LowRankGaussian
-from ..models.calls import Arguments
+from ..models.calls import Arguments, Call
+from ..models.contexts import unvalidated
+from ..models.log_joint import LogJoint, trace_at
 from ..models.potential import Potential
 from ..models.sites import Latents, Model, check_static, find_latents, unblocked
+
+_OVERFLOW = 1e18
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Problem:
         if whole is not model:
             everything = find_latents(whole, init, call.args, call.kwargs).starting_with(own)
         check_static(whole, everything, call.args, call.kwargs)
+        everything = _without_overflow(whole, everything, call)
         return cls(own, Potential(whole, everything, arguments, compile))
 
     def marginal(self, gaussian: LowRankGaussian) -> LowRankGaussian:
@@ -56,3 +61,16 @@ class Problem:
             torch.nn.functional.pad(gaussian.cov_factor.T, (0, len(rest))),
             torch.cat([gaussian.cov_diag, torch.full_like(rest, 1e-4)]),
         )
+
+
+@torch.no_grad()
+@unvalidated()
+def _without_overflow(model: Model, latents: Latents, call: Call) -> Latents:
+    """Pull the start toward zero if the density overflows there, as under an exponential link."""
+    start = latents.initial()
+    log_joint = LogJoint(model, latents, trace_at(model, latents.constrain(start), call))
+    if not log_joint(start, call) > -_OVERFLOW:
+        for power in range(1, 9):
+            if log_joint(start / 10**power, call) > -_OVERFLOW:
+                return latents.starting_at(latents.constrain(start / 10**power))
+    return latents

@@ -14,7 +14,8 @@ from ..models.calls import Call
 from ..models.log_joint import trace_at
 from ..models.potential import Potential
 from ..models.sites import is_data, sample_sites, scored_shape
-from .calibration import NEARLY_GAUSSIAN, calibrate
+from .calibration import Calibrated, calibrate
+from .cloud import NEARLY_GAUSSIAN
 from .importance import log_weights, pareto_k
 from .mode import DENSE_LIMIT, Mode
 from .options import FitOptions
@@ -31,16 +32,12 @@ _PATIENCE = 12
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A Gaussian, with the model parameters that go with it. No temperature means uncalibrated."""
+class Candidate(Calibrated):
+    """No temperature means the iterates' own Gaussian."""
 
     name: str
-    gaussian: LowRankGaussian
-    params: Tensor
     elbo: float
-    temperature: float | None = None
-    is_converged: bool = False
-    nonlinearity: float = math.inf
+    temperature: float | None
 
 
 class Selection:
@@ -62,7 +59,16 @@ class Selection:
     ) -> None:
         self.potential, self.mode, self.options, self.bar = potential, mode, options, bar
         self.params = potential.get_params()
-        self.iterates = Candidate("iterates", iterates, self.params, self._elbo(iterates))
+        self.iterates = Candidate(
+            iterates,
+            lambda: iterates,
+            self.params,
+            False,
+            math.inf,
+            "iterates",
+            self._elbo(iterates),
+            None,
+        )
         self.tried = [self.iterates]
 
     def choose(self, initial_params: Tensor, report: FitReport) -> LowRankGaussian:
@@ -82,7 +88,7 @@ class Selection:
         if best.temperature is not None:
             report.calibration = "dense" if size <= DENSE_LIMIT else "subspace"
             report.temperature, report.converged = best.temperature, best.is_converged
-        return best.gaussian
+        return best.finished()
 
     def _at_posterior(self, initial_params: Tensor) -> Candidate:
         is_large = self.potential.size >= _FEWEST_FOR_PILOT
@@ -132,15 +138,8 @@ class Selection:
             patience=patience,
             on_pass=self.bar.update,
         )
-        candidate = Candidate(
-            name,
-            result.gaussian,
-            result.params,
-            self._elbo(result.gaussian),
-            temperature,
-            result.is_converged,
-            result.nonlinearity,
-        )
+        elbo = self._elbo(result.gaussian)
+        candidate = Candidate(**vars(result), name=name, elbo=elbo, temperature=temperature)
         self.tried.append(candidate)
         return candidate
 
@@ -148,7 +147,7 @@ class Selection:
         return log_weights(self.potential, gaussian, 64).mean().item()
 
     def _pilot(self, initial_params: Tensor) -> dict[str, Tensor]:
-        """The held-out log densities of each choice, widest first; none if nothing can be held out."""
+        """Each choice's held-out log densities, widest first; none if nothing can be held out."""
         split = self.potential.data.split()
         if split is None:
             return {}

@@ -14,7 +14,7 @@ from .roots import DenseRoot, LowRankRoot, Root
 
 #: Made-up gradient noise is that of minibatches this many times smaller than the data.
 NOISE_RATIO = 10.0
-_NOISE_BATCHES = 32
+_NOISE_BATCHES = 100
 
 
 class Stepper(Protocol):
@@ -23,10 +23,13 @@ class Stepper(Protocol):
 
 
 class Adam:
-    """Adam on one vector. torch's takes longer than a small model's whole gradient."""
+    """Adam on one vector. torch's takes longer than a small model's whole gradient.
 
-    def __init__(self, point: Tensor, lr: float) -> None:
-        self.lr, self.count = lr, 0
+    `units`, if given, multiplies the rate of each coordinate.
+    """
+
+    def __init__(self, point: Tensor, lr: float, units: Tensor | None = None) -> None:
+        self.lr, self.units, self.count = lr, units, 0
         self.first, self.second = torch.zeros_like(point), torch.zeros_like(point)
 
     def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
@@ -36,7 +39,8 @@ class Adam:
         gradient = gradient.clamp(-1e18, 1e18)
         self.first.lerp_(gradient, max(0.1, 1 / self.count))
         self.second.lerp_(gradient.square_(), max(0.05, 1 / self.count))
-        point.addcdiv_(self.first, self.second.sqrt().add_(1e-12), value=-self.lr * factor)
+        first = self.first if self.units is None else self.first * self.units
+        point.addcdiv_(first, self.second.sqrt().add_(1e-12), value=-self.lr * factor)
 
 
 class UserOptimizer:

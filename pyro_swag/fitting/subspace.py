@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.gaussian import LowRankGaussian
-from .cloud import Cloud, Target
+from .cloud import NEARLY_GAUSSIAN, Cloud, Target
 from .roots import LowRankRoot, Root
 
 _PAIRS = 16
@@ -58,30 +58,30 @@ class SubspaceWidths:
         diagonal = (cloud.slopes * root.scale * root.stretched(cloud.noise, -1)).mean(0)
         ratios = (1 + share * (diagonal - 1)).clamp(0.6, 3).rsqrt()
         self.root = replace(root, scale=(root.scale * ratios).clamp_max(_MAX_SCALE))
-        if cloud.nonlinearity < 0.1:
+        if cloud.nonlinearity < NEARLY_GAUSSIAN:
             self._turn(cloud)
 
-    def gaussian(self, mean: Tensor, like: Tensor, is_gaussian: bool) -> LowRankGaussian:
-        gaussian = self.root.gaussian(mean, like)
-        if is_gaussian and self._cloud is not None:
-            missing = self._missing_variance(self._cloud) * self.root.scale.square()
-            gaussian.cov_diag.add_(missing.to(like))
-        return gaussian
+    def widened(self, gaussian: LowRankGaussian) -> LowRankGaussian:
+        assert self._cloud is not None
+        missing = self._missing_variance(self._cloud) * self.root.scale.square()
+        return LowRankGaussian(
+            gaussian.loc, gaussian.rows, gaussian.cov_diag + missing.to(gaussian.loc)
+        )
 
-    def _curvature(self, cloud: Cloud, rows: Tensor, pairs: int = 1) -> Tensor:
+    def _curvature(self, cloud: Cloud, rows: Tensor) -> Tensor:
         """The Hessian, in units of the scales, times each row.
 
-        It is averaged over antithetic draws: in a hierarchical model, the Hessian at the mean is
+        It is averaged over an antithetic pair: in a hierarchical model, the Hessian at the mean is
         far from the posterior's average one.
         """
         lengths = self.root.stretched(rows, -1).norm(dim=1, keepdim=True).clamp_min(1e-30)
         steps = rows / lengths * self.root.scale
-        offsets = cloud.root.apply(cloud.noise[:pairs])
+        offsets = cloud.root.apply(cloud.noise[:1])
         total = torch.zeros_like(rows)
         for centre in cloud.mean + torch.cat([offsets, -offsets]):
             plus, minus = self.target(centre + torch.cat([steps, -steps]))[1].chunk(2)
             total += (plus - minus)[:, : rows.shape[1]]
-        return total * self.root.scale * lengths / (4 * pairs)
+        return total * self.root.scale * lengths / 4
 
     def _turn(self, cloud: Cloud) -> float:
         """One LOBPCG step. Returns the relative change in the directions' total width."""

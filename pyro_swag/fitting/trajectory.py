@@ -15,7 +15,7 @@ from ..core.layout import FlatLayout
 from ..core.linalg import precise
 from ..core.moments import RunningMoments
 from ..models.potential import Potential
-from .mode import Mode, find_mode, local_root
+from .mode import Mode, equilibrate, find_mode, local_root
 from .options import FitOptions
 from .steppers import Adam, ConstantRate, Stepper, UserOptimizer, WithNoise, automatic_stepper
 
@@ -75,6 +75,7 @@ class Trajectory:
         self.progress.point = self.progress.point.to(start)
         self.stream = potential.data.stream()
         self.mode: Mode | None = None
+        self._checkpointed = self.progress.step
 
     @torch.no_grad()
     def run(self, bar: tqdm) -> None:
@@ -84,7 +85,7 @@ class Trajectory:
             self.warm_up(bar)
         if self.mode is None or potential.params_size:
             centre = precise(progress.point[:size])
-            root = local_root(lambda points: potential.full(points)[1][:, :size], centre)
+            root = local_root(self._latent_gradients, centre)
             self.mode = Mode(centre, root, bool(progress.reached_mode))
         self._collect(bar, self.mode)
 
@@ -95,16 +96,10 @@ class Trajectory:
         bar.reset(options.warmup_steps)
         bar.set_description("warm-up")
         bar.update(progress.step)
-        stepper = self._chosen_stepper(progress.point)
-        schedule = options.schedule or (lambda step: 1.0)
-        if stepper is None:
-            stepper = Adam(progress.point, _WARMUP_RATE)
-            schedule = options.schedule or (
-                lambda step: min(1.0, 2 - 2 * step / options.warmup_steps)
-            )
-        while progress.step < options.warmup_steps:
-            count = min(_STEPS_PER_CHECK, options.warmup_steps - progress.step)
-            self._advance(stepper, progress.point, count, schedule, bar)
+        if (stepper := self._chosen_stepper(progress.point)) is not None:
+            self._descend(stepper, options.schedule or (lambda step: 1.0), bar)
+        else:
+            self._descend_automatically(bar)
         self.potential.set_params(progress.point[self.potential.size :])
         if options.find_mode:
             bar.set_description("finding the mode")
@@ -116,6 +111,30 @@ class Trajectory:
                 self.mode, progress.point = mode, mode.point.to(progress.point)
             self.potential.set_params(progress.point[self.potential.size :])
         progress.is_warm = True
+
+    def _descend(self, stepper: Stepper, schedule: Callable[[int], float], bar: tqdm) -> None:
+        while (remaining := self.options.warmup_steps - self.progress.step) > 0:
+            count = min(_STEPS_PER_CHECK, remaining)
+            self._advance(stepper, self.progress.point, count, schedule, bar)
+            self._checkpoint_if_due()
+
+    def _descend_automatically(self, bar: tqdm) -> None:
+        """Adam, whose rate falls to zero over the second half."""
+        progress, size, total = self.progress, self.potential.size, self.options.warmup_steps
+        schedule = self.options.schedule or (lambda step: min(1.0, 2 - 2 * step / total))
+        start, first_step = progress.point.clone(), progress.step
+        try:
+            self._descend(Adam(start, _WARMUP_RATE), schedule, bar)
+        except DivergenceError:
+            # A step of fixed size overflows where a predictor is huge, so follow the curvature.
+            progress.point, progress.step = start, first_step
+            self.potential.set_params(start[size:])
+            units = torch.full_like(start, 0.1)
+            units[:size] = equilibrate(self._latent_gradients, precise(start[:size])).clamp_max(1)
+            self._descend(Adam(start, _WARMUP_RATE, units), schedule, bar)
+
+    def _latent_gradients(self, points: Tensor) -> Tensor:
+        return self.potential.full(points)[1][:, : self.potential.size]
 
     def _collect(self, bar: tqdm, mode: Mode) -> None:
         options, progress, data = self.options, self.progress, self.potential.data
@@ -160,6 +179,7 @@ class Trajectory:
             self._advance(stepper, point, every, schedule, bar)
             with uninterrupted():
                 moments.update(list(moments.layout.unflatten(point).values()))
+            self._checkpoint_if_due()
 
     def _advance(
         self,
@@ -180,12 +200,14 @@ class Trajectory:
         # A NaN is passed on from step to step, so one look after several is enough.
         if not math.isfinite(point.sum().item()):
             raise self._diverged(point)
-        interval = self.options.checkpoint_every
-        is_due = (progress.step + count) // interval > progress.step // interval
         progress.step += count
         bar.update(count)
-        if is_due and self.on_checkpoint is not None:
+
+    def _checkpoint_if_due(self) -> None:
+        due = self.progress.step - self._checkpointed >= self.options.checkpoint_every
+        if due and self.on_checkpoint is not None:
             self.on_checkpoint()
+            self._checkpointed = self.progress.step
 
     def _chosen_stepper(self, point: Tensor) -> Stepper | None:
         if self.options.optim is not None:

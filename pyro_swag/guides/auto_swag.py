@@ -130,7 +130,8 @@ class AutoSWAG(RefinableGuide, Persistent):
     def label(self) -> str:
         """The estimator's name in tables."""
         if self.report and self.report.calibration != "none":
-            return "SWAG (calibrated)"
+            temperature = self.report.temperature
+            return f"SWAG (calibrated{f', T={temperature:g}' * (temperature != 1)})"
         return f"{LABELS[self.options.variant]} (uncalibrated)"
 
     def fit(self, *args: Any, **kwargs: Any) -> Self:

@@ -111,8 +111,14 @@ class FitRun:
         report.compile_seconds = self.potential.compile_seconds
         report.fallback = self.potential.fallback
         if report.held_out:
-            return report  # A network has no one mode to settle at; held-out data have judged it.
-        if self.options.calibrate and gaussian is None:
+            # A network has no one mode to settle at, so held-out rows judge it instead.
+            if gaussian is None or report.temperature != 1:
+                warn(
+                    "The posterior is far from Gaussian, and held-out rows favoured a narrower "
+                    "guide than its best Gaussian. Use the guide to predict; its error bars on "
+                    "single latents are too narrow. See guide.report."
+                )
+        elif self.options.calibrate and gaussian is None:
             warn(
                 "Calibration did not improve on the iterates' Gaussian, whose width depends on "
                 "the learning rate. See guide.report, and check that the posterior is proper."

@@ -71,7 +71,7 @@ class Data:
 
         None if the model does not score its observations one by one.
         """
-        if self.log_joint.enumerator is not None:
+        if self.log_joint.is_enumerated:
             return None
         training, held_out = [], []
         for call in self.epoch:
@@ -154,9 +154,7 @@ class Data:
         return max(scales, default=1.0) / self.log_joint.overall_scale
 
     def _scaled_up(self, call: Call) -> Call:
-        return replace(
-            call, scales=dict.fromkeys(self._row_sites, self._total_rows / call.rows)
-        )
+        return replace(call, scales=dict.fromkeys(self._row_sites, self._total_rows / call.rows))
 
     @torch.no_grad()
     def _check_densities(self) -> bool:

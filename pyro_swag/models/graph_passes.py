@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten.expand.default, aten._unsafe_view.default)
 _NEUTRAL = {aten.mul: 1, aten.div: 1, aten.pow: 1, aten.add: 0, aten.sub: 0}
+_WRITERS = ("masked_fill_", "index_put_", "scatter_", "scatter_add_", "index_add_")
 _FILLED_LIKE = (aten.ones_like.default, aten.zeros_like.default, aten.full_like.default)
 # Python's own bindings of these parse their arguments twice as fast as torch.ops does.
 _FUNCTIONS = "add addmm cat div exp log log1p mm mul mv neg pow relu sigmoid sub sum t tanh where"
@@ -25,6 +27,8 @@ _METHODS = "expand permute select squeeze transpose unsqueeze view"
 def simplify(module: GraphModule) -> GraphModule:
     """Fold constants, and drop repeated and neutral operations, in place."""
     graph = module.graph
+    for node in graph.nodes:
+        node.target = _out_of_place(node) or node.target
     mutable = _mutable_nodes(module)
     constants: dict[Node, Tensor] = {}
     seen: dict[str, Node] = {}
@@ -72,6 +76,20 @@ def with_direct_calls(module: GraphModule) -> GraphModule:
     return module
 
 
+def for_vmap(module: GraphModule) -> GraphModule:
+    """A copy without the operations that `vmap` handles badly."""
+    module = GraphModule(module, copy.deepcopy(module.graph))
+    for node in module.graph.nodes:
+        if node.target in (aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default):
+            node.target = getattr(decompositions, node.target.overloadpacket.__name__)
+        elif node.target is aten.index_put.default and len(node.args) == 3:
+            source, (mask, *others), value = node.args
+            is_mask = not others and _value(mask).dtype == torch.bool
+            if is_mask and _value(mask).shape == _value(source).shape and not _value(value).dim():
+                node.target, node.args = aten.where.self, (mask, value, source)
+    return with_direct_calls(module)
+
+
 def bytes_computed(module: GraphModule) -> int:
     """The size of all results that depend on the first input."""
     dependent = {next(iter(module.graph.nodes))}
@@ -101,16 +119,39 @@ def _attribute(module: GraphModule, user: Node, value: Tensor) -> Node:
     return node
 
 
+def _is_alias(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return node.target in (operator.getitem, aten._unsafe_view.default) or (
+        schema is not None and any(result.alias_info for result in schema.returns)
+    )
+
+
+def _out_of_place(node: Any) -> Any:
+    """The pure twin of an in-place operation whose write nothing else can see.
+
+    `vmap` cannot write a batch of values into one tensor.
+    """
+    if not (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):
+        return None
+    name, source = node.target.overloadpacket.__name__, node.args[0]
+    if not isinstance(source, Node) or source.op != "call_function" or _is_alias(source):
+        return None
+    is_private = all(user is node or (user < node and not _is_alias(user)) for user in source.users)
+    inputs = [value for value in map(_value, node.all_input_nodes) if isinstance(value, Tensor)]
+    keeps_dtype = name in _WRITERS or len({value.dtype for value in inputs}) == 1
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+    if not (name.endswith("_") and is_private and keeps_dtype) or is_random:
+        return None
+    return getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
+
+
 def _mutable_nodes(module: GraphModule) -> set[Node]:
     """Every node whose memory some operation writes to, under any alias."""
     base: dict[Node, Node] = {}
     written = set()
     for node in module.graph.nodes:
         schema = getattr(node.target, "_schema", None)
-        is_alias = node.target in (operator.getitem, aten._unsafe_view.default) or (
-            schema is not None and any(result.alias_info for result in schema.returns)
-        )
-        base[node] = base[node.all_input_nodes[0]] if is_alias else node
+        base[node] = base[node.all_input_nodes[0]] if _is_alias(node) else node
         if schema is not None and schema.is_mutable:
             written.update(base[source] for source in node.all_input_nodes)
     return {node for node, origin in base.items() if origin in written}

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.infer import TraceEnum_ELBO
+from pyro.infer.traceenum_elbo import _compute_model_factors
+from pyro.ops.contract import contract_tensor_tree
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
+from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
+from ..core.errors import ModelError
 from .calls import Call
 from .sites import (
     Latents,
@@ -98,12 +100,9 @@ class LogJoint:
         self.model, self.latents = model, latents
         sites = list(sample_sites(trace))
         self.overall_scale = _overall_scale(sites)
-        self.enumerator = None
-        if any(map(is_enumerated, sites)):
-            dims = [f.dim for site in sites for f in site["cond_indep_stack"] if f.vectorized]
-            self.enumerator = TraceEnum_ELBO(
-                max_plate_nesting=-min(dims, default=0), strict_enumeration_warning=False
-            )
+        dims = [f.dim for site in sites for f in site["cond_indep_stack"] if f.vectorized]
+        self.plate_nesting = -min(dims, default=0)
+        self.is_enumerated = any(map(is_enumerated, sites))
 
     def __call__(self, flat: Tensor, call: Call) -> Tensor:
         values, terms = {}, []
@@ -116,14 +115,14 @@ class LogJoint:
             values[name] = value.to(site.value.dtype)
         bind = Bind(values, call)
         with poutine.block():
-            if self.enumerator is None:
+            if self.is_enumerated:
+                model = poutine.enum(bind(self.model), first_available_dim=-1 - self.plate_nesting)
+                parts = _summed_out(poutine.trace(model).get_trace(*call.args, **call.kwargs))
+            else:
                 with _Sum() as summed, bind:
                     self.model(*call.args, **call.kwargs)
-                density = sum(summed.terms[1:], summed.terms[0])
-            else:
-                density = -self.enumerator.differentiable_loss(
-                    bind(self.model), _no_guide, *call.args, **call.kwargs
-                )
+                parts = summed.terms
+        density = sum(parts[1:], parts[0])
         if bind.unseen:
             raise changed_structure(min(bind.unseen))
         return sum(terms, density if self.overall_scale == 1 else density / self.overall_scale)
@@ -145,5 +144,15 @@ def _overall_scale(sites: list[Message]) -> float:
     return priors[0] if is_shared and is_everywhere else 1.0
 
 
-def _no_guide(*args: Any, **kwargs: Any) -> None:
-    pass
+def _summed_out(trace: Any) -> list[Tensor]:
+    """`TraceEnum_ELBO`'s contraction, without its checks on values, which cannot be traced."""
+    trace = prune_subsample_sites(trace)
+    trace.compute_log_prob()
+    trace.pack_tensors()
+    for site in sample_sites(trace):
+        if is_enumerated(site) and "_enumerate_dim" not in site["infer"]:
+            raise ModelError(f"'{site['name']}' needs infer={{'enumerate': 'parallel'}}.")
+    costs, factors, _, dims, scale = _compute_model_factors(trace, poutine.Trace())
+    contracted = contract_tensor_tree(factors, dims)
+    terms = [_total(term) for group in costs.values() for term in group]
+    return terms + [_total(term) * scale for group in contracted.values() for term in group]

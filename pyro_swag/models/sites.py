@@ -163,7 +163,8 @@ def trace_model(model: Model, init: Callable, args: tuple, kwargs: Mapping[str, 
     def init_continuous(site: Message) -> Tensor | None:
         return None if site["fn"].support.is_discrete else init(site)
 
-    with poutine.block():
+    # The start may overflow, and is checked with the data later.
+    with poutine.block(), unvalidated():
         return poutine.trace(InitMessenger(init_continuous)(model)).get_trace(*args, **kwargs)
 
 
@@ -202,8 +203,7 @@ def check_static(model: Model, latents: Latents, args: tuple, kwargs: Mapping[st
     moved = latents.initial() + 0.25
     values = latents.constrain(moved)
     init = init_to_known(values, lambda site: site["fn"].sample())
-    with unvalidated():
-        again = find_latents(model, init, args, kwargs, latents.others)
+    again = find_latents(model, init, args, kwargs, latents.others)
     for name in {**latents.sites, **again.sites}:
         if latents.layout.shapes.get(name) != again.layout.shapes.get(name):
             raise changed_structure(name)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.errors import SWAGError
 from .contexts import forked_rng, seeded
-from .graph_passes import bytes_computed, keep_last_output, simplify, with_direct_calls
+from .graph_passes import bytes_computed, for_vmap, keep_last_output, simplify, with_direct_calls
 
 Function = Callable[..., Sequence[Tensor]]
 _CHECKED_CALLS = 2
@@ -52,9 +52,12 @@ class TracedGradient:
         except SWAGError:
             raise
         except Exception as error:
-            self.fallback = f"it cannot be traced ({str(error).partition('.')[0][:160]})"
+            reads_value = "get value out of a tracing tensor" in str(error)
+            cause = "it branches on a tensor's value" if reads_value else str(error)[:160]
+            self.fallback = f"it cannot be traced: {cause}"
             return
         self._chunk = _VECTORISED_BYTES // max(bytes_computed(graph), 1)
+        self._batchable: Function = for_vmap(graph).forward
         self._both: Function = with_direct_calls(graph).forward
         gradient = keep_last_output(graph)
         self._gradient = (
@@ -69,16 +72,9 @@ class TracedGradient:
         """Losses and gradients at each row of `points`, all under one `seed`."""
         self._check((points[0], *rest))
         if not self.fallback and min(self._chunk, len(points)) > 2:
-            try:
-                with warnings.catch_warnings(), seeded(seed, points.device):
-                    warnings.simplefilter("ignore")
-                    return torch.vmap(
-                        lambda point: self._both(point, *rest),
-                        randomness="same",
-                        chunk_size=self._chunk if self._chunk < len(points) else None,
-                    )(points)
-            except RuntimeError:
-                self._chunk = 1
+            if (vectorised := self._vectorised(points, rest, seed)) is not None:
+                return vectorised
+            self._chunk = 1
         results = []
         for point in points:
             with seeded(seed, point.device):
@@ -94,10 +90,23 @@ class TracedGradient:
             expected = self.function(*inputs)
         with forked_rng(inputs[0].device):
             replayed = self._both(*inputs)
-        for want, got in zip(expected, replayed, strict=True):
-            slack = 1e-5 * float(want.nan_to_num(0, 0, 0).abs().max())
-            if not torch.allclose(got, want, rtol=0, atol=slack, equal_nan=True):
-                self.fallback = "it depends on Python or NumPy state that a graph would freeze"
+        if not _agree(expected, replayed):
+            self.fallback = "it depends on Python or NumPy state that a graph would freeze"
+
+    def _vectorised(
+        self, points: Tensor, rest: Sequence[Tensor], seed: int | None
+    ) -> Sequence[Tensor] | None:
+        """None if `vmap` lacks a rule for some operation."""
+        chunk = self._chunk if self._chunk < len(points) else None
+        run = torch.vmap(
+            lambda point: self._batchable(point, *rest), randomness="same", chunk_size=chunk
+        )
+        try:
+            with warnings.catch_warnings(), seeded(seed, points.device):
+                warnings.simplefilter("ignore")
+                return run(points)
+        except RuntimeError:
+            return None
 
     def _compiled(self, graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> Function:
         began = time.perf_counter()
@@ -106,3 +115,11 @@ class TracedGradient:
             compiled(*inputs)
         self.compile_seconds = time.perf_counter() - began
         return compiled
+
+
+def _agree(expected: Sequence[Tensor], found: Sequence[Tensor]) -> bool:
+    slacks = [1e-5 * float(want.nan_to_num(0, 0, 0).abs().max()) for want in expected]
+    return all(
+        torch.allclose(got, want, rtol=0, atol=slack, equal_nan=True)
+        for want, got, slack in zip(expected, found, slacks, strict=True)
+    )

@@ -20,7 +20,7 @@ def test_scores_match_the_exact_predictive():
         (exact.mean - test.y).square().mean().sqrt().item(), abs=0.002
     )
     assert row["coverage"] == pytest.approx(
-        ((quantiles - 0.5).abs() < 0.475).double().mean(), abs=0.015
+        ((quantiles - 0.5).abs() < 0.475).double().mean().item(), abs=0.015
     )
     assert row["fit_seconds"] == fitted().report.seconds and row["loo_max_k"] < 0.7
     assert table["estimator"].tolist() == ["SWAG (calibrated)", "SWA (uncalibrated)"]

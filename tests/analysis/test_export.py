@@ -58,7 +58,7 @@ def test_prior_predictions_and_labels():
     labels = {"dims": {"w": ["feature"]}, "coords": {"feature": ["a", "b", "c"]}}
     result = to_arviz(fitted(), data.x, data.y, prior=True, predictions=(new,), **labels)
     assert float(result["posterior"]["w"].sel(feature="b").mean()) == pytest.approx(
-        data.mean[1], abs=0.01
+        data.mean[1].item(), abs=0.01
     )
     assert float(result["prior"]["w"].std()) == pytest.approx(PRIOR, rel=0.05)
     assert result["prior_predictive"]["y"].shape == (1, 1000, 100)

@@ -1,5 +1,6 @@
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 
 from pyro_swag import AutoSWAG, compare
@@ -13,6 +14,7 @@ def network(x, y=None):
         pyro.sample("y", dist.Normal(torch.tanh(x @ first) @ second, noise), obs=y)
 
 
+@pytest.mark.filterwarnings("ignore:The posterior is far from Gaussian")
 def test_held_out_rows_decide_a_networks_calibration():
     x = torch.randn(400, 5)
     y = torch.sin(x[:, 0]) + 0.3 * torch.randn(400)

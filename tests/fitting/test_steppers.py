@@ -1,11 +1,15 @@
 import pytest
 import torch
 from scipy.linalg import solve_discrete_lyapunov
+from tqdm import tqdm
 
-from pyro_swag import AutoSWAG
 from pyro_swag.fitting.importance import pareto_k
+from pyro_swag.fitting.options import FitOptions
+from pyro_swag.fitting.problem import Problem
 from pyro_swag.fitting.steppers import ConstantRate, mandt_rates
-from tests.scenarios import NOISE, PRIOR, conjugate, regression
+from pyro_swag.fitting.trajectory import Trajectory
+from pyro_swag.models.initialization import init_near_prior
+from tests.scenarios import NOISE, conjugate, regression
 
 
 def test_rates_are_the_papers_on_the_mean_loss():
@@ -35,19 +39,19 @@ def test_iterates_of_a_quadratic_have_the_stationary_covariance(precondition):
 
 def test_minibatch_iterates_at_the_automatic_rate_have_the_stationary_covariance():
     data = conjugate(400)
-    guide = AutoSWAG(regression, calibrate=False, num_snapshots=1000, every=6, progress=False)
-    guide.fit(data.x, data.y, batch_size=25)
+    problem = Problem.of(regression, init_near_prior, (data.x, data.y), {"batch_size": 25})
+    run = Trajectory(problem.potential, FitOptions(warmup_steps=10, num_snapshots=1000, every=6))
+    run.run(tqdm(disable=True))
+    root, rates, _ = (tensor.double() for tensor in run.progress.rule)
     x, y = data.x.double(), data.y.double()
     scores = x * (x @ data.mean - y)[:, None] / NOISE**2
     noise = (400 / 25 - 1) * 400 * scores.T.cov()
-    hessian = x.T @ x / NOISE**2 + torch.eye(3) / PRIOR**2
-    gain = 2 / 15 * hessian.inverse()
-    expected = torch.tensor(
-        solve_discrete_lyapunov(torch.eye(3) - gain @ hessian, gain @ noise @ gain)
-    )
-    found = guide.moments.trace.values().double().T.cov()
-    assert torch.allclose(found.diagonal(), expected.diagonal(), rtol=0.35)
-    assert torch.allclose(found.diagonal().sqrt(), data.sd, rtol=0.2)
+    assert torch.allclose(rates, 2 / (root.T @ noise @ root).diagonal(), rtol=0.5)
+    gain = root * rates @ root.T
+    transition = torch.eye(3) - gain @ data.covariance.inverse()
+    expected = torch.tensor(solve_discrete_lyapunov(transition, gain @ noise @ gain))
+    found = run.progress.moments.trace.values().double().T.cov()
+    assert ((found - expected) / torch.outer(data.sd, data.sd)).abs().max() < 0.2
 
 
 @pytest.mark.parametrize("shape", [0.3, 0.9])

@@ -54,7 +54,8 @@ def test_layers_with_pyros_guides_give_predictives_shapes(make, return_sites):
 def test_given_samples_give_the_same_values_as_predictive():
     model, x = Convolutional(), torch.randn(5, 1, 4, 4)
     samples = Predictive(model, num_samples=4, return_sites=["conv.weight", "head.weight"])(x)
-    fast, stock = FastPredictive(model, samples)(x), Predictive(model, samples)(x)
+    fast = FastPredictive(model, samples)(x)
+    stock = Predictive(model, {name: value[:, 0] for name, value in samples.items()})(x)
     assert fast.keys() == stock.keys()
     assert torch.allclose(fast["logits"], stock["logits"], atol=1e-4)
 

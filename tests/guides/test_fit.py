@@ -156,6 +156,19 @@ def test_unstandardised_float32_data():
     assert (posterior.stddev[:3] / sd - 1).abs().max() < 0.03
 
 
+def test_an_exponential_link_on_a_huge_predictor():
+    x = 3e4 * torch.ones(200)
+    y = dist.Poisson(5.0).sample([200])
+
+    def model():
+        slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+        pyro.sample("y", dist.Poisson((slope * x).exp()).to_event(1), obs=y)
+
+    posterior = AutoSWAG(model, **QUICK).fit().get_posterior()
+    assert 3e4 * posterior.mean.item() == pytest.approx(y.mean().log().item(), abs=0.003)
+    assert 3e4 * posterior.stddev.item() == pytest.approx(y.sum().rsqrt().item(), rel=0.02)
+
+
 def test_a_missing_mode_is_reported():
     def separable(x, y):
         w = pyro.sample("w", dist.Normal(0.0, 1.0).mask(False))
@@ -231,7 +244,9 @@ def test_enumerated_latents_are_summed_out():
 
     expected = AutoSWAG(summed, **QUICK).fit(y).get_posterior()
     for model in (enumerated, poutine.block(enumerated, hide=["side"])):
-        posterior = AutoSWAG(model, **QUICK).fit(y).get_posterior()
+        guide = AutoSWAG(model, **QUICK).fit(y)
+        posterior = guide.get_posterior()
+        assert guide.report.fallback is None
         assert abs(posterior.mean - expected.mean) < 0.05 * expected.stddev
         assert posterior.stddev.item() == pytest.approx(expected.stddev.item(), rel=0.02)
 

@@ -112,7 +112,7 @@ def test_a_diverging_step_is_undone():
     svi = SWAGInference(regression, guide, pyro.optim.SGD({"lr": 1e-4}), start=0, every=1)
     run(svi, 3, data.x, data.y)
     before = guide.loc
-    with pytest.raises(SWAGError, match="'w' became NaN"), pytest.warns(UserWarning, match="inf"):
+    with pytest.raises(SWAGError, match="'w' became NaN"):
         svi.step(data.x, data.y * 1e37)
     assert torch.equal(guide.loc, before)
     svi.step(data.x, data.y)

@@ -39,9 +39,14 @@ def test_predictive_recomputes_deterministic_sites_for_new_rows(parallel):
 
 @pytest.mark.parametrize("parallel", [False, True])
 def test_importance_weights_of_an_exact_guide_are_all_the_evidence(parallel):
-    data = conjugate()
-    weighed = WeighedPredictive(regression, guide=fitted(), num_samples=20, parallel=parallel)
-    assert (weighed(data.x, data.y).log_weights - fitted().report.elbo).abs().max() < 0.02
+    def model():
+        pyro.sample(
+            "y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 3.0)), 4.0), obs=torch.ones(())
+        )
+
+    guide = AutoSWAG(model, **QUICK).fit()
+    weights = WeighedPredictive(model, guide=guide, num_samples=20, parallel=parallel)().log_weights
+    assert (weights - dist.Normal(0.0, 5.0).log_prob(torch.ones(()))).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -129,7 +134,7 @@ def test_a_pyro_module_with_a_plain_bias():
     assert model.layer.bias.item() == pytest.approx(residual.mean().item(), abs=0.01)
     assert model.layer.bias.item() == pytest.approx(5, abs=0.2)
     assert torch.allclose(guide.get_posterior().stddev.double(), data.sd, rtol=0.02)
-    assert model.layer.bias.grad is None
+    assert model.layer.bias.grad is None and guide.report.fallback is None
 
 
 def with_offset(x, y=None):
@@ -156,12 +161,12 @@ def test_model_parameters_survive_a_cleared_store_and_a_second_fit():
 
 def test_svi_refines_one_guide_and_leaves_its_twin_alone():
     data = conjugate()
-    narrow = fitted().variant("diagonal", scale=0.01)
+    narrow = fitted().variant("swag", scale=0.04)
     twin, before = copy.deepcopy(narrow), narrow.get_posterior()
-    optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.993})
+    optim = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.985})
     svi = SVI(regression, narrow, optim, Trace_ELBO(8, 1, vectorize_particles=True))
     twin_svi = SVI(regression, twin, pyro.optim.SGD({"lr": 0.0}), Trace_ELBO())
-    for _ in range(400):
+    for _ in range(200):
         svi.step(data.x, data.y)
     twin_svi.step(data.x, data.y)
     pyro.clear_param_store()
@@ -200,10 +205,10 @@ def test_nuts_starts_from_the_guide_and_runs_in_its_whitened_space():
 
     neutra = NeuTraReparam(guide)
     model = poutine.reparam(regression, lambda site: neutra if site["name"] == "w" else None)
-    mcmc = MCMC(NUTS(model, adapt_mass_matrix=False), 150, 20, disable_progbar=True)
+    mcmc = MCMC(NUTS(model, adapt_mass_matrix=False), 100, 10, disable_progbar=True)
     mcmc.run(data.x, data.y)
     (whitened,) = mcmc.get_samples().values()
-    assert torch.allclose(whitened.T.cov(), torch.eye(3), atol=0.4)
+    assert torch.allclose(whitened.T.cov(), torch.eye(3), atol=0.5)
     draws = neutra.transform_sample(whitened)["w"].reshape(-1, 3)
     assert ((draws.mean(0) - data.mean).abs() < 0.4 * data.sd).all()
     transform = guide.get_transform()

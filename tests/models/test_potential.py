@@ -53,6 +53,17 @@ def test_the_potential_equals_that_of_pyros_mcmc():
     assert potential.fallback is None
 
 
+def test_vectorised_gradients_equal_single_ones():
+    def model():
+        shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
+        pyro.sample("counts", dist.Multinomial(3, shares), obs=torch.tensor([0.0, 1, 2]))
+        pyro.sample("wait", dist.NegativeBinomial(3.0, logits=shares[0]), obs=torch.tensor(2.0))
+
+    potential, points = potential_of(model), torch.randn(5, 2)
+    singles = torch.cat([potential.full(point[None])[1] for point in points])
+    assert torch.allclose(potential.full(points)[1], singles, atol=1e-5)
+
+
 def test_subsample_indices_are_not_frozen():
     def model():
         z = pyro.sample("z", dist.Normal(0.0, 1.0))
