@@ -104,7 +104,9 @@ def choose(splits: Sequence[Split], schedule: Schedule) -> list[dict[str, tuple]
             def tune(candidate, scales, split=split, fitted=fitted, variant=variant) -> Tuning:
                 validation = split.rows("validation", candidate[0])
                 posterior = fitted[candidate].variant(variant)
-                return posterior.tune(validation, LIKELIHOOD, _TUNING_DRAWS, scales=scales)
+                return posterior.tune(
+                    validation, LIKELIHOOD, _TUNING_DRAWS, scales=scales, antithetic=True
+                )
 
             best = min(_CANDIDATES, key=lambda candidate: tune(candidate, False).validation_nll)
             choices[-1][method] = best, tune(best, True)
@@ -125,7 +127,9 @@ def evaluate(splits: Sequence[Split], schedule: Schedule) -> pd.DataFrame:
             posterior = refitted[number, candidate].variant(_METHODS.get(method, "swag"))
             posterior.tuning = tuning
             x, y = split.rows("test", candidate[0])
-            prediction = predict(posterior, x, LIKELIHOOD, _TEST_DRAWS, targets=y, keep_draws=True)
+            prediction = predict(
+                posterior, x, LIKELIHOOD, _TEST_DRAWS, targets=y, keep_draws=True, antithetic=True
+            )
             scores = score_prediction(prediction)
             rows.append(
                 {

@@ -23,7 +23,7 @@ LIKELIHOOD = Gaussian(noise="softplus_scale")
 class Schedule:
     """Adam for `steps`, of which the second half runs at `swa_lr` and gives the snapshots."""
 
-    steps: int = 10_000
+    steps: int = 6000
     lr: float = 0.01
     swa_lr: float = 0.003
     batch_size: int = 32

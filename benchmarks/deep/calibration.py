@@ -19,7 +19,8 @@ _IN_DIAGRAM = ("SGD", "SWA", "SWAG", "SWAG, tuned")
 
 def report(experiment: Experiment) -> str:
     is_mlp = experiment.recipe.architecture == "mlp"
-    methods = [method for method in METHODS if is_mlp or method not in MLP_ONLY]
+    left_out = ("SWAG + temperature", *(() if is_mlp else MLP_ONLY))
+    methods = [method for method in METHODS if method not in left_out]
     results = pd.DataFrame(
         {"test": test, "method": method, "seeds": seeds}
         | score_prediction(_prediction(experiment, method, seeds, test))
@@ -58,7 +59,7 @@ def _plot(experiment: Experiment) -> None:
     diagram.set_title(f"Reliability, seed {first[0]}")
 
     most = experiment.budget.draws
-    counts = [count for count in (1, 2, 3, 5, 10, 15) if count < most] + [most]
+    counts = [count for count in (1, 2, 4, 6, 10) if count < most] + [most]
     curves = []
     for method, seeds in experiment.cases(_BY_DRAWS):
         prediction = _prediction(experiment, method, seeds)

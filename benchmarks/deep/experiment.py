@@ -71,6 +71,8 @@ class Experiment:
                 num_samples=self.budget.tuning_draws,
                 bn_data=self.bn_data,
                 generator=self.generator(1000 + seeds[0]),
+                scales=METHODS[method].tunes_scales,
+                antithetic=True,
             )
             log.info("%s", tuning)
             return tuning
@@ -93,6 +95,7 @@ class Experiment:
                 bn_data=self.bn_data,
                 generator=self.generator(seeds[0]),
                 keep_draws=keep_draws,
+                antithetic=METHODS[method].tuned,
             )
 
         return self.cached(f"{method} on {name}", seeds, compute)

@@ -10,11 +10,12 @@ _ORDER = (
     "SWA",
     "SWAG",
     "SWAG, tuned",
-    "MultiSWAG, tuned",
+    "MultiSWAG + temperature",
     "SWA + temperature",
     "SWAG-Diagonal",
     "Deep ensemble + temperature",
     "Laplace, Kronecker",
+    "SWAG + temperature",
 )
 
 

@@ -35,11 +35,16 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Method:
-    """`build` gets one run, or the runs of all seeds if the method is `pooled`."""
+    """`build` gets one run, or the runs of all seeds if the method is `pooled`.
+
+    A `tuned` method draws in antithetic pairs. With few independent draws, their noise costs more
+    than averaging gains, and `tune` would shrink the posterior to a point.
+    """
 
     build: Callable[[Sequence[Run], Data, Budget], Fitted]
     tuned: bool = False
     pooled: bool = False
+    tunes_scales: bool = True
 
 
 @torch.no_grad()
@@ -82,6 +87,7 @@ METHODS = {
     "Empirical SGD": _variant("empirical"),
     "SWAG-Diagonal": _variant("diagonal"),
     "SWAG": _variant("swag"),
+    "SWAG + temperature": _of_runs(lambda runs: runs[0].swag, tuned=True, tunes_scales=False),
     "SWAG, tuned": _variant("swag", tuned=True),
     "Laplace, diagonal": _laplace("diag"),
     "Laplace, Kronecker": _laplace("kron"),
@@ -95,8 +101,8 @@ METHODS = {
     "SWA ensemble + temperature": _of_runs(
         lambda runs: Mixture([r.swag.variant("swa") for r in runs]), tuned=True, pooled=True
     ),
-    "MultiSWAG, tuned": _of_runs(
-        lambda runs: MultiSWAG([r.swag for r in runs]), tuned=True, pooled=True
+    "MultiSWAG + temperature": _of_runs(
+        lambda runs: MultiSWAG([r.swag for r in runs]), tuned=True, pooled=True, tunes_scales=False
     ),
 }
 

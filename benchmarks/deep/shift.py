@@ -27,7 +27,7 @@ _METHODS = (
     "Laplace, Kronecker",
     "SWAG, tuned",
     "Deep ensemble + temperature",
-    "MultiSWAG, tuned",
+    "MultiSWAG + temperature",
 )
 
 

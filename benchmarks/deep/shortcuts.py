@@ -17,7 +17,7 @@ def report(experiment: Experiment) -> str:
     rows = []
     for seed in experiment.seeds:
         nlls = experiment.cached("shortcuts", (seed,), partial(_nlls, experiment, seed))
-        plain = nlls["Plain draws"]
+        plain = nlls["Independent draws"]
         rows += [{"option": k, "nll": nll, "nll_change": nll - plain} for k, nll in nlls.items()]
     return summary(pd.DataFrame(rows), "option", ["nll", "nll_change"])
 
@@ -33,7 +33,7 @@ def _nlls(experiment: Experiment, seed: int) -> dict[str, float]:
         return {"num_samples": draws, "bn_data": experiment.bn_data, "generator": generator}
 
     nlls = {
-        "Plain draws": predict(swag, batches, **options()).nll,
+        "Independent draws": predict(swag, batches, **options()).nll,
         "Antithetic draws": predict(swag, batches, antithetic=True, **options()).nll,
         "Predictor": Predictor(swag, **options())(batches).nll,
     }

@@ -15,15 +15,14 @@ from .experiment import Experiment
 from .figures import colour, save
 from .tables import summary
 
-_IN_HISTOGRAMS = ("SGD", "SWAG, tuned", "MultiSWAG, tuned")
+_IN_HISTOGRAMS = ("SGD", "SWAG + temperature", "MultiSWAG + temperature")
 _IN_CURVES = ("SWA + temperature", "Deep ensemble + temperature", *_IN_HISTOGRAMS)
 _METHODS = (
     "SGD",
     "SWA + temperature",
-    "Laplace, Kronecker",
-    "SWAG, tuned",
+    "SWAG + temperature",
     "Deep ensemble + temperature",
-    "MultiSWAG, tuned",
+    "MultiSWAG + temperature",
 )
 
 
