@@ -122,8 +122,9 @@ class SiteDraws:
             results = mapper(count, lambda rows: {name: v[rows] for name, v in draws.items()})
             for key, tensor in results.items():
                 axis = self._row_axis(key[1])
-                is_padded = axis is not None and part.rows is not None
-                pieces[key].append(tensor.narrow(axis, 0, part.rows) if is_padded else tensor)
+                if axis is not None and part.rows is not None:
+                    tensor = tensor.narrow(axis, 0, part.rows)  # Without the padding.
+                pieces[key].append(tensor)
         return {
             key: whole for key in pieces if (whole := self._joined(key[1], pieces[key])) is not None
         }

@@ -10,6 +10,7 @@ then average the regression of gradients on draws, whose fixed point is the ELBO
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,7 @@ from .roots import Root
 from .subspace import SubspaceWidths
 
 _SETTLED = 0.03
+_JITTER, _JITTER_PASSES = 0.15, 6
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def calibrate(
     noise = widths.noise(precise=False)
     step, last_change, is_converged, nonlinearity = 1.0, math.inf, False, math.inf
 
+    jittering: deque[Tensor] = deque(maxlen=_JITTER_PASSES)
+
     def result() -> Calibrated:
         gaussian = widths.root.gaussian(mean, potential.start)
         is_gaussian = is_converged and nonlinearity < NEARLY_GAUSSIAN
@@ -93,7 +97,11 @@ def calibrate(
                 target, mean, cloud, 1.0, 6 if nonlinearity < NEARLY_GAUSSIAN else 3
             )
             change = max(change, shift)
-        if change < _SETTLED:
+        if change < _JITTER:
+            jittering.append(torch.cat([mean, potential.get_params().to(mean)]))
+        else:
+            jittering.clear()
+        if change < _SETTLED or _goes_nowhere(jittering, widths.root, target.params_scale(mean)):
             is_converged = True
             break
         step = max(step / 2, 0.25) if last_change < change < 1 else min(step * 1.25, 1.0)
@@ -107,6 +115,14 @@ def calibrate(
             mean, _ = _move_mean(target, mean, cloud, share, 2)
             widths.regress(cloud, share)
     return result()
+
+
+def _goes_nowhere(points: deque[Tensor], root: Root, params_scale: Tensor) -> bool:
+    """Whether small steps only circle, as they do when a fixed cloud's draws straddle a kink."""
+    if len(points) < _JITTER_PASSES:
+        return False
+    moved = (points[-1] - points[0]).abs() / torch.cat([root.stddev(), params_scale])
+    return bool((moved < _JITTER).all())
 
 
 def _averaging_shares(nonlinearity: float) -> list[float]:

@@ -17,6 +17,7 @@ Gradients = Callable[[Tensor], Tensor]
 _PROBES = 8
 _MAX_CHANGE = 30.0
 _MAX_SCALE = 1e10
+_ROUNDING_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,12 @@ def find_mode(potential: Potential, start: Tensor, max_evaluations: int) -> Mode
         loss, gradient = evaluate((point + root.apply(whitened))[None])
         return loss.item(), root.whiten_gradient(gradient[0])
 
+    def log_mass() -> float:
+        return root.log_volume() - evaluate(point[None])[0].item()
+
     point, origin = precise(start), precise(torch.zeros_like(start))
     root = local_root(lambda points: evaluate(points)[1], point)
-    is_reached, round_length = False, 15
+    is_reached, round_length, first_log_mass = False, 15, log_mass()
     while max_evaluations > 0 and not is_reached:
         known = objective(origin)
         step, gain = minimise(objective, origin, min(round_length, max_evaluations), 1e-4, known)
@@ -107,10 +111,9 @@ def find_mode(potential: Potential, start: Tensor, max_evaluations: int) -> Mode
         if not is_reached:
             root = local_root(lambda points: evaluate(points)[1], point, root)
             round_length += 10
-    if is_reached:
-        # Around a true mode, draws lie about half a nat a dimension above it. In the neck of a
-        # funnel, where only rounding stopped the descent, they lie astronomically higher.
-        draws = point + root.apply(torch.randn(_PROBES, len(point)).to(point))
-        is_reached = evaluate(draws)[0].median().item() - known[0] < 100 * len(point)
+    # Down a funnel, the density rises but the mass nearby falls, until rounding stops the descent.
+    resolution = _ROUNDING_STEPS * torch.finfo(start.dtype).eps * point.abs()
+    if is_reached and (root.curvature().rsqrt() < resolution).any():
+        is_reached = log_mass() > first_log_mass - 1
     potential.set_params(point[potential.size :])
     return Mode(point, root, is_reached)

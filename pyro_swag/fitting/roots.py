@@ -22,6 +22,16 @@ class DenseRoot:
         """Rᵀ g, for each row g."""
         return gradients @ self.matrix.to(gradients)
 
+    def stddev(self) -> Tensor:
+        return self.matrix.norm(dim=1)
+
+    def curvature(self) -> Tensor:
+        """The diagonal of the precision."""
+        return self.matrix.inverse().square().sum(0)
+
+    def log_volume(self) -> float:
+        return torch.linalg.slogdet(self.matrix)[1].item()
+
     def gaussian(self, mean: Tensor, like: Tensor) -> LowRankGaussian:
         """N(mean, RRᵀ), split exactly into a diagonal and a full-rank factor."""
         inverse = torch.linalg.inv(self.matrix)
@@ -62,6 +72,15 @@ class LowRankRoot:
 
     def whiten_gradient(self, gradients: Tensor) -> Tensor:
         return self.stretched(gradients * self.scale.to(gradients))
+
+    def stddev(self) -> Tensor:
+        return self.scale * (1 + (self.stretch**2 - 1) @ self.directions.square()).sqrt()
+
+    def curvature(self) -> Tensor:
+        return (1 + (self.stretch**-2 - 1) @ self.directions.square()) / self.scale.square()
+
+    def log_volume(self) -> float:
+        return (self.scale.log().sum() + self.stretch.log().sum()).item()
 
     def dense(self) -> DenseRoot:
         return DenseRoot(self.apply(torch.eye(len(self.scale)).to(self.scale)).T)

@@ -98,7 +98,8 @@ class Selection:
             other = self._calibrated("from the mode", self.mode.point, self.mode.root, self.params)
             best = max(best, other, key=lambda candidate: candidate.elbo)
         # A hierarchical model's iterates can slide down a funnel, far from the posterior's mass.
-        if not best.is_converged or best.nonlinearity > NEARLY_GAUSSIAN / 4:
+        has_mode = self.mode is not None and self.mode.is_reached
+        if not (has_mode and best.is_converged) or best.nonlinearity > NEARLY_GAUSSIAN / 4:
             start = precise(self.potential.start)
             root = LowRankRoot.diagonal(torch.full_like(start, 0.1))
             other = self._calibrated("from the start", start, root, initial_params)

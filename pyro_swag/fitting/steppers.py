@@ -115,9 +115,7 @@ def automatic_stepper(
     a tenth of the data: at the mode, that noise is proportional to the curvature.
     """
     size, data = potential.size, potential.data
-    curvature = (
-        root.matrix.inverse().square().sum(0) if isinstance(root, DenseRoot) else root.scale**-2
-    )
+    curvature = root.curvature()
     floor = torch.full_like(curvature, NOISE_RATIO) if precondition else NOISE_RATIO * curvature
     basis = root if precondition else LowRankRoot.diagonal(torch.ones_like(curvature))
     mean, variances = torch.zeros_like(floor), torch.zeros_like(floor)

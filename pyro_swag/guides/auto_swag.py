@@ -280,7 +280,8 @@ class AutoSWAG(RefinableGuide, Persistent):
     def _neighbours(self) -> dict[str, Tensor]:
         """The medians of the other parts of an `AutoGuideList`, where they have any."""
         values: dict[str, Tensor] = {}
-        for part in self.master() if self.master is not None else ():
+        master: Any = self.master
+        for part in master() if master is not None else ():
             if part is not self and part.prototype_trace is not None and hasattr(part, "median"):
                 with suppress(NotImplementedError, TypeError, SWAGError):
                     values.update(part.median())

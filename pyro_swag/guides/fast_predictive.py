@@ -70,8 +70,8 @@ def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
             if isinstance(part, FlatGuide):
                 part.prepare(*call.args, **call.kwargs)
                 part.get_posterior()  # Takes note of any steps by SVI.
-            if hasattr(part, "fitted_params"):
-                stack.enter_context(part.fitted_params.applied())
+            if (params := getattr(part, "fitted_params", None)) is not None:
+                stack.enter_context(params.applied())
         yield
 
 

@@ -178,18 +178,18 @@ class FlatGuide(AutoContinuous):
 
     def __getstate__(self) -> dict[str, Any]:
         # Pyro's own version strips the model from the original, not from the copy.
-        state = {**vars(self), "master": None, "_model": None, "plates": {}}
+        state: dict[str, Any] = {**vars(self), "master": None, "_model": None, "plates": {}}
         state["_source"] = tuple(picklable_or_none(part) for part in self._source)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        model, init = self._source
+        model, init = state["_source"]
         self._source, self._model = (model, init or init_near_prior), (model,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy with its own state and the same model."""
-        state = {**vars(self), "master": None, "plates": {}}
+        state: dict[str, Any] = {**vars(self), "master": None, "plates": {}}
         shared = {name: state.pop(name) for name in self._shared_by_copies}
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__({**copy.deepcopy(state, memo), **shared})

@@ -62,7 +62,7 @@ class SWAGInference(SVI):
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one optimiser step, collect a snapshot if one is due, and return the loss."""
         with self._stepping(args, kwargs):
-            before = [part.estimate.iterate.detach().clone() for part in self.parts]
+            before = [_iterate(part).detach().clone() for part in self.parts]
             loss = super().step(*args, **kwargs)
         for part, previous in zip(self.parts, before, strict=True):
             _check_finite(part, previous)
@@ -114,9 +114,14 @@ class SWAGInference(SVI):
         self._has_started = True
 
 
+def _iterate(part: AutoSWAG) -> torch.Tensor:
+    assert part.estimate.iterate is not None
+    return part.estimate.iterate
+
+
 def _check_finite(part: AutoSWAG, previous: torch.Tensor) -> None:
-    iterate, latents = part.estimate.iterate, part.latents
-    assert iterate is not None and latents is not None
+    iterate, latents = _iterate(part), part.latents
+    assert latents is not None
     bad = ~iterate.isfinite()
     if bad.any():
         iterate.data.copy_(previous)

@@ -148,7 +148,7 @@ def _out_of_place(node: Any) -> Any:
 def _mutable_nodes(module: GraphModule) -> set[Node]:
     """Every node whose memory some operation writes to, under any alias."""
     base: dict[Node, Node] = {}
-    written = set()
+    written: set[Node] = set()
     for node in module.graph.nodes:
         schema = getattr(node.target, "_schema", None)
         base[node] = base[node.all_input_nodes[0]] if _is_alias(node) else node

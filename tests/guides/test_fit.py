@@ -189,10 +189,28 @@ def test_a_funnel_does_not_trap_the_fit():
             pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
 
     guide = AutoSWAG(centred, progress=False).fit()
+    assert guide.report.converged and not guide.report.reached_mode
     # Long MCMC runs give tau a median of 2.7, and mu a mean of 4.4 and an sd of 3.3.
     assert 2 < guide.median()["tau"] < 8
     assert guide.get_posterior().mean[0].item() == pytest.approx(4.4, abs=0.7)
     assert guide.get_posterior().stddev[0].item() == pytest.approx(3.3, rel=0.25)
+
+
+def test_a_kink_in_the_prior_does_not_stop_convergence():
+    y = torch.linspace(-2, 2, 9)
+
+    def lasso():
+        with pyro.plate("effects", 9):
+            pyro.sample("y", dist.Normal(pyro.sample("w", dist.Laplace(0.0, 0.7)), 1.0), obs=y)
+
+    guide = AutoSWAG(lasso, progress=False).fit()
+    grid = torch.linspace(-8, 8, 4001)[:, None]
+    weights = (-grid.abs() / 0.7 - (grid - y) ** 2 / 2).softmax(0)
+    mean = (weights * grid).sum(0)
+    sd = (weights * (grid - mean) ** 2).sum(0).sqrt()
+    assert guide.report.converged and len(guide.report.candidates) <= 3
+    torch.testing.assert_close(guide.get_posterior().mean, mean, atol=0.05, rtol=0)
+    torch.testing.assert_close(guide.get_posterior().stddev, sd, atol=0, rtol=0.1)
 
 
 def test_many_latents_are_calibrated_at_low_rank():
