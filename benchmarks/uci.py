@@ -20,7 +20,7 @@ from pyro_swag import predict
 from pyro_swag.analysis.network_scores import score_prediction
 from pyro_swag.networks.posterior import Tuning
 
-from .deep.tables import markdown
+from .markdown import markdown
 from .uci_training import LIKELIHOOD, Problem, Schedule, fit_collectors
 
 #: Test log-likelihoods of SWAG (Izmailov et al., 2019) and MC dropout (Gal and Ghahramani, 2018).
@@ -159,7 +159,7 @@ def table(results: dict[str, pd.DataFrame]) -> str:
         cells["SWAG, tuned: RMSE"] = f"{groups['SWAG, tuned'].rmse.mean():.3g}"
         for label, cell in cells.items():
             rows.setdefault(label, {"": label})[name] = cell
-    return markdown(list(rows.values()))
+    return markdown(rows.values())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

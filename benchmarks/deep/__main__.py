@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from pyro_swag import diagnose
+
 from . import calibration, shift, shortcuts, unseen
 from .datasets import load_data
 from .experiment import Experiment
@@ -19,10 +21,8 @@ def train(experiment: Experiment) -> str:
     return f"The runs are in {experiment.folder}."
 
 
-def diagnose(experiment: Experiment) -> str:
-    from pyro_swag import analysis
-
-    reports = {seed: analysis.diagnose(experiment.run(seed).swag) for seed in experiment.seeds}
+def diagnose_runs(experiment: Experiment) -> str:
+    reports = {seed: diagnose(experiment.run(seed).swag) for seed in experiment.seeds}
     return "\n\n".join(f"Seed {seed}\n{report}" for seed, report in reports.items())
 
 
@@ -32,7 +32,7 @@ STEPS = {
     "unseen": unseen.report,
     "shift": shift.report,
     "shortcuts": shortcuts.report,
-    "diagnose": diagnose,
+    "diagnose": diagnose_runs,
 }
 
 

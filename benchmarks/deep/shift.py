@@ -10,10 +10,10 @@ from torchvision.transforms.v2 import functional as transforms
 
 from pyro_swag import metrics
 
+from ..markdown import markdown
 from .datasets import Images
 from .experiment import Experiment
 from .figures import colour, save
-from .tables import markdown
 
 #: Each corruption's axis label and levels.
 CORRUPTIONS = {
@@ -73,7 +73,7 @@ def _table(results: pd.DataFrame) -> str:
     rows: dict[str, dict[str, str]] = {}
     for (method, kind), (nll, ece) in means.iterrows():
         rows.setdefault(method, {"Method": method})[kind.capitalize()] = f"{nll:.3f} / {ece:.3f}"
-    return markdown(list(rows.values()))
+    return markdown(rows.values())
 
 
 def _plot(experiment: Experiment, results: pd.DataFrame) -> None:

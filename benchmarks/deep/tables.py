@@ -1,8 +1,10 @@
 """Markdown tables of results over seeds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
+
+from ..markdown import markdown
 
 #: Each score's heading, factor and decimal places.
 FORMATS = {
@@ -14,11 +16,6 @@ FORMATS = {
     "auroc_information": ("AUROC, mutual information", 1, 3),
     "nll_change": ("Change in NLL", 1, 5),
 }
-
-
-def markdown(rows: Sequence[Mapping[str, str]]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def mean_and_spread(values: pd.Series, places: int) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from pyro_swag.core.memory import format_bytes
 
+from ..markdown import markdown
+
 COLUMNS = ("Work", "Measured", "Baseline", "Ratio", "Target", "Met")
 
 
@@ -80,5 +82,4 @@ def _decimals(value: float) -> int:
 
 def table(rows: Iterable[Row]) -> str:
     """The rows as a Markdown table."""
-    lines = [COLUMNS, ("---",) * len(COLUMNS), *(row.cells() for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(dict(zip(COLUMNS, row.cells(), strict=True)) for row in rows)

@@ -62,6 +62,8 @@ class FitReport:
         mode = {True: "reached a mode", False: "reached no mode", None: "sought no mode"}
         status = "interrupted" if self.interrupted else "yes" if self.converged else "NO"
         rows = {"converged": f"{status} (the warm-up {mode[self.reached_mode]})"}
+        if self.held_out and not self.converged:
+            rows["converged"] = "no, as is usual for a network, so held-out rows chose the width"
         rows["calibration"] = calibration
         if self.held_out:
             rows["held out"] = ", ".join(f"{name} {v:.3f}" for name, v in self.held_out.items())

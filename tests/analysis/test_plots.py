@@ -156,6 +156,16 @@ def test_regression_bands_are_the_central_intervals():
         plots.plot_regression(x, draws.T)
 
 
+def test_coverage_of_intervals_that_are_half_too_narrow():
+    quantiles = torch.tensor(stats.norm.ppf((np.arange(500) + 0.5) / 500))
+    draws = quantiles[:, None].expand(-1, 500)
+    ax = plots.plot_coverage({"right": draws, "narrow": draws / 2}, quantiles)
+    levels, right = line(ax, "right").T
+    np.testing.assert_allclose(right, levels, atol=0.01)
+    expected = 2 * stats.norm.cdf(stats.norm.ppf((1 + levels) / 2) / 2) - 1
+    np.testing.assert_allclose(line(ax, "narrow")[:, 1], expected, atol=0.01)
+
+
 def test_marginals_overlay_guides_draws_and_point_estimates():
     def model(shift):
         pyro.sample("w", dist.Normal(torch.tensor([0.0, shift]), 1.0).to_event(1))
