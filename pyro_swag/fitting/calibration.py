@@ -49,6 +49,7 @@ class Calibrated:
     params: Tensor
     is_converged: bool
     nonlinearity: float
+    is_dense: bool
 
 
 def calibrate(
@@ -67,9 +68,8 @@ def calibrate(
     After `patience` passes, it gives up on a target that still looks far from Gaussian.
     """
     target = Target(potential, temperature)
-    widths = (
-        DenseWidths(root) if potential.size <= DENSE_LIMIT else SubspaceWidths(root, rank, target)
-    )
+    is_dense = potential.size <= max(DENSE_LIMIT, rank)
+    widths = DenseWidths(root) if is_dense else SubspaceWidths(root, rank, target)
     noise = widths.noise(precise=False)
     step, last_change, is_converged, nonlinearity = 1.0, math.inf, False, math.inf
 
@@ -79,7 +79,8 @@ def calibrate(
         gaussian = widths.root.gaussian(mean, potential.start)
         is_gaussian = is_converged and nonlinearity < NEARLY_GAUSSIAN
         finished = partial(widths.widened, gaussian) if is_gaussian else lambda: gaussian
-        return Calibrated(gaussian, finished, potential.get_params(), is_converged, nonlinearity)
+        params = potential.get_params()
+        return Calibrated(gaussian, finished, params, is_converged, nonlinearity, is_dense)
 
     for number in range(max_passes):
         if patience is not None and number >= patience and nonlinearity > NEARLY_GAUSSIAN:

@@ -23,6 +23,11 @@ def log_weights(potential: Potential, gaussian: LowRankGaussian, count: int) -> 
     return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf).cpu()
 
 
+def effective_share(weights: Tensor) -> float:
+    """Kish's effective sample size, over the number of draws."""
+    return 1 / (len(weights) * weights.softmax(0).square().sum().nan_to_num(math.inf).item())
+
+
 def pareto_k(weights: Tensor) -> float:
     """The shape of the importance ratios' tail (Yao, Vehtari, Simpson and Gelman, 2018)."""
     length = math.ceil(min(len(weights) / 5, 3 * math.sqrt(len(weights))))

@@ -16,6 +16,7 @@ class FitReport:
             posterior's, and it was calibrated to the posterior raised to 1/temperature.
         elbo: The evidence lower bound of the Gaussian that was kept.
         pareto_k: The tail shape k̂ of the importance ratios of posterior to Gaussian.
+        effective_share: The effective sample size of those ratios, as a share of the draws.
         candidates: The ELBO of every Gaussian that was considered.
         held_out: The mean held-out log density of each, where that decided among them.
         collection_seconds: The part of `seconds` that went to warm-up and snapshots.
@@ -28,6 +29,7 @@ class FitReport:
     temperature: float = 1.0
     elbo: float | None = None
     pareto_k: float | None = None
+    effective_share: float | None = None
     candidates: dict[str, float] = field(default_factory=dict)
     held_out: dict[str, float] = field(default_factory=dict)
     num_snapshots: int = 0
@@ -44,6 +46,8 @@ class FitReport:
             return "not measured"
         if self.pareto_k < 0.5:
             return "the Gaussian is close to the posterior"
+        if (self.effective_share or 0) > 0.9:
+            return "only the far tails differ: the importance ratios are nearly equal"
         if self.pareto_k < 0.7:
             return "usable, though the posterior's tails are heavier than the Gaussian's"
         return (
@@ -63,7 +67,9 @@ class FitReport:
         status = "interrupted" if self.interrupted else "yes" if self.converged else "NO"
         rows = {"converged": f"{status} (the warm-up {mode[self.reached_mode]})"}
         if self.held_out and not self.converged:
-            rows["converged"] = "no, as is usual for a network, so held-out rows chose the width"
+            rows["converged"] = (
+                "no: the posterior is far from Gaussian, as a network's is"
+            )
         rows["calibration"] = calibration
         if self.held_out:
             rows["held out"] = ", ".join(f"{name} {v:.3f}" for name, v in self.held_out.items())

@@ -16,8 +16,8 @@ from ..models.potential import Potential
 from ..models.sites import is_data, sample_sites, scored_shape
 from .calibration import Calibrated, calibrate
 from .cloud import NEARLY_GAUSSIAN
-from .importance import log_weights, pareto_k
-from .mode import DENSE_LIMIT, Mode
+from .importance import effective_share, log_weights, pareto_k
+from .mode import Mode
 from .options import FitOptions
 from .report import FitReport
 from .roots import LowRankRoot, Root
@@ -29,6 +29,9 @@ _FEWEST_FOR_PILOT = 20
 _FEWEST_HELD_OUT = 8
 _HELD_OUT_DRAWS = 48
 _PATIENCE = 12
+#: Up to this many latents, all correlations are tried after the low rank, and kept if they help.
+_MOST_FOR_FULL_RANK = 768
+_FULL_RANK_PATIENCE = 6
 
 
 @dataclass(frozen=True)
@@ -59,15 +62,9 @@ class Selection:
     ) -> None:
         self.potential, self.mode, self.options, self.bar = potential, mode, options, bar
         self.params = potential.get_params()
+        as_found = Calibrated(iterates, lambda: iterates, self.params, False, math.inf, False)
         self.iterates = Candidate(
-            iterates,
-            lambda: iterates,
-            self.params,
-            False,
-            math.inf,
-            "iterates",
-            self._elbo(iterates),
-            None,
+            **vars(as_found), name="iterates", elbo=self._elbo(iterates), temperature=None
         )
         self.tried = [self.iterates]
 
@@ -75,6 +72,8 @@ class Selection:
         """The Gaussian to keep. Fills in `report`, and leaves the model at matching parameters."""
         best = self._at_posterior(initial_params)
         size = self.potential.size
+        if not best.is_dense and size <= _MOST_FOR_FULL_RANK:
+            best = self._at_full_rank(best)
         is_network_like = best.nonlinearity > NEARLY_GAUSSIAN and size >= _FEWEST_FOR_PILOT
         if is_network_like and (densities := self._pilot(initial_params)):
             report.held_out = {name: density.mean().item() for name, density in densities.items()}
@@ -86,7 +85,7 @@ class Selection:
         self.potential.set_params(best.params)
         report.candidates = {candidate.name: candidate.elbo for candidate in self.tried}
         if best.temperature is not None:
-            report.calibration = "dense" if size <= DENSE_LIMIT else "subspace"
+            report.calibration = "dense" if best.is_dense else "subspace"
             report.temperature, report.converged = best.temperature, best.is_converged
         return best.finished()
 
@@ -107,6 +106,14 @@ class Selection:
             best = other if is_better else best
         return best
 
+    def _at_full_rank(self, low_rank: Candidate) -> Candidate:
+        mean, root = precise(low_rank.gaussian.loc), LowRankRoot.of(low_rank.gaussian)
+        full = self._calibrated(
+            "full rank", mean, root, low_rank.params, 1.0, _FULL_RANK_PATIENCE, self.potential.size
+        )
+        is_better = full.nonlinearity <= NEARLY_GAUSSIAN and full.elbo > low_rank.elbo + 1
+        return full if is_better else low_rank
+
     def _tempered(self, temperature: float) -> Candidate:
         return self._from_iterates(f"temperature {temperature:g}", temperature)
 
@@ -125,6 +132,7 @@ class Selection:
         params: Tensor,
         temperature: float = 1.0,
         patience: int | None = None,
+        rank: int | None = None,
     ) -> Candidate:
         self.bar.set_description("calibrating")
         self.bar.reset(self.options.calibration_passes)
@@ -133,7 +141,7 @@ class Selection:
             self.potential,
             mean,
             root,
-            rank=self.options.rank,
+            rank=rank or self.options.rank,
             max_passes=self.options.calibration_passes,
             temperature=temperature,
             patience=patience,
@@ -203,3 +211,4 @@ def assess(potential: Potential, gaussian: LowRankGaussian, report: FitReport) -
     is_cheap = len(potential.data.epoch) <= 32 and potential.size <= 10_000
     weights = log_weights(potential, gaussian, 1000 if is_cheap else 200)
     report.elbo, report.pareto_k = weights.mean().item(), pareto_k(weights)
+    report.effective_share = effective_share(weights)

@@ -42,8 +42,8 @@ class AutoSWAG(RefinableGuide, Persistent):
 
     Args:
         model: A Pyro model with continuous latents of fixed shapes.
-        rank: How many deviations to keep. A calibrated model with up to 256 latents gets all
-            its correlations, whatever the rank.
+        rank: How many deviations to keep. Calibration gives a model with up to 256 latents, or up
+            to `rank`, all its correlations; up to 768, it does so where that helps.
         calibrate: False gives the published estimator, whose width depends on the learning rate.
             True by default, unless `variant` or `scale` asks for a published estimator.
         init_loc_fn: Where to start; any of Pyro's initialisation strategies.

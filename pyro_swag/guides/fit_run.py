@@ -21,6 +21,9 @@ from ..fitting.trajectory import Progress, Trajectory
 from ..models.contexts import unvalidated
 from .estimate import Estimate
 
+#: Nats for each latent, which is about what error bars a third too wide cost.
+_WIDENING = 0.1
+
 
 class FitRun:
     def __init__(self, problem: Problem, options: FitOptions, began: float) -> None:
@@ -110,25 +113,9 @@ class FitRun:
         report.seconds += time.perf_counter() - self.began
         report.compile_seconds = self.potential.compile_seconds
         report.fallback = self.potential.fallback
-        if report.held_out:
-            # A network has no one mode to settle at, so held-out rows judge it instead.
-            if gaussian is None or report.temperature != 1:
-                warn(
-                    "The posterior is far from Gaussian, and held-out rows favoured a narrower "
-                    "guide than its best Gaussian. Use the guide to predict; its error bars on "
-                    "single latents are too narrow. See guide.report."
-                )
-        elif self.options.calibrate and gaussian is None:
-            warn(
-                "Calibration did not improve on the iterates' Gaussian, whose width depends on "
-                "the learning rate. See guide.report, and check that the posterior is proper."
-            )
-        elif not report.converged and (self.options.calibrate or report.reached_mode is False):
-            warn(
-                "The fit did not converge, so its error bars may be wrong. Raise warmup_steps or "
-                "calibration_passes, and check that the posterior is proper. See guide.report."
-            )
-        elif gaussian is not None:
+        if (caveat := _caveat(report, self.options, self.potential.size)) is not None:
+            warn(f"{caveat} See guide.report.")
+        elif gaussian is not None and not report.held_out:
             self._check_resolution(gaussian)
         return report
 
@@ -140,6 +127,41 @@ class FitRun:
                 f"too narrow for {gaussian.loc.dtype} to resolve at its size, so its error bar "
                 "is rough. Centre the data, or work in float64."
             )
+
+
+def _caveat(report: FitReport, options: FitOptions, size: int) -> str | None:
+    """The most serious reason to doubt the fit's error bars."""
+    is_calibrated = report.calibration != "none"
+    if report.held_out and not (is_calibrated and report.temperature == 1):
+        return (
+            "The posterior is far from Gaussian, and held-out rows favoured a narrower guide than "
+            "its best Gaussian. Use the guide to predict; its error bars on single latents are "
+            "too narrow."
+        )
+    if report.held_out and not report.converged:
+        return (
+            "The posterior is far from Gaussian, as a network's always is. Use the guide to "
+            "predict; its error bars on single latents may be wrong."
+        )
+    if options.calibrate and not is_calibrated:
+        return (
+            "Calibration did not improve on the iterates' Gaussian, whose width depends on the "
+            "learning rate. Check that the posterior is proper."
+        )
+    is_low_rank = report.calibration == "subspace"
+    if not report.converged and (options.calibrate or report.reached_mode is False):
+        return (
+            "The fit did not converge, so its error bars may be wrong. Raise warmup_steps, "
+            f"calibration_passes{' or rank' * is_low_rank}, and check that the posterior is proper."
+        )
+    # Widening the diagonal to the marginal variances costs ELBO, and more the more is missing.
+    if is_low_rank and max(report.candidates.values()) - (report.elbo or 0) > _WIDENING * size:
+        return (
+            f"The latents are more correlated than rank {options.rank} can hold. Each one's error "
+            "bar is matched, but those of their combinations, such as predictions, can be too "
+            f"wide. rank={size} keeps every correlation."
+        )
+    return None
 
 
 def _leading(moments: RunningMoments, layout: FlatLayout) -> RunningMoments:

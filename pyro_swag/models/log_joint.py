@@ -1,7 +1,7 @@
 """The model's log density at given latents, without a guide, a trace or an ELBO."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ class Bind(Messenger):
         super().__init__()
         self.values, self.call, self.strict = values, call, strict
         self.unseen = set(values)
+        #: For each latent that `obs_mask` made, which entries stand for missing data.
+        self.missing: dict[str, Tensor] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
@@ -55,8 +57,24 @@ class Bind(Messenger):
             msg["value"] = value.reshape(shape) if is_padded else value
             msg["is_observed"] = self.strict
             self.unseen.discard(name)
+            if name.endswith("_unobserved") and isinstance(msg["mask"], Tensor):
+                self.missing[name] = msg["mask"]
         elif self.strict and not is_enumerated(msg):
             raise changed_structure(name)
+
+
+class _Unroll(Messenger):
+    """Gives whole sequential plates plain integers, since a tracer cannot read a tensor's."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.names and msg["value"] is None and site_is_subsample(msg):
+            plate = msg["fn"]
+            if (plate.subsample_size or math.inf) >= plate.size:
+                msg["value"] = range(plate.size)
 
 
 class _Sum(Messenger):
@@ -100,21 +118,22 @@ class LogJoint:
         self.model, self.latents = model, latents
         sites = list(sample_sites(trace))
         self.overall_scale = _overall_scale(sites)
-        dims = [f.dim for site in sites for f in site["cond_indep_stack"] if f.vectorized]
-        self.plate_nesting = -min(dims, default=0)
+        frames = [frame for site in sites for frame in site["cond_indep_stack"]]
+        self.plate_nesting = -min((frame.dim for frame in frames if frame.vectorized), default=0)
+        self.loops = {frame.name for frame in frames if not frame.vectorized}
         self.is_enumerated = any(map(is_enumerated, sites))
 
     def __call__(self, flat: Tensor, call: Call) -> Tensor:
-        values, terms = {}, []
-        for name, part in self.latents.layout.unflatten(flat).items():
+        unconstrained, values, jacobians = self.latents.layout.unflatten(flat), {}, {}
+        for name, part in unconstrained.items():
             site = self.latents.sites[name]
             transform = biject_to(site.support)
             value = transform(part)
             if value is not part:
-                terms.append(_total(transform.log_abs_det_jacobian(part, value)))
+                jacobians[name] = transform.log_abs_det_jacobian(part, value)
             values[name] = value.to(site.value.dtype)
         bind = Bind(values, call)
-        with poutine.block():
+        with poutine.block(), _Unroll(self.loops):
             if self.is_enumerated:
                 model = poutine.enum(bind(self.model), first_available_dim=-1 - self.plate_nesting)
                 parts = _summed_out(poutine.trace(model).get_trace(*call.args, **call.kwargs))
@@ -125,7 +144,21 @@ class LogJoint:
         density = sum(parts[1:], parts[0])
         if bind.unseen:
             raise changed_structure(min(bind.unseen))
-        return sum(terms, density if self.overall_scale == 1 else density / self.overall_scale)
+        terms = []
+        for name, missing in bind.missing.items():
+            # The other entries affect nothing. Left flat, they would make the posterior improper.
+            site, part = self.latents.sites[name], unconstrained[name]
+            batch_dim = site.value.dim() - site.event_dim
+            normal = -0.5 * (part.square() + math.log(2 * math.pi))
+            terms.append(_masked(normal, ~missing, batch_dim))
+            if name in jacobians:
+                jacobians[name] = _masked(jacobians[name], missing, batch_dim)
+        density = density if self.overall_scale == 1 else density / self.overall_scale
+        return sum(map(_total, [*terms, *jacobians.values()]), density)
+
+
+def _masked(terms: Tensor, mask: Tensor, batch_dim: int) -> Tensor:
+    return terms.where(mask.reshape(mask.shape + (1,) * (terms.dim() - batch_dim)), 0.0)
 
 
 def declared_scale(site: Message) -> float:

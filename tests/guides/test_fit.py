@@ -9,6 +9,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import config_enumerate
+from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import AutoSWAG, SWAGWarning
@@ -211,6 +212,34 @@ def test_a_kink_in_the_prior_does_not_stop_convergence():
     assert guide.report.converged and len(guide.report.candidates) <= 3
     torch.testing.assert_close(guide.get_posterior().mean, mean, atol=0.05, rtol=0)
     torch.testing.assert_close(guide.get_posterior().stddev, sd, atol=0, rtol=0.1)
+
+
+@pytest.mark.parametrize("family", [dist.Normal, dist.LogNormal])
+def test_missing_observations_under_obs_mask_are_integrated_out(family):
+    logs, seen = 2 + torch.randn(30), torch.arange(30) % 3 > 0
+
+    def model(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1000.0))
+        with pyro.plate("rows", 30):
+            pyro.sample("y", family(mu, 1.0), obs=y, obs_mask=seen)
+
+    guide = AutoSWAG(model, **QUICK).fit(logs if family is dist.Normal else logs.exp())
+    posterior = guide.get_posterior()
+    assert posterior.mean[0].item() == pytest.approx(logs[seen].mean().item(), abs=0.01)
+    expected = torch.tensor([1 / 20, 1 + 1 / 20]).sqrt()  # Of mu, and of the first missing value.
+    torch.testing.assert_close(posterior.stddev[:2], expected, rtol=0.01, atol=0)
+
+
+def test_a_sequential_plate_is_traced():
+    def coin(flips):
+        bias = pyro.sample("bias", dist.Beta(10.0, 10.0))
+        for i in pyro.plate("flips", len(flips)):
+            pyro.sample(f"flip_{i}", dist.Bernoulli(bias), obs=flips[i])
+
+    guide = AutoSWAG(coin, **QUICK).fit(torch.tensor([1.0, 1.0, 1.0, 0.0]))
+    assert guide.report.fallback is None and guide.report.effective_share > 0.9
+    expected = stats.beta(13, 11).ppf([0.025, 0.975])
+    np.testing.assert_allclose(guide.quantiles([0.025, 0.975])["bias"], expected, atol=0.01)
 
 
 def test_many_latents_are_calibrated_at_low_rank():
