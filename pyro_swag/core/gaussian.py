@@ -12,13 +12,7 @@ from torch.distributions.utils import lazy_property
 
 from .linalg import column_blocks, precise
 from .memory import check_memory
-
-
-def standard_normal_(out: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Fill `out` with noise from `generator`, which may live on another device."""
-    if generator is None or generator.device.type == out.device.type:
-        return out.normal_(generator=generator)
-    return out.copy_(torch.empty_like(out, device=generator.device).normal_(generator=generator))
+from .noise import standard_normal_
 
 
 class LowRankGaussian(LowRankMultivariateNormal):

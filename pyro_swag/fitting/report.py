@@ -67,9 +67,7 @@ class FitReport:
         status = "interrupted" if self.interrupted else "yes" if self.converged else "NO"
         rows = {"converged": f"{status} (the warm-up {mode[self.reached_mode]})"}
         if self.held_out and not self.converged:
-            rows["converged"] = (
-                "no: the posterior is far from Gaussian, as a network's is"
-            )
+            rows["converged"] = "no: the posterior is far from Gaussian, as a network's is"
         rows["calibration"] = calibration
         if self.held_out:
             rows["held out"] = ", ".join(f"{name} {v:.3f}" for name, v in self.held_out.items())
