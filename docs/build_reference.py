@@ -7,7 +7,6 @@ import pdoc
 
 import pyro_swag
 
-MODULES = ["baselines", "likelihoods", "metrics", "plots"]
 INTEGRATIONS = ["lightning", "huggingface", "distributed"]
 # What the public functions return, and the base classes that hold their methods.
 RESULTS = [
@@ -27,7 +26,7 @@ RESULTS = [
 if __name__ == "__main__":
     for name in pyro_swag.__all__:
         setattr(pyro_swag, name, getattr(pyro_swag, name))  # pdoc does not see lazy names.
-    names = [*MODULES, *(f"integrations.{name}" for name in INTEGRATIONS), *RESULTS]
+    names = ["plots", *(f"integrations.{name}" for name in INTEGRATIONS), *RESULTS]
     pdoc.render.configure(docformat="google", show_source=False)
     pdoc.pdoc(
         "pyro_swag", *(f"pyro_swag.{name}" for name in names), output_directory=Path(sys.argv[1])

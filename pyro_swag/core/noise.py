@@ -20,7 +20,7 @@ def standard_normal_(out: Tensor, generator: torch.Generator | None) -> Tensor:
     # One of torch's generators uses one thread, so each block gets its own. The blocks are fixed,
     # which keeps seeded draws the same for any number of threads.
     first_seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
-    blocks, is_inference = out.view(-1).split(_BLOCK), out.is_inference()
+    blocks, is_inference = out.view(-1).split(_BLOCK), torch.is_inference_mode_enabled()
 
     def fill(number: int) -> None:
         with torch.inference_mode(is_inference):
