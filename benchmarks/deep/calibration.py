@@ -9,7 +9,7 @@ from pyro_swag.networks.prediction import Prediction
 from pyro_swag.plots import plot_reliability
 
 from .experiment import Experiment, Seeds
-from .figures import colour, save
+from .figures import COLOURS, save
 from .methods import METHODS, MLP_ONLY
 from .tables import summary
 
@@ -19,7 +19,7 @@ _IN_DIAGRAM = ("SGD", "SWA", "SWAG", "SWAG, tuned")
 
 def report(experiment: Experiment) -> str:
     is_mlp = experiment.recipe.architecture == "mlp"
-    left_out = ("SWAG + temperature", *(() if is_mlp else MLP_ONLY))
+    left_out = ("SWAG + temperature", "MultiSWAG + temperature", *(() if is_mlp else MLP_ONLY))
     methods = [method for method in METHODS if method not in left_out]
     results = pd.DataFrame(
         {"test": test, "method": method, "seeds": seeds}
@@ -71,8 +71,8 @@ def _plot(experiment: Experiment) -> None:
     ).mean()
     for axes, score, label in zip(panels, ("accuracy", "nll"), ("Accuracy", "NLL"), strict=True):
         for method in _BY_DRAWS:
-            axes.plot(means.loc[method, score], "o-", ms=4, color=colour(method), label=method)
-        axes.axhline(level[score], linestyle="--", color=colour(reference), label=reference)
+            axes.plot(means.loc[method, score], "o-", ms=4, color=COLOURS[method], label=method)
+        axes.axhline(level[score], linestyle="--", color=COLOURS[reference], label=reference)
         axes.set(xscale="log", xlabel="Draws", ylabel=f"Test {label}", title=f"{label} by draws")
         axes.set_xticks(counts, map(str, counts))
         axes.minorticks_off()

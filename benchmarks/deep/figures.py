@@ -5,22 +5,19 @@ from matplotlib.figure import Figure
 
 from .experiment import Experiment
 
-_ORDER = (
-    "SGD",
-    "SWA",
-    "SWAG",
-    "SWAG, tuned",
-    "MultiSWAG + temperature",
-    "SWA + temperature",
-    "SWAG-Diagonal",
-    "Deep ensemble + temperature",
-    "Laplace, Kronecker",
-    "SWAG + temperature",
-)
-
-
-def colour(method: str) -> str:
-    return f"C{_ORDER.index(method)}"
+COLOURS = {
+    "SGD": "C0",
+    "SWA": "C1",
+    "SWAG": "C2",
+    "SWAG, tuned": "C3",
+    "SWAG + temperature": "C3",
+    "MultiSWAG, tuned": "C4",
+    "MultiSWAG + temperature": "C4",
+    "SWA + temperature": "C5",
+    "SWAG-Diagonal": "C6",
+    "Deep ensemble + temperature": "C7",
+    "Laplace, Kronecker": "C8",
+}
 
 
 def save(figure: Figure, experiment: Experiment, topic: str) -> None:

@@ -104,6 +104,9 @@ METHODS = {
     "MultiSWAG + temperature": _of_runs(
         lambda runs: MultiSWAG([r.swag for r in runs]), tuned=True, pooled=True, tunes_scales=False
     ),
+    "MultiSWAG, tuned": _of_runs(
+        lambda runs: MultiSWAG([r.swag for r in runs]), tuned=True, pooled=True
+    ),
 }
 
 #: Run on the multilayer perceptron only: they need dropout, or cost as much again as training.

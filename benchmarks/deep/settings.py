@@ -35,14 +35,14 @@ _SMALL = Recipe(
     dataset="cifar10",
     architecture="small_vgg",
     epochs=12,
-    swa_start=4,
+    swa_start=7,
     fork=9,
     decay=(9, 12),
     lr=0.05,
     swa_lr=0.05,
     weight_decay=5e-4,
     snapshots_per_epoch=8,
-    rank=64,
+    rank=40,
 )
 _POSTER = Recipe(
     dataset="cifar10",

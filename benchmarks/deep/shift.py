@@ -13,7 +13,7 @@ from pyro_swag import metrics
 from ..markdown import markdown
 from .datasets import Images
 from .experiment import Experiment
-from .figures import colour, save
+from .figures import COLOURS, save
 
 #: Each corruption's axis label and levels.
 CORRUPTIONS = {
@@ -27,7 +27,7 @@ _METHODS = (
     "Laplace, Kronecker",
     "SWAG, tuned",
     "Deep ensemble + temperature",
-    "MultiSWAG + temperature",
+    "MultiSWAG, tuned",
 )
 
 
@@ -83,7 +83,7 @@ def _plot(experiment: Experiment, results: pd.DataFrame) -> None:
         for axes, score in zip(column, ("nll", "ece"), strict=True):
             for method, group in chosen.groupby("method", sort=False):
                 curve = group.groupby("level")[score].mean()
-                axes.plot(curve, "o-", ms=4, color=colour(method), label=method)
+                axes.plot(curve, "o-", ms=4, color=COLOURS[method], label=method)
             axes.set_ylabel(score.upper())
         column[-1].set_xlabel(label)
     grid[0, 0].legend()

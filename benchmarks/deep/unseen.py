@@ -12,7 +12,7 @@ from pyro_swag.plots import plot_entropy
 
 from .datasets import Images
 from .experiment import Experiment
-from .figures import colour, save
+from .figures import COLOURS, save
 from .tables import summary
 
 _IN_HISTOGRAMS = ("SGD", "SWAG + temperature", "MultiSWAG + temperature")
@@ -74,7 +74,7 @@ def _plot(experiment: Experiment, predictions: dict[str, Prediction]) -> None:
     axes = grid[1, 1]
     for method in filter(predictions.__contains__, _IN_CURVES):
         accuracy, _ = metrics.accuracy_by_entropy(predictions[method].mean, labels, thresholds)
-        axes.plot(thresholds, accuracy, color=colour(method), label=method)
+        axes.plot(thresholds, accuracy, color=COLOURS[method], label=method)
     axes.set(xlabel="Entropy threshold (nats)", ylabel="Accuracy on the images kept")
     axes.set_title("Rejecting uncertain images")
     axes.legend()
