@@ -29,6 +29,17 @@ def _passes(*_: Any, **__: Any) -> Any:
     return True
 
 
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Silence the notice, printed from C++ at every call, that `vmap` loops over an operation."""
+    set_enabled = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    set_enabled(False)
+    try:
+        yield
+    finally:
+        set_enabled(True)  # torch's default; the flag cannot be read.
+
+
 def forked_rng(device: torch.device) -> AbstractContextManager:
     """Leave torch's random streams, on the CPU and on `device`, where they were."""
     if device.type == "cpu":

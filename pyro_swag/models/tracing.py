@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import SWAGError
-from .contexts import forked_rng, seeded
+from .contexts import forked_rng, quiet_vmap, seeded
 from .graph_passes import bytes_computed, for_vmap, keep_last_output, simplify, with_direct_calls
 
 Function = Callable[..., Sequence[Tensor]]
@@ -102,8 +102,7 @@ class TracedGradient:
             lambda point: self._batchable(point, *rest), randomness="same", chunk_size=chunk
         )
         try:
-            with warnings.catch_warnings(), seeded(seed, points.device):
-                warnings.simplefilter("ignore")
+            with quiet_vmap(), seeded(seed, points.device):
                 return run(points)
         except RuntimeError:
             return None

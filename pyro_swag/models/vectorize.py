@@ -1,6 +1,5 @@
 """Running a Pyro program for many draws at once, or in a loop where that cannot be done."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.memory import check_memory
-from .contexts import forked_rng, unvalidated
+from .contexts import forked_rng, quiet_vmap, unvalidated
 
 Values = Mapping[Any, Tensor]
 DEFAULT_MAX_BYTES = 128 << 20
@@ -74,8 +73,7 @@ class DrawMapper:
             return [one[key] for key in results]
 
         try:
-            with unvalidated(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
+            with unvalidated(), quiet_vmap():
                 markers = torch.zeros(rows.stop - rows.start)
                 parts = torch.vmap(run, randomness="different")(markers, *values.values())
         except (RuntimeError, TypeError, ValueError) as error:

@@ -119,3 +119,15 @@ def test_vague_priors_start_at_a_moderate_value(prior):
     starts = torch.stack([init_near_prior({"fn": prior, "infer": {}}) for _ in range(20)])
     assert prior.log_prob(starts).isfinite().all()
     assert torch.distributions.biject_to(prior.support).inv(starts).abs().median() < 12
+
+
+def test_operations_that_vmap_loops_over_print_nothing(capfd):
+    def hidden_markov(y):
+        rows = pyro.sample("rows", dist.Dirichlet(torch.ones(2, 2)).to_event(1))
+        emissions = dist.Normal(torch.tensor([-1.0, 1.0]), 1.0)
+        pyro.sample("y", dist.DiscreteHMM(torch.zeros(2), rows.log(), emissions), obs=y)
+
+    potential, points = potential_of(hidden_markov, torch.randn(4)), torch.randn(5, 2)
+    expected = torch.stack([potential.value(point) for point in points])
+    torch.testing.assert_close(potential.full(points)[0].float(), expected)
+    assert capfd.readouterr().err == ""
