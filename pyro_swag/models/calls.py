@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro import poutine
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.checks import check_reiterable
 from ..core.errors import SWAGError
+from .contexts import forked_rng, unvalidated
 from .sites import Model, unblocked
 
 
@@ -49,7 +51,8 @@ class Arguments:
 
     def __init__(self, model: Model, args: tuple, kwargs: Mapping[str, Any]) -> None:
         self.is_loader = len(args) == 1 and _is_loader(unblocked(model), args[0])
-        self._args, self._kwargs = args, dict(kwargs)
+        self._model, self._args, self._kwargs = model, args, dict(kwargs)
+        self._wants_arrays: bool | None = None
         held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
         floats = (t for t in Call(args, self._kwargs).tensors() + held if t.is_floating_point())
         self._dtype = next((tensor.dtype for tensor in floats), torch.get_default_dtype())
@@ -79,7 +82,22 @@ class Arguments:
                 array.copy(), dtype=self._dtype if array.dtype.kind == "f" else None
             )
 
-        return Call(*tree_map_only(np.ndarray, convert, (args, {**kwargs, **self._kwargs})))
+        given = args, {**kwargs, **self._kwargs}
+        if not any(isinstance(leaf, np.ndarray) for leaf in tree_leaves(given)):
+            return Call(*given)
+        converted = tree_map_only(np.ndarray, convert, given)
+        if self._wants_arrays is None:  # A model may call torch.from_numpy itself.
+            self._wants_arrays = not _runs(self._model, *converted) and _runs(self._model, *given)
+        return Call(*(given if self._wants_arrays else converted))
+
+
+def _runs(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> bool:
+    try:
+        with poutine.block(), unvalidated(), forked_rng(torch.device("cpu")):
+            model(*args, **kwargs)
+    except Exception:  # If it fails both ways, the real call reports why.
+        return False
+    return True
 
 
 def _as_arguments(batch: Any) -> tuple[tuple, Mapping[str, Any]]:

@@ -12,7 +12,7 @@ from pyro.infer import config_enumerate
 from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import AutoSWAG, SWAGWarning
+from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning
 from tests.scenarios import NOISE, PRIOR, QUICK, Conjugate, conjugate, fitted, regression
 
 
@@ -318,6 +318,25 @@ def test_numpy_and_float64_data(convert):
     guide = AutoSWAG(regression, **QUICK).fit(convert(data.x), convert(data.y))
     data.check(guide.get_posterior())
     assert guide.loc.dtype == (torch.float64 if convert is torch.Tensor.double else torch.float32)
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_a_model_that_converts_its_own_arrays_gets_arrays(in_batches):
+    def model(x, y):
+        regression(torch.from_numpy(x), torch.from_numpy(y))
+
+    def batched(x, y):
+        w = pyro.sample("w", dist.Normal(torch.zeros(3), PRIOR).to_event(1))
+        with pyro.plate("rows", 100, subsample=torch.from_numpy(y)):
+            pyro.sample("y", dist.Normal(torch.from_numpy(x) @ w, NOISE), obs=torch.from_numpy(y))
+
+    data = conjugate()
+    x, y = data.x.numpy(), data.y.numpy()
+    loader = [(x[:50], y[:50]), (x[50:], y[50:])]
+    guide = AutoSWAG(batched if in_batches else model, **QUICK)
+    data.check((guide.fit(loader) if in_batches else guide.fit(x, y)).get_posterior())
+    means = FastPredictive(model, guide=guide, num_samples=500)(x, y)["mean"]
+    assert (means.mean(0) - data.predictive(data.x).mean).abs().max() < 0.05
 
 
 def test_a_first_call_without_y_does_not_make_y_a_latent():
