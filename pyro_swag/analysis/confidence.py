@@ -22,6 +22,7 @@ from ..fitting.problem import Problem
 from ..fitting.trajectory import Trajectory
 from ..models.calls import Call
 from ..models.contexts import unvalidated
+from ..models.domain import check_point
 from ..models.initialization import init_near_prior
 from ..models.log_joint import declared_scale, trace_at
 from ..models.potential import Potential
@@ -115,6 +116,7 @@ def confidence_intervals(
         means, length = _batch_means(potential, calls, mode, bread, noise_ratio, num_batches, bar)
         estimate = means.mean(0).to(mode)
         scores = _scores(potential, estimate)
+    check_point(potential, estimate)
     scores = scores - scores.mean(0)
     # Minibatch noise is noise_ratio times that of the data, and the run's own share is added on.
     inflation = 1 + noise_ratio / (length * num_batches)

@@ -21,6 +21,7 @@ from ..fitting.trajectory import Trajectory
 from ..guides.refinable import unique_name
 from ..models.calls import Call
 from ..models.contexts import unvalidated
+from ..models.domain import check_point
 from ..models.initialization import init_near_prior
 from ..models.log_joint import Bind
 from ..models.params import FittedParams
@@ -117,6 +118,7 @@ def warm_start(potential: Potential, bar: tqdm) -> Trajectory:
     trajectory = Trajectory(potential, FitOptions(rank=1))
     with unvalidated():
         trajectory.warm_up(bar)
+    check_point(potential, trajectory.progress.point)
     return trajectory
 
 

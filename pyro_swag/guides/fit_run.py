@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from tqdm.auto import tqdm
@@ -19,6 +20,7 @@ from ..fitting.report import FitReport
 from ..fitting.selection import Selection, assess
 from ..fitting.trajectory import Progress, Trajectory
 from ..models.contexts import unvalidated
+from ..models.domain import check_gaussian, check_point
 from .estimate import Estimate
 
 #: Nats for each latent, which is about what error bars a third too wide cost.
@@ -30,6 +32,8 @@ class FitRun:
         self.problem, self.options, self.began = problem, options, began
         self.potential = problem.potential
         self.initial_params = self.potential.get_params()
+        #: Checks the result, once validation is back on.
+        self._validate: Callable[[], None] = lambda: None
 
     def fit(self, resumed: Progress | None, checkpoint: Callable[[Estimate], None]) -> Estimate:
         if resumed is not None and resumed.fingerprint != self.potential.data.fingerprint():
@@ -68,6 +72,7 @@ class FitRun:
         try:
             with tqdm(disable=not self.options.progress) as bar, torch.no_grad(), unvalidated():
                 yield bar
+            self._validate()
         except BaseException:
             self.potential.set_params(self.initial_params)
             raise
@@ -79,6 +84,7 @@ class FitRun:
         published = estimate(moments, options.variant, options.scale)
         if options.calibrate:
             return self._calibrated(published, mode, report, bar)
+        self._validate = partial(check_point, self.potential, moments.mean)
         if options.variant in PUBLISHED_SCALES:
             assess(self.potential, published, report)
         return None
@@ -89,6 +95,7 @@ class FitRun:
         selection = Selection(self.potential, iterates, mode, self.options, bar)
         gaussian = selection.choose(self.initial_params, report)
         assess(self.potential, gaussian, report)
+        self._validate = partial(check_gaussian, self.potential, gaussian)
         return None if gaussian is iterates else self.problem.marginal(gaussian)
 
     def _own(self, moments: RunningMoments) -> RunningMoments:

@@ -1,7 +1,7 @@
 """One call of a model, and telling a loader from the model's own arguments."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +73,13 @@ class Arguments:
 
     def first(self) -> Call:
         return next(iter(self))
+
+    def dropped_rows(self) -> int:
+        """How many rows a `DataLoader` with `drop_last` leaves out of each pass."""
+        loader = self._args[0] if self.is_loader else None
+        if not isinstance(loader, DataLoader) or not loader.drop_last or not loader.batch_size:
+            return 0
+        return len(loader.sampler) % loader.batch_size if isinstance(loader.sampler, Sized) else 0
 
     def _call(self, args: tuple, kwargs: Mapping[str, Any]) -> Call:
         def convert(array: np.ndarray) -> Any:

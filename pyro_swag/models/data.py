@@ -126,6 +126,11 @@ class Data:
             advice = "Train with SWAGInference, which streams, and calibrate on a subset."
             check_memory(2 * size, "cpu", "Holding one pass of the loader", advice)
             calls.append(call)
+        if dropped := self.arguments.dropped_rows():
+            warn(
+                f"The loader drops its last {dropped:,} rows, so the fit is to the others alone. "
+                "Make it with drop_last=False."
+            )
         if len(calls) == 1:
             return calls
         self._total_rows = sum(call.rows for call in calls)

@@ -358,3 +358,11 @@ def test_a_fit_stays_on_the_gpu():
     guide = AutoSWAG(regression, **QUICK).fit(data.x.cuda(), data.y.cuda())
     assert guide()["w"].is_cuda
     data.check(guide.get_posterior().to(data.x))
+
+
+def test_rows_that_a_loader_drops_get_a_warning():
+    data = conjugate()
+    loader = DataLoader(TensorDataset(data.x, data.y), batch_size=40, drop_last=True)
+    with pytest.warns(SWAGWarning, match="last 20 rows.*drop_last=False"):
+        guide = AutoSWAG(regression, **QUICK).fit(loader)
+    Conjugate.of(data.x[:80], data.y[:80]).check(guide.get_posterior())
