@@ -86,5 +86,5 @@ def _plot(experiment: Experiment, results: pd.DataFrame) -> None:
                 axes.plot(curve, "o-", ms=4, color=COLOURS[method], label=method)
             axes.set_ylabel(score.upper())
         column[-1].set_xlabel(label)
-    grid[0, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     save(figure, experiment, "shift")
