@@ -25,6 +25,7 @@ from .estimate import Estimate
 
 #: Nats for each latent, which is about what error bars a third too wide cost.
 _WIDENING = 0.1
+_LEAST_SHARE, _MOST_FOR_IMPORTANCE = 0.1, 20
 
 
 class FitRun:
@@ -62,6 +63,11 @@ class FitRun:
         return Estimate(self._own(progress.moments), gaussian, self._closed(report, gaussian))
 
     def calibrate(self, iterates: LowRankGaussian, report: FitReport) -> LowRankGaussian | None:
+        if self.potential.data.is_one_batch():
+            warn(
+                "calibrate() was given one minibatch, which the model scales up, so the mean is "
+                "off by more than the error bars allow. Pass all the data, or a loader of it."
+            )
         with self._working() as bar:
             gaussian = self._calibrated(self.problem.widened(iterates), None, report, bar)
         self._closed(report, gaussian)
@@ -160,6 +166,14 @@ def _caveat(report: FitReport, options: FitOptions, size: int) -> str | None:
         return (
             "The fit did not converge, so its error bars may be wrong. Raise warmup_steps, "
             f"calibration_passes{' or rank' * is_low_rank}, and check that the posterior is proper."
+        )
+    # With more latents, importance ratios degenerate even where every marginal is right.
+    is_far = (report.pareto_k or 0) > 0.7 and (report.effective_share or 0) < _LEAST_SHARE
+    if is_calibrated and is_far and size <= _MOST_FOR_IMPORTANCE:
+        return (
+            f"The guide is far from the posterior (Pareto k {report.pareto_k:.1f}), so its error "
+            "bars may be wrong. Reparameterise any funnel, and check that gradients reach the "
+            "latents: .item(), NumPy and comparisons cut them off."
         )
     # Widening the diagonal to the marginal variances costs ELBO, and more the more is missing.
     if is_low_rank and max(report.candidates.values()) - (report.elbo or 0) > _WIDENING * size:

@@ -10,16 +10,16 @@ import torch
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from ..core.errors import ModelError, SWAGError, warn
+from ..core.errors import SWAGError, warn
 from ..core.memory import check_memory
 from .calls import Arguments, Call
-from .log_joint import LogJoint, trace_at
+from .log_joint import LogJoint, declared_scale, trace_at
+from .row_sites import row_sites
 from .sites import (
     Message,
     check_observations,
     is_data,
     is_derived,
-    is_enumerated,
     sample_sites,
     scored_shape,
 )
@@ -53,9 +53,10 @@ class Data:
         """Endless minibatches, each scaled to stand for all the data."""
         while True:
             if self._replays_epoch:
-                yield from (self.epoch[i] for i in torch.randperm(len(self.epoch)).tolist())
+                yield from _shuffled(self.epoch)
             elif self.arguments.is_loader:
-                yield from map(self._scaled_up, self.arguments)
+                # In a fixed order SGD settles into a cycle, which snapshots can hit in step.
+                yield from _shuffled([*map(self._scaled_up, self.arguments)])
             else:
                 yield from itertools.repeat(self._first)
 
@@ -65,6 +66,13 @@ class Data:
             return [sum(call.rows for call in self.epoch)]
         tensors = self._first.tensors()
         return [float(f"{t.detach().cpu().double().nansum().item():.6g}") for t in tensors]
+
+    def is_one_batch(self) -> bool:
+        """Whether the model scales up a fixed subsample, and so never sees the other rows."""
+        if len(self.epoch) > 1:
+            return False
+        sites = filter(is_data, sample_sites(self._trace(self.epoch[0])))
+        return any(declared_scale(site) > 1 for site in sites)
 
     def split(self) -> tuple["Data", list[Call]] | None:
         """These data with a fifth of the observations masked, and calls that mask the rest.
@@ -137,14 +145,7 @@ class Data:
         scales = [self._likelihood_scale(call) for call in calls]
         if all(math.isclose(scale, 1) for scale in scales):
             # The model treats each batch as all the data, so its likelihood is scaled up here.
-            sites = sample_sites(self._trace(calls[0]))
-            self._row_sites = [s["name"] for s in sites if _is_per_row(s, calls[0].rows)]
-            if not self._row_sites:
-                raise ModelError(
-                    "The model scores each batch as if it were all the data, and none of its "
-                    "sites has one entry a row to scale. Put the likelihood in "
-                    "pyro.plate('data', N, subsample_size=len(batch))."
-                )
+            self._row_sites = row_sites(self._trace(calls[0]), self._trace(calls[1]), calls[0].rows)
             scales = [self._total_rows / call.rows for call in calls]
         total = sum(1 / scale for scale in scales)
         pairs = zip(calls, scales, strict=True)
@@ -209,6 +210,5 @@ def row_blocks(plate: Message, shuffle: bool) -> list[tuple[Tensor, Tensor]]:
     return [(order[part % size], part < size) for part in positions.split(block)]
 
 
-def _is_per_row(site: Message, rows: int) -> bool:
-    counts = (site["is_observed"] and not is_derived(site)) or is_enumerated(site)
-    return counts and rows in torch.as_tensor(site["value"]).shape
+def _shuffled(calls: list[Call]) -> list[Call]:
+    return [calls[number] for number in torch.randperm(len(calls)).tolist()]

@@ -360,9 +360,10 @@ def test_a_fit_stays_on_the_gpu():
     data.check(guide.get_posterior().to(data.x))
 
 
-def test_rows_that_a_loader_drops_get_a_warning():
-    data = conjugate()
-    loader = DataLoader(TensorDataset(data.x, data.y), batch_size=40, drop_last=True)
-    with pytest.warns(SWAGWarning, match="last 20 rows.*drop_last=False"):
-        guide = AutoSWAG(regression, **QUICK).fit(loader)
-    Conjugate.of(data.x[:80], data.y[:80]).check(guide.get_posterior())
+def test_a_latent_that_no_gradient_reaches_gets_a_warning():
+    def model(y):
+        w = pyro.sample("w", dist.Normal(0.0, 3.0))
+        pyro.sample("y", dist.Normal(w.detach(), 0.07), obs=y)
+
+    with pytest.warns(SWAGWarning, match="far from the posterior.*gradients reach"):
+        AutoSWAG(model, **QUICK).fit(torch.tensor(2.0))
