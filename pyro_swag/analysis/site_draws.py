@@ -27,6 +27,7 @@ from ..models.sites import (
     unblocked,
 )
 from ..models.vectorize import DrawMapper, Values
+from ..networks.posterior import NetworkPosterior
 
 #: Gives the tensors to collect from one site, by label.
 Reader = Callable[[Message], Mapping[str, Tensor]]
@@ -34,10 +35,18 @@ Reader = Callable[[Message], Mapping[str, Tensor]]
 
 def model_of(method: Any, model: Model | None) -> Model:
     """The model that a guide or an MCMC run was made for, unless `model` is given."""
+    if isinstance(method, NetworkPosterior):
+        raise SWAGError(
+            f"A {type(method).__name__} is not a guide. Make one with model, guide = lift(swag, "
+            "likelihood); or, for its snapshots, use iterates_to_arviz(swag)."
+        )
     if model is None:
         model = method.kernel.model if isinstance(method, MCMC) else getattr(method, "model", None)
     if model is None:
-        raise SWAGError(f"A {type(method).__name__} does not know its model. Pass model=.")
+        raise SWAGError(
+            f"A {type(method).__name__} does not know its model. If it is a guide, pass model=. "
+            "If it is a plain network, use baselines.PointEstimate(net)."
+        )
     return unblocked(model)
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..core.errors import warn
 from .batches import Batch, Batches, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers, refresh_batchnorm_
-from .likelihoods import Categorical, Likelihood
+from .likelihoods import Likelihood
+from .misuse import warn_of_misuse
 from .posterior import Draw
 
 
@@ -57,9 +57,9 @@ class DrawRunner:
             selected = likelihood.select(forward(batch))
             if likelihood.name != "custom":
                 selected = _with_rows(selected, batch)
-            if isinstance(likelihood, Categorical) and not self._has_checked_outputs:
+            if not self._has_checked_outputs:
                 self._has_checked_outputs = True
-                _warn_of_misuse(likelihood, batch, selected)
+                warn_of_misuse(likelihood, network, batch, selected)
             yield batch, selected
 
 
@@ -69,25 +69,3 @@ def _with_rows(outputs: Any, batch: Batch) -> Any:
         return tuple(_with_rows(part, batch) for part in outputs)
     is_vector = isinstance(outputs, Tensor) and outputs.dim() == 1 and len(outputs) > 1
     return outputs[None] if is_vector and batch.is_one_row() else outputs
-
-
-def _warn_of_misuse(likelihood: Categorical, batch: Batch, logits: Tensor) -> None:
-    """Two mistakes that would give plausible, wrong numbers."""
-    if not logits.dim() or logits.shape[likelihood.class_dim(logits.dim())] < 2:
-        return
-    totals = logits.sum(likelihood.class_dim(logits.dim()))
-    if logits.numel() and (logits >= 0).all() and ((totals - 1).abs() < 5e-3).all():
-        warn(
-            "The network's outputs look like probabilities, but are read as logits. Remove its "
-            "softmax, or pass likelihood=Categorical(output=torch.log)."
-        )
-    tokens, labels = batch.kwargs.get("input_ids"), batch.targets
-    if likelihood.shift or not (isinstance(tokens, Tensor) and isinstance(labels, Tensor)):
-        return
-    if labels.shape == tokens.shape:
-        scored = labels != likelihood.ignore_index
-        if scored.any() and torch.equal(labels[scored].long(), tokens[scored].long()):
-            warn(
-                "The labels equal input_ids, as for a causal language model, whose outputs "
-                "predict the next token. Pass likelihood=Categorical(shift=True)."
-            )

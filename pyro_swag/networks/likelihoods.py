@@ -117,6 +117,13 @@ class Categorical(Likelihood):
         return dist.Categorical(logits=logits / (spread or 1.0), validate_args=False)
 
     def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
+        assert isinstance(distribution, torch.distributions.Categorical)
+        shape = distribution.logits.shape
+        if len(shape) == 3 and shape[1] != shape[2] and as_tensor(targets).shape == shape[::2]:
+            raise SWAGError(
+                f"Targets of shape {tuple(shape[::2])} suggest that the classes are in another "
+                "dimension. For (rows, classes, length), pass likelihood=Categorical(dim=1)."
+            )
         if self.shift:
             targets = match_shape(targets, distribution.batch_shape).long()
             targets = pad(targets[..., 1:], (0, 1), value=self.ignore_index)

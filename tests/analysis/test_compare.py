@@ -4,7 +4,7 @@ import pytest
 import torch
 from pyro.infer import MCMC, NUTS
 
-from pyro_swag import SWAGError, compare, metrics, predict
+from pyro_swag import SWAG, SWAGError, compare, metrics, predict, to_arviz
 from tests.guides.test_lift import collected
 from tests.scenarios import conjugate, fitted, regression
 
@@ -67,3 +67,11 @@ def test_network_posteriors():
 def test_missing_targets_are_refused():
     with pytest.raises(SWAGError, match="held-out y"):
         compare({"SWAG": fitted()}, conjugate().x)
+
+
+def test_networks_in_a_guides_place_are_told_what_to_do():
+    x, y = torch.zeros(4, 2), torch.zeros(4).long()
+    with pytest.raises(SWAGError, match="PointEstimate"):
+        compare({"net": torch.nn.Linear(2, 2)}, x, y)
+    with pytest.raises(SWAGError, match=r"lift\(swag"):
+        to_arviz(SWAG(torch.nn.Linear(2, 2)), x, y)

@@ -87,6 +87,21 @@ def test_a_network_that_ends_in_softmax_is_noticed():
     assert_close(found.mean, plain_outputs(swag, 5, X).mean(0))
 
 
+@pytest.mark.parametrize(
+    ("swag", "inputs"),
+    [
+        (lambda: collected(nn.Sequential(mlp(), nn.Sigmoid())), X),
+        (lambda: returning(lambda logits: (20 * (logits - logits.mean())).sigmoid()), rows(40, 4)),
+    ],
+)
+def test_a_network_that_ends_in_sigmoid_is_noticed(swag, inputs):
+    swag = swag()
+    with pytest.warns(SWAGWarning, match="look like probabilities.*sigmoid"):
+        run(swag, inputs, "bernoulli")
+    found = run(swag, inputs, Bernoulli(output=lambda p: p.logit(1e-7)))
+    assert_close(found.mean, plain_outputs(swag, 5, inputs).mean(0))
+
+
 @pytest.mark.parametrize("likelihood", ["bernoulli", "multilabel", Bernoulli(), Bernoulli])
 def test_multilabel(likelihood):
     swag, labels = collected(mlp()), rows(6, 3) > 0
@@ -264,3 +279,11 @@ def test_bad_requests(call, message):
 def test_nan_inputs_are_reported():
     with pytest.raises(DivergenceError, match="Check the inputs"):
         run(collected(mlp()), X * torch.nan)
+
+
+def test_classes_in_the_middle_dimension_are_pointed_out():
+    swag, x, labels = collected(nn.Conv1d(2, 3, 1)), rows(4, 2, 7), torch.zeros(4, 7).long()
+    with pytest.raises(SWAGError, match=r"Categorical\(dim=1\)"):
+        _ = run(swag, (x, labels)).nll
+    expected = -plain_outputs(swag, 5, x).softmax(2).mean(0)[:, 0].log().mean()
+    assert run(swag, (x, labels), Categorical(dim=1)).nll == pytest.approx(expected.item())

@@ -1,0 +1,52 @@
+"""Mismatches of a network and its likelihood that would give plausible, wrong numbers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import warn
+from .batches import Batch
+from .likelihoods import Bernoulli, Categorical, Likelihood
+
+_ENOUGH_OUTPUTS = 30
+
+
+def warn_of_misuse(likelihood: Likelihood, network: nn.Module, batch: Batch, outputs: Any) -> None:
+    if isinstance(likelihood, Categorical):
+        _check_categorical(likelihood, batch, outputs)
+    elif isinstance(likelihood, Bernoulli) and outputs.numel():
+        _check_bernoulli(network, outputs)
+
+
+def _check_bernoulli(network: nn.Module, logits: Tensor) -> None:
+    low, high = (limit.item() for limit in logits.aminmax())
+    # A weak classifier's logits can lie between 0 and 1 too, but then seldom fill that range.
+    fills_range = logits.numel() >= _ENOUGH_OUTPUTS and low < 0.2 and high > 0.8
+    *_, last = network.modules()
+    if low >= 0 and high <= 1 and (fills_range or isinstance(last, nn.Sigmoid)):
+        warn(
+            "The network's outputs look like probabilities, but are read as logits. Remove its "
+            "sigmoid, or pass likelihood=Bernoulli(output=lambda p: p.logit(1e-7))."
+        )
+
+
+def _check_categorical(likelihood: Categorical, batch: Batch, logits: Tensor) -> None:
+    if not logits.dim() or logits.shape[likelihood.class_dim(logits.dim())] < 2:
+        return
+    totals = logits.sum(likelihood.class_dim(logits.dim()))
+    if logits.numel() and (logits >= 0).all() and ((totals - 1).abs() < 5e-3).all():
+        warn(
+            "The network's outputs look like probabilities, but are read as logits. Remove its "
+            "softmax, or pass likelihood=Categorical(output=torch.log)."
+        )
+    tokens, labels = batch.kwargs.get("input_ids"), batch.targets
+    if likelihood.shift or not (isinstance(tokens, Tensor) and isinstance(labels, Tensor)):
+        return
+    if labels.shape == tokens.shape:
+        scored = labels != likelihood.ignore_index
+        if scored.any() and torch.equal(labels[scored].long(), tokens[scored].long()):
+            warn(
+                "The labels equal input_ids, as for a causal language model, whose outputs "
+                "predict the next token. Pass likelihood=Categorical(shift=True)."
+            )
