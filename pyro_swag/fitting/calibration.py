@@ -27,7 +27,7 @@ from .mode import DENSE_LIMIT
 from .roots import Root
 from .subspace import SubspaceWidths
 
-_SETTLED = 0.03
+_SETTLED, _SMALLEST_STEP = 0.03, 0.25
 _JITTER, _JITTER_PASSES = 0.15, 6
 
 
@@ -72,7 +72,7 @@ def calibrate(
     widths = DenseWidths(root) if is_dense else SubspaceWidths(root, rank, target)
     noise = widths.noise(precise=False)
     step, last_change, is_converged, nonlinearity = 1.0, math.inf, False, math.inf
-
+    overshoots = 0
     jittering: deque[Tensor] = deque(maxlen=_JITTER_PASSES)
 
     def result() -> Calibrated:
@@ -90,6 +90,10 @@ def calibrate(
         if cloud is None:
             widths.shrink()
             continue
+        # A narrow cloud sees a flat target, and grows into a steep wall, which shrinks it again.
+        if nonlinearity < NEARLY_GAUSSIAN and cloud.nonlinearity > 1:
+            overshoots += 1
+        step = min(step, max(2.0 ** (1 - overshoots), _SMALLEST_STEP))
         nonlinearity = cloud.nonlinearity
         change = widths.match_scatter(cloud, step, nonlinearity < NEARLY_GAUSSIAN)
         # Far from the right width, the cloud says little about where the mean should be.
@@ -105,7 +109,7 @@ def calibrate(
         if change < _SETTLED or _goes_nowhere(jittering, widths.root, target.params_scale(mean)):
             is_converged = True
             break
-        step = max(step / 2, 0.25) if last_change < change < 1 else min(step * 1.25, 1.0)
+        step = max(step / 2, _SMALLEST_STEP) if last_change < change < 1 else min(step * 1.25, 1.0)
         last_change = change
 
     for share in _averaging_shares(nonlinearity):

@@ -168,7 +168,7 @@ def _caveat(report: FitReport, options: FitOptions, size: int) -> str | None:
             f"calibration_passes{' or rank' * is_low_rank}, and check that the posterior is proper."
         )
     # With more latents, importance ratios degenerate even where every marginal is right.
-    is_far = (report.pareto_k or 0) > 0.7 and (report.effective_share or 0) < _LEAST_SHARE
+    is_far = (report.pareto_k or 0) > 1 and (report.effective_share or 0) < _LEAST_SHARE
     if is_calibrated and is_far and size <= _MOST_FOR_IMPORTANCE:
         return (
             f"The guide is far from the posterior (Pareto k {report.pareto_k:.1f}), so its error "

@@ -367,3 +367,26 @@ def test_a_latent_that_no_gradient_reaches_gets_a_warning():
 
     with pytest.warns(SWAGWarning, match="far from the posterior.*gradients reach"):
         AutoSWAG(model, **QUICK).fit(torch.tensor(2.0))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_calibration_settles_between_a_flat_side_and_a_steep_wall(seed):
+    """Separable data: the likelihood is flat for large slopes, and falls steeply below zero."""
+    x = torch.linspace(-2, 2, 14)
+
+    def log_joint(slope):
+        return torch.nn.functional.logsigmoid(slope[..., None] * x.abs()).sum(-1) - slope**2 / 200
+
+    def model():
+        slope = pyro.sample("slope", dist.Normal(0.0, 10.0))
+        pyro.sample("y", dist.Bernoulli(logits=slope * x).to_event(1), obs=(x > 0).float())
+
+    noise = dist.Normal(0.0, 1.0).icdf(torch.linspace(0.0005, 0.9995, 1000))
+    grid = torch.cartesian_prod(torch.linspace(8, 14, 31), torch.linspace(2, 6, 21))
+    elbos = log_joint(grid[:, :1] + grid[:, 1:] * noise).mean(1) + grid[:, 1].log()
+    mean, sd = grid[elbos.argmax()].tolist()
+    pyro.set_rng_seed(seed)
+    guide = AutoSWAG(model, **QUICK).fit()
+    assert guide.report.converged
+    assert guide.loc.item() == pytest.approx(mean, abs=0.15 * sd)
+    assert guide.get_posterior().stddev.item() == pytest.approx(sd, rel=0.1)
