@@ -16,7 +16,7 @@ from pyro_swag import AutoSWAG, baselines, compare
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with uci/NAME.npz, for two more sets")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     sets = {"diabetes": load_diabetes(return_X_y=True)}
@@ -36,7 +36,10 @@ def main():
                 "published": guide.variant("swag"),
                 "mean-field SVI": baselines.fit_normal(model, *train, progress=False),
             }
-            scores = compare(guides, *test)["log_density"].map("{:.3f}".format)
+            scores = {}
+            for label, each in guides.items():
+                pyro.set_rng_seed(seed)  # So that equal guides get equal scores.
+                scores[label] = f"{compare([each], *test)['log_density'].item():.3f}"
             report = guide.report
             kept = (
                 "iterates"

@@ -10,12 +10,10 @@ from tqdm.auto import tqdm
 from ..core.estimators import estimate
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
-from ..models.calls import Call
-from ..models.log_joint import trace_at
 from ..models.potential import Potential
-from ..models.sites import is_data, sample_sites, scored_shape
 from .calibration import Calibrated, calibrate
 from .cloud import NEARLY_GAUSSIAN
+from .held_out import TEMPERATURES, chosen_temperature, held_out_density
 from .importance import effective_share, log_weights, pareto_k
 from .mode import Mode
 from .options import FitOptions
@@ -23,11 +21,9 @@ from .report import FitReport
 from .roots import LowRankRoot, Root
 from .trajectory import Trajectory
 
-_TEMPERATURES = (1.0, 0.1)
 #: Fewer latents than this are a statistical model, whose own posterior is what is wanted.
 _FEWEST_FOR_PILOT = 20
 _FEWEST_HELD_OUT = 8
-_HELD_OUT_DRAWS = 48
 _PATIENCE = 12
 #: Up to this many latents, all correlations are tried after the low rank, and kept if they help.
 _MOST_FOR_FULL_RANK = 768
@@ -48,8 +44,8 @@ class Selection:
 
     The ELBO judges. But where the posterior is far from Gaussian, as a network's is, the ELBO
     prefers Gaussians that predict badly. There a pilot fit on four fifths of the observations
-    tries each choice on the other fifth, and the widest one that predicts about as well as the
-    best is kept.
+    tries each choice on the other fifth, and a narrower one is kept if it predicts measurably
+    better.
     """
 
     def __init__(
@@ -77,7 +73,7 @@ class Selection:
         is_network_like = best.nonlinearity > NEARLY_GAUSSIAN and size >= _FEWEST_FOR_PILOT
         if is_network_like and (densities := self._pilot(initial_params)):
             report.held_out = {name: density.mean().item() for name, density in densities.items()}
-            temperature = _widest_adequate(list(densities.values()))
+            temperature = chosen_temperature(*densities.values())
             if temperature != 1:
                 best = self.iterates if temperature is None else self._tempered(temperature)
         elif self.iterates.elbo > best.elbo + 1:
@@ -169,41 +165,16 @@ class Selection:
         trajectory.run(self.bar)
         iterates = estimate(trajectory.progress.moments, "swag")
         pilot = Selection(potential, iterates, trajectory.mode, self.options, self.bar)
-        candidates = [pilot._at_posterior(initial_params), *map(pilot._tempered, _TEMPERATURES[1:])]
-        names = [f"temperature {t:g}" for t in _TEMPERATURES] + ["iterates"]
+        candidates = [pilot._at_posterior(initial_params), *map(pilot._tempered, TEMPERATURES[1:])]
+        names = [f"temperature {t:g}" for t in TEMPERATURES] + ["iterates"]
         densities = [
-            _held_out_density(potential, c, held_out) for c in (*candidates, pilot.iterates)
+            held_out_density(potential, c, held_out) for c in (*candidates, pilot.iterates)
         ]
         return (
             dict(zip(names, densities, strict=True))
             if len(densities[0]) >= _FEWEST_HELD_OUT
             else {}
         )
-
-
-def _held_out_density(potential: Potential, candidate: Candidate, calls: list[Call]) -> Tensor:
-    potential.set_params(candidate.params)
-    rows = []
-    for draw in candidate.gaussian.draw(_HELD_OUT_DRAWS):
-        values, parts = potential.latents.constrain(draw), []
-        for call in calls:
-            for site in sample_sites(trace_at(potential.log_joint.model, values, call)):
-                if is_data(site) and scored_shape(site) and site["mask"] is not False:
-                    log_prob = site["fn"].log_prob(site["value"])
-                    parts.append(log_prob[site["mask"].expand(log_prob.shape)])
-        rows.append(torch.cat(parts))
-    densities = torch.stack(rows).nan_to_num(-1e30, neginf=-1e30).cpu().double()
-    return densities.logsumexp(0) - math.log(_HELD_OUT_DRAWS)
-
-
-def _widest_adequate(densities: list[Tensor]) -> float | None:
-    """The highest temperature within one standard error of the best choice."""
-    best = max(densities, key=lambda density: density.mean().item())
-    for temperature, density in zip(_TEMPERATURES, densities, strict=False):
-        gap = best - density
-        if gap.mean() <= gap.std() / math.sqrt(len(gap)):
-            return temperature
-    return None
 
 
 def assess(potential: Potential, gaussian: LowRankGaussian, report: FitReport) -> None:
