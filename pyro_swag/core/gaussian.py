@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
 
-from .linalg import column_blocks, precise
-from .memory import check_memory
+from .linalg import add_mixed_rows_, column_blocks, precise
+from .memory import check_memory, large_empty
 from .noise import standard_normal_
 
 
@@ -97,21 +97,17 @@ class LowRankGaussian(LowRankMultivariateNormal):
             what = f"Holding {count:,} draws of {size:,} values"
             alternative = "Draw fewer at a time, or use predict(), which streams over draws."
             check_memory(count * size * loc.element_size(), loc.device, what, alternative)
-            out = loc.new_empty(count, size)
+            out = large_empty(loc, count, size)
         mixing, noise = self._noise(out, generator)
         mixing, cov_diag = mixing * self.row_scale, self._unbroadcasted_cov_diag
         with torch.autocast(loc.device.type, enabled=False):
             if torch.is_grad_enabled() and any(t.requires_grad for t in (loc, cov_diag, self.rows)):
                 return loc + cov_diag.sqrt() * noise + mixing @ self.rows.to(loc)
-            # Blocks stay in a CPU's cache, and bound the copy of rows that are stored otherwise.
-            is_beside = self.rows.dtype == out.dtype and self.rows.device == out.device
-            for block in (
-                [slice(None)] if is_beside and not out.is_cpu else column_blocks(self.rows)
-            ):
+            # In blocks, the square roots stay in a CPU's cache.
+            for block in column_blocks(self.rows) if out.is_cpu else [slice(None)]:
                 part = out[:, block]
                 torch.addcmul(loc[block], part, cov_diag[block].sqrt(), out=part)
-                if len(self.rows):
-                    part.addmm_(mixing, self.rows[:, block].to(out))
+            add_mixed_rows_(out, mixing, self.rows)
         return out
 
     def stream(

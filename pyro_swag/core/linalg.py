@@ -1,4 +1,4 @@
-"""High-precision algebra on short, very wide matrices, a block of columns at a time."""
+"""Algebra on short, very wide matrices, a block of columns at a time."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _BLOCK_ELEMENTS = 1 << 20
+_LONG_ROW = 1 << 18
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,6 +23,22 @@ def column_blocks(rows: Tensor) -> Iterator[slice]:
     """Slices of the last dimension, each small enough for a temporary copy not to matter."""
     width = max(1024, _BLOCK_ELEMENTS // max(1, len(rows)))
     return (slice(start, start + width) for start in range(0, rows.shape[-1], width))
+
+
+def add_mixed_rows_(out: Tensor, mixing: Tensor, rows: Tensor) -> None:
+    """``out += mixing @ rows``, where `rows` may have another dtype or device."""
+    is_beside = rows.dtype == out.dtype and rows.device == out.device
+    is_one_long_row = len(out) == 1 and out.shape[1] >= _LONG_ROW and not torch.jit.is_tracing()
+    if is_beside and out.is_cpu and is_one_long_row:
+        # Reading each row in turn comes nearer to the memory's bandwidth than BLAS does.
+        for start in range(0, out.shape[1], _BLOCK_ELEMENTS):
+            block = slice(start, start + _BLOCK_ELEMENTS)
+            part = out[0, block]
+            for row, weight in zip(rows[:, block], mixing[0].tolist(), strict=True):
+                part.add_(row, alpha=weight)
+    elif len(rows):
+        for block in [slice(None)] if is_beside and not out.is_cpu else column_blocks(rows):
+            out[:, block].addmm_(mixing, rows[:, block].to(out))
 
 
 def precise_gram(rows: Tensor) -> Tensor:

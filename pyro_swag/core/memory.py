@@ -1,14 +1,18 @@
-"""Refusal of requests that cannot fit in memory."""
+"""Large allocations: making them quickly, and refusing those that cannot fit."""
 
+import math
 import os
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from .errors import TooLargeError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_HUGE_BYTES = 32 << 20
 
 
 def format_bytes(size: float) -> str:
@@ -39,3 +43,11 @@ def check_memory(size: float, device: torch.device | str, what: str, alternative
             f"{what} needs {format_bytes(size)} of memory, and {device} has "
             f"{format_bytes(installed)}. {alternative}"
         )
+
+
+def large_empty(like: Tensor, *shape: int) -> Tensor:
+    """``like.new_empty(shape)``. NumPy asks Linux for huge pages, which are quicker to fill."""
+    is_large = math.prod(shape) * like.element_size() >= _HUGE_BYTES
+    if is_large and like.is_cpu and like.dtype == torch.float32 and not torch.jit.is_tracing():
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return like.new_empty(shape)

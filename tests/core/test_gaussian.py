@@ -115,3 +115,13 @@ def test_a_mixture_of_different_ranks():
     assert_close(draws.mean(0), mixture.mean, atol=0.07, rtol=0)
     assert_close(draws.var(0), mixture.variance, atol=0, rtol=0.06)
     assert mixture.expand([7]).sample([2]).unique().numel() == 2 * 7 * 5
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_long_draws_are_the_mean_plus_their_mixed_rows(count):
+    size = (1 << 20) + 77
+    values = torch.randn(4, size, generator=rng())
+    loc, rows = values[0], values[1:]
+    draws = LowRankGaussian(loc, rows, torch.full((size,), 1e-14), 0.5).draw(count, rng(1))
+    mixing = torch.randn(count, 3, generator=rng(1)).double()
+    assert_close(draws, (loc + 0.5 * mixing @ rows.double()).float())
