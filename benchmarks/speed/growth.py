@@ -18,7 +18,8 @@ RANK = 5
 
 def _times(size: int) -> list[float]:
     swag = filled(wide(size), RANK)
-    return fastest(swag.collect, swag.sample, repeats=3)
+    # Not in turns: a snapshot makes the next draw work out the variances again.
+    return fastest(swag.collect, repeats=3) + fastest(swag.sample, repeats=3)
 
 
 def _steps(work: str, unit: str, counts: Sequence[int], times: Sequence[float]) -> Iterator[Row]:

@@ -19,7 +19,7 @@ def _times(swag: SWAG, images: int) -> list[float]:
         for batch in 30 * batches:
             net(batch)
 
-    return fastest(lambda: predict(swag, batches, num_samples=30), bare, repeats=4, warm_up=False)
+    return fastest(lambda: predict(swag, batches, num_samples=30), bare, repeats=8, warm_up=False)
 
 
 def measure(images: int = 1000) -> Iterator[Row]:
