@@ -1,5 +1,6 @@
 """One call of `AutoSWAG.fit` or `calibrate`, which changes the guide only when it has a result."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,10 +64,11 @@ class FitRun:
         return Estimate(self._own(progress.moments), gaussian, self._closed(report, gaussian))
 
     def calibrate(self, iterates: LowRankGaussian, report: FitReport) -> LowRankGaussian | None:
-        if self.potential.data.is_one_batch():
+        if not math.isclose(share := self.potential.data.share_seen(), 1):
             warn(
-                "calibrate() was given one minibatch, which the model scales up, so the mean is "
-                "off by more than the error bars allow. Pass all the data, or a loader of it."
+                f"calibrate() was given one minibatch or several, {share:.1%} of the rows. The "
+                "model scales them up, so the mean is less sure than the error bars say. Pass all "
+                "the data, or a loader of it."
             )
         with self._working() as bar:
             gaussian = self._calibrated(self.problem.widened(iterates), None, report, bar)

@@ -67,12 +67,10 @@ class Data:
         tensors = self._first.tensors()
         return [float(f"{t.detach().cpu().double().nansum().item():.6g}") for t in tensors]
 
-    def is_one_batch(self) -> bool:
-        """Whether the model scales up a fixed subsample, and so never sees the other rows."""
-        if len(self.epoch) > 1:
-            return False
-        sites = filter(is_data, sample_sites(self._trace(self.epoch[0])))
-        return any(declared_scale(site) > 1 for site in sites)
+    def share_seen(self) -> float:
+        """The share that `epoch` holds of the rows that the model's plates declare."""
+        sites = (filter(is_data, sample_sites(self._trace(call))) for call in self.epoch)
+        return min(sum(1 / max(map(declared_scale, each), default=1.0) for each in sites), 1.0)
 
     def split(self) -> tuple["Data", list[Call]] | None:
         """These data with a fifth of the observations masked, and calls that mask the rest.
@@ -131,7 +129,7 @@ class Data:
         calls, size = [], 0
         for call in self.arguments:
             size += sum(tensor.nbytes for tensor in call.tensors())
-            advice = "Train with SWAGInference, which streams, and calibrate on a subset."
+            advice = "Train with SWAGInference, which streams, and a guide with calibrate=False."
             check_memory(2 * size, "cpu", "Holding one pass of the loader", advice)
             calls.append(call)
         if dropped := self.arguments.dropped_rows():

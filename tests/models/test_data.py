@@ -48,7 +48,7 @@ def test_models_whose_batches_do_not_add_up_are_refused(model, message):
         AutoSWAG(model, **QUICK).fit(BATCHES)
 
 
-def test_calibrating_on_one_scaled_batch_gets_a_warning():
+def test_calibrating_on_only_some_scaled_batches_gets_a_warning():
     def model(y):
         w = pyro.sample("w", dist.Normal(0.0, 1000.0))
         with pyro.plate("rows", len(Y), subsample=y):
@@ -60,6 +60,8 @@ def test_calibrating_on_one_scaled_batch_gets_a_warning():
         svi.step(*batch)
     with pytest.warns(SWAGWarning, match="one minibatch"):
         svi.calibrate(*batch)
+    with pytest.warns(SWAGWarning, match="40.0% of the rows"):
+        svi.calibrate(BATCHES[:2])
     svi.calibrate(BATCHES)
     assert guide.median()["w"].item() == pytest.approx(Y.mean().item(), abs=1e-3)
 
