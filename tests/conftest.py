@@ -12,3 +12,4 @@ torch.set_num_threads(1)
 def fresh_pyro():
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
+    pyro.enable_validation(True)  # A test that calls torch.compile turns torch's off for good.

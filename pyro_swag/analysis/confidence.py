@@ -17,11 +17,11 @@ from tqdm.auto import tqdm
 from ..core.checks import check_choice, check_count, check_probability
 from ..core.errors import DivergenceError, ModelError, SWAGError
 from ..core.linalg import precise
+from ..core.validation import unvalidated
 from ..fitting.options import FitOptions
 from ..fitting.problem import Problem
 from ..fitting.trajectory import Trajectory
 from ..models.calls import Call
-from ..models.contexts import unvalidated
 from ..models.domain import check_point
 from ..models.initialization import init_near_prior
 from ..models.log_joint import declared_scale, trace_at

@@ -15,6 +15,7 @@ from torch import nn
 from ..core.checks import check_count, check_positive, check_reiterable
 from ..core.errors import DivergenceError, SWAGError
 from ..core.gaussian import LowRankGaussian
+from ..core.validation import unvalidated
 from ..networks.batches import Batch, BatchParser, Unpack
 from ..networks.likelihoods import Likelihood, LikelihoodLike, as_likelihood, checked_noise
 from ..networks.posterior import Draw, Tuning
@@ -75,7 +76,7 @@ class NetworkSVI(Tunable):
         optimizer = _decaying_adam(check_positive("lr", lr), epochs * data.count)
         svi = SVI(self._model, guide, optimizer, TraceMeanField_ELBO())
         self.losses: list[float] = []
-        with pyro.get_param_store().scope(), torch.enable_grad(), pyro.validation_enabled(False):
+        with pyro.get_param_store().scope(), torch.enable_grad(), unvalidated():
             for _ in range(epochs):
                 total = sum(svi.step(batch, model, data.rows) for batch in data)
                 if not math.isfinite(total):

@@ -15,12 +15,12 @@ from tqdm.auto import tqdm
 
 from ..core.checks import check_count, check_positive
 from ..core.errors import DivergenceError
+from ..core.validation import unvalidated
 from ..fitting.options import FitOptions
 from ..fitting.problem import Problem
 from ..fitting.trajectory import Trajectory
 from ..guides.refinable import unique_name
 from ..models.calls import Call
-from ..models.contexts import unvalidated
 from ..models.domain import check_point
 from ..models.initialization import init_near_prior
 from ..models.log_joint import Bind

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..core.gaussian import LowRankGaussian
+from ..core.validation import unvalidated
 from ..models.calls import Arguments, Call
-from ..models.contexts import unvalidated
 from ..models.log_joint import LogJoint, trace_at
 from ..models.potential import Potential
 from ..models.sites import Latents, Model, check_static, find_latents, unblocked

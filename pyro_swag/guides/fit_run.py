@@ -14,13 +14,13 @@ from ..core.estimators import PUBLISHED_SCALES, estimate
 from ..core.gaussian import LowRankGaussian
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
+from ..core.validation import unvalidated
 from ..fitting.mode import Mode
 from ..fitting.options import FitOptions
 from ..fitting.problem import Problem
 from ..fitting.report import FitReport
 from ..fitting.selection import Selection, assess
 from ..fitting.trajectory import Progress, Trajectory
-from ..models.contexts import unvalidated
 from ..models.domain import check_gaussian, check_point
 from .estimate import Estimate
 

@@ -10,6 +10,7 @@ from pyro.optim import PyroOptim
 
 from ..core.checks import check_count
 from ..core.errors import DivergenceError, SWAGError
+from ..core.validation import validated
 from ..models.params import FittedParams, live_params
 from ..models.sites import Model, check_observations, check_static, trace_model
 from .auto_swag import AutoSWAG
@@ -98,7 +99,8 @@ class SWAGInference(SVI):
         try:
             for part in self.parts:
                 part.is_stepping = True
-            yield
+            with validated():
+                yield
         finally:
             for part in self.parts:
                 part.is_stepping = False

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.checks import check_reiterable
 from ..core.errors import SWAGError
-from .contexts import forked_rng, unvalidated
+from ..core.validation import unvalidated
+from .contexts import forked_rng
 from .sites import Model, unblocked
 
 

@@ -1,32 +1,11 @@
-"""Temporary changes to torch's and Pyro's global settings, always undone."""
+"""Temporary changes to torch's global settings and the random streams, always undone."""
 
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
-import pyro
 import torch
-from torch.distributions import Distribution
-
-
-@contextmanager
-def unvalidated() -> Iterator[None]:
-    """Skip argument checks, which branch on values and turn a NaN into an exception."""
-    torch_default, torch_check = Distribution._validate_args, torch._is_all_true
-    try:
-        # A distribution made beforehand, such as a PyroSample's prior, has its own flag.
-        torch._is_all_true = _passes
-        with pyro.validation_enabled(False):
-            yield
-    finally:
-        torch._is_all_true = torch_check
-        Distribution.set_default_validate_args(torch_default)
-
-
-def _passes(*_: Any, **__: Any) -> Any:
-    return True
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.errors import SWAGError, warn
 from ..core.memory import check_memory
+from ..core.validation import validated
 from .calls import Arguments, Call
 from .log_joint import LogJoint, declared_scale, trace_at
 from .row_sites import row_sites
@@ -161,6 +162,7 @@ class Data:
         return replace(call, scales=dict.fromkeys(self._row_sites, self._total_rows / call.rows))
 
     @torch.no_grad()
+    @validated()
     def _check_densities(self) -> bool:
         """Score every call once with Pyro's validation, and see whether one repeats itself."""
         densities = torch.stack([self.log_joint(self._start, call) for call in self.epoch])

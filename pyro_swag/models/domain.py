@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..core.errors import ModelError, warn
 from ..core.gaussian import LowRankGaussian
+from ..core.validation import validated
 from .calls import Call
 from .contexts import forked_rng, seeded
 from .potential import Potential
@@ -43,6 +44,7 @@ def check_gaussian(potential: Potential, gaussian: LowRankGaussian) -> None:
 
 
 @torch.no_grad()
+@validated()
 def _fault(potential: Potential, point: Tensor, calls: Iterable[Call]) -> str | None:
     with forked_rng(point.device):
         for call in calls:

@@ -12,8 +12,9 @@ from ..core.errors import TooLargeError
 from ..core.layout import FlatLayout
 from ..core.linalg import precise
 from ..core.memory import format_bytes
+from ..core.validation import unvalidated
 from .calls import Arguments, Call
-from .contexts import seeded, unvalidated
+from .contexts import seeded
 from .data import Data
 from .log_joint import LogJoint, trace_at
 from .params import live_params

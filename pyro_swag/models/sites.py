@@ -19,8 +19,8 @@ from torch.distributions.constraints import Constraint
 from ..core.errors import ModelError, warn
 from ..core.layout import FlatLayout
 from ..core.linalg import working_dtype
+from ..core.validation import unvalidated
 from . import supports
-from .contexts import unvalidated
 
 Model = Callable[..., Any]
 Message = dict[str, Any]

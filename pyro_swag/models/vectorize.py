@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.memory import check_memory
-from .contexts import forked_rng, quiet_vmap, unvalidated
+from ..core.validation import unvalidated, validated
+from .contexts import forked_rng, quiet_vmap
 
 Values = Mapping[Any, Tensor]
 DEFAULT_MAX_BYTES = 128 << 20
@@ -38,7 +39,7 @@ class DrawMapper:
         self.program = program
         self.fallback: str | None = None
         device = next((value.device for value in example.values()), torch.get_default_device())
-        with torch.no_grad(), poutine.block():
+        with torch.no_grad(), poutine.block(), validated():
             with forked_rng(device):
                 self.example = program(example)
             with forked_rng(device), _ByteCounter(example) as counter:
@@ -57,7 +58,7 @@ class DrawMapper:
         for start in range(0, count, self.chunk):
             rows = slice(start, min(start + self.chunk, count))
             values = inputs(rows)
-            with poutine.block():
+            with poutine.block(), validated():
                 if self.fallback is None:
                     self._vectorized(values, rows, results)
                 for row in range(rows.start, rows.stop) if self.fallback else ():

@@ -17,6 +17,7 @@ from ..core.checks import check_choice, check_positive
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
 from ..core.targets import as_tensor, class_labels, match_shape
+from ..core.validation import validated
 
 #: Picks the tensor to use from what the network returns: a key, an index or a function.
 Output = str | int | Callable[[Any], Any] | None
@@ -218,7 +219,8 @@ class _Custom(Likelihood):
         return outputs
 
     def distribution(self, selected: Any, spread: Any) -> Distribution:
-        distribution = self.function(selected)
+        with validated():
+            distribution = self.function(selected)
         if not isinstance(distribution, Distribution):
             raise SWAGError(
                 "A likelihood function must return a torch or Pyro distribution, not a "
