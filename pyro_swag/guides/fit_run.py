@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from tqdm.auto import tqdm
@@ -34,8 +33,6 @@ class FitRun:
         self.problem, self.options, self.began = problem, options, began
         self.potential = problem.potential
         self.initial_params = self.potential.get_params()
-        #: Checks the result, once validation is back on.
-        self._validate: Callable[[], None] = lambda: None
 
     def fit(self, resumed: Progress | None, checkpoint: Callable[[Estimate], None]) -> Estimate:
         if resumed is not None and resumed.fingerprint != self.potential.data.fingerprint():
@@ -50,7 +47,8 @@ class FitRun:
         progress = trajectory.progress
         try:
             with self._working() as bar:
-                trajectory.run(bar)
+                with unvalidated():
+                    trajectory.run(bar)
                 checkpoint(self._unfinished(progress))
                 report = self._report(progress)
                 gaussian = self._finish(progress.moments, trajectory.mode, report, bar)
@@ -78,9 +76,8 @@ class FitRun:
     @contextmanager
     def _working(self) -> Iterator[tqdm]:
         try:
-            with tqdm(disable=not self.options.progress) as bar, torch.no_grad(), unvalidated():
+            with tqdm(disable=not self.options.progress) as bar, torch.no_grad():
                 yield bar
-            self._validate()
         except BaseException:
             self.potential.set_params(self.initial_params)
             raise
@@ -92,18 +89,20 @@ class FitRun:
         published = estimate(moments, options.variant, options.scale)
         if options.calibrate:
             return self._calibrated(published, mode, report, bar)
-        self._validate = partial(check_point, self.potential, moments.mean)
         if options.variant in PUBLISHED_SCALES:
-            assess(self.potential, published, report)
+            with unvalidated():
+                assess(self.potential, published, report)
+        check_point(self.potential, moments.mean)
         return None
 
     def _calibrated(
         self, iterates: LowRankGaussian, mode: Mode | None, report: FitReport, bar: tqdm
     ) -> LowRankGaussian | None:
-        selection = Selection(self.potential, iterates, mode, self.options, bar)
-        gaussian = selection.choose(self.initial_params, report)
-        assess(self.potential, gaussian, report)
-        self._validate = partial(check_gaussian, self.potential, gaussian)
+        with unvalidated():
+            selection = Selection(self.potential, iterates, mode, self.options, bar)
+            gaussian = selection.choose(self.initial_params, report)
+            assess(self.potential, gaussian, report)
+        check_gaussian(self.potential, gaussian)
         return None if gaussian is iterates else self.problem.marginal(gaussian)
 
     def _own(self, moments: RunningMoments) -> RunningMoments:

@@ -91,7 +91,7 @@ class Arguments:
             )
 
         given = args, {**kwargs, **self._kwargs}
-        if not any(isinstance(leaf, np.ndarray) for leaf in tree_leaves(given)):
+        if self._wants_arrays or not any(isinstance(x, np.ndarray) for x in tree_leaves(given)):
             return Call(*given)
         converted = tree_map_only(np.ndarray, convert, given)
         if self._wants_arrays is None:  # A model may call torch.from_numpy itself.

@@ -95,7 +95,7 @@ def test_fitting_leaves_the_switches_as_they_were():
     assert dist.is_validation_enabled() and not Distribution._validate_args
 
 
-def test_our_own_compilation_is_right_and_leaves_validation_on():
+def test_our_own_compilation_is_right_and_leaves_validation_on(pytestconfig):
     # In a new process, since torch turns its switch off only once. The eager backend needs no C++.
     script = """
 import functools, torch
@@ -109,5 +109,6 @@ guide = AutoSWAG(regression, compile=True, **QUICK).fit(data.x, data.y)
 data.check(guide.get_posterior())
 print(guide.report.compile_seconds > 0, torch.distributions.Distribution._validate_args)
 """
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    command = [sys.executable, "-c", script]
+    run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.stdout.split() == ["True", "True"], run.stderr
