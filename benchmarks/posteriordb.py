@@ -5,6 +5,8 @@ import statistics
 import time
 import warnings
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pyro
@@ -16,7 +18,8 @@ from benchmarks.posteriordb_models import POSTERIORS, load
 from pyro_swag import AutoSWAG, FastPredictive, baselines
 
 NUTS_CAP_SECONDS = 180
-RATES = (1e-3, 1e-2, 1e-1)
+# On kidiq's unstandardised data, plain SGD diverges at 1e-4.
+RATES = {"SGD": (1e-7, 1e-6, 1e-5), "Adam": (1e-3, 1e-2, 1e-1)}
 METHODS = {
     "SWAG, calibrated": lambda model, *args: AutoSWAG(model, progress=False).fit(*args),
     "SWAG, uncalibrated": lambda model, *args: AutoSWAG(model, calibrate=False, progress=False).fit(
@@ -58,6 +61,11 @@ def measure(posterior, fit, seeds):
         predictive = FastPredictive(posterior.model, None, guide, 20_000, sites)
         errors.append(posterior.errors(predictive(*posterior.args)))
     return summary(posterior, errors), times
+
+
+def fit_at_rate(optimiser, rate, calibrate, model, *args):
+    choice = {"lr": rate} if optimiser == "Adam" else {"optim": pyro.optim.SGD({"lr": rate})}
+    return AutoSWAG(model, calibrate=calibrate, progress=False, **choice).fit(*args)
 
 
 def run_nuts(posterior):
@@ -112,16 +120,12 @@ def main():
     print(markdown(rows), end="\n\n", flush=True)
 
     rows = []
-    for rate in RATES:
-        for calibrate in (True, False):
-
-            def fit(model, *args, rate=rate, calibrate=calibrate):
-                return AutoSWAG(model, lr=rate, calibrate=calibrate, progress=False).fit(*args)
-
+    for optimiser, rates in RATES.items():
+        for rate, calibrate in product(rates, (True, False)):
+            fit = partial(fit_at_rate, optimiser, rate, calibrate)
             scores, _ = measure(posteriors[0], fit, options.seeds)
-            rows.append(
-                {"Adam's rate": f"{rate:g}", "calibrated": "yes" if calibrate else "no", **scores}
-            )
+            setting = {"optimiser": optimiser, "rate": f"{rate:g}"}
+            rows.append({**setting, "calibrated": "yes" if calibrate else "no", **scores})
     print(f"{posteriors[0].name}, by learning rate\n\n{markdown(rows)}")
 
 
