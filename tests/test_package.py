@@ -9,6 +9,7 @@ import pyro_swag
 from pyro_swag.core.checks import import_extra
 
 LAYERS = [
+    "settings",
     "core",
     "networks",
     "models",
