@@ -1,0 +1,123 @@
+"""Choosing the diagonal and low-rank scales of a covariance on held-out rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..settings.scale_search import MAX_RATIO, NEGLIGIBLE_GAIN, STEPS
+
+#: The multipliers of the diagonal and of the low-rank part of a covariance.
+Scales = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class ScaleChoice:
+    """What `search_scales` found.
+
+    Attributes:
+        scales: The chosen scales.
+        loss: Their mean loss, which is infinite if no scales gave a finite one.
+        wants_no_width: Whether the rows rejected the published width, and are predicted at least
+            as well with next to no width as with the chosen one.
+        tried: The mean loss of every candidate.
+    """
+
+    scales: Scales
+    loss: float
+    wants_no_width: bool
+    tried: dict[Scales, float]
+
+
+def search_scales(row_losses: Callable[[Scales], Tensor], published: Scales) -> ScaleChoice:
+    """Find the scales with the lowest held-out loss, as far as the rows can tell them apart.
+
+    The published scales stay unless others beat them by more than the standard error of the
+    difference. Of those that do, and that the best does not beat, the least narrowed is chosen,
+    because rows like the training data cannot show what a narrow posterior loses elsewhere.
+
+    Args:
+        row_losses: The loss of each held-out row, in nats, under the given scales. It should use
+            the same random numbers each time, and is called once for each candidate.
+        published: The scales to start from. One that is zero stays zero.
+    """
+    trials = _Trials(row_losses)
+    best = _descend(trials.mean, published)
+    chosen = published
+    if trials.beats(best, published):
+        rivals = [
+            scales
+            for scales in trials.rows
+            if trials.beats(scales, published) and not trials.beats(best, scales)
+        ]
+        chosen = min(rivals, key=lambda each: (_narrowing(each, published), trials.mean(each)))
+    narrowest = (published[0] / MAX_RATIO, published[1] / MAX_RATIO)
+    is_narrowed = all(new < old for new, old in zip(chosen, published, strict=True) if old)
+    wants_no_width = (
+        chosen != published and is_narrowed and trials.mean(narrowest) <= trials.mean(chosen)
+    )
+    tried = {scales: trials.mean(scales) for scales in trials.rows}
+    return ScaleChoice(chosen, trials.mean(chosen), wants_no_width, tried)
+
+
+def is_measurable(gains: Tensor) -> bool:
+    """Whether the mean of the rows' gains is above its standard error. One row shows nothing."""
+    if len(gains) < 2:
+        return False
+    return bool(gains.mean() > (gains.std() / math.sqrt(len(gains))).clamp_min(NEGLIGIBLE_GAIN))
+
+
+class _Trials:
+    """Each candidate's losses, computed once."""
+
+    def __init__(self, row_losses: Callable[[Scales], Tensor]) -> None:
+        self._row_losses = row_losses
+        self.rows: dict[Scales, Tensor] = {}
+
+    def mean(self, scales: Scales) -> float:
+        if scales not in self.rows:
+            self.rows[scales] = self._row_losses(scales).detach().cpu().to(torch.float64).flatten()
+        mean = self.rows[scales].mean().item()
+        return mean if math.isfinite(mean) else math.inf
+
+    def beats(self, scales: Scales, other: Scales) -> bool:
+        loss, other_loss = self.mean(scales), self.mean(other)
+        if math.isinf(loss) or math.isinf(other_loss):
+            return loss < other_loss
+        return is_measurable(self.rows[other] - self.rows[scales])
+
+
+def _descend(loss: Callable[[Scales], float], start: Scales) -> Scales:
+    """A pattern search in the logarithm of the scales: both together, and then each alone."""
+    best = start
+    moves = [(1, 1), (1, 0), (0, 1)] if all(start) else [(1, 1)] if any(start) else []
+    for step in STEPS:
+        for move in moves:
+            for factor in (step, 1 / step):
+                origin = best
+                while True:
+                    candidate = (best[0] * factor ** move[0], best[1] * factor ** move[1])
+                    # Draws that are too wide can overflow, and then narrower is the only way on.
+                    is_escape = math.isinf(loss(best)) and factor < 1
+                    if not _is_in_range(candidate, start) or not (
+                        loss(candidate) < loss(best) - NEGLIGIBLE_GAIN or is_escape
+                    ):
+                        break
+                    best = candidate
+                if best != origin:
+                    break
+    return best
+
+
+def _ratios(scales: Scales, published: Scales) -> list[float]:
+    return [new / old for new, old in zip(scales, published, strict=True) if old]
+
+
+def _is_in_range(scales: Scales, published: Scales) -> bool:
+    return all(1 / MAX_RATIO <= ratio <= MAX_RATIO for ratio in _ratios(scales, published))
+
+
+def _narrowing(scales: Scales, published: Scales) -> float:
+    return sum(max(0.0, -math.log2(ratio)) for ratio in _ratios(scales, published))
