@@ -115,7 +115,7 @@ def fit_guide(
 
 
 def warm_start(potential: Potential, bar: tqdm) -> Trajectory:
-    trajectory = Trajectory(potential, FitOptions(rank=1))
+    trajectory = Trajectory(potential, FitOptions(rank=1, warmup_steps=500))
     with unvalidated():
         trajectory.warm_up(bar)
     check_point(potential, trajectory.progress.point)

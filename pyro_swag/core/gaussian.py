@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro.distributions import LowRankMultivariateNormal
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.utils import lazy_property
 
 from .linalg import add_mixed_rows_, column_blocks, precise
@@ -15,12 +15,29 @@ from .memory import check_memory, large_empty
 from .noise import standard_normal_
 
 
+class Axes(NamedTuple):
+    """The square root R = diag(scale) (I + Vᵀ diag(stretch − 1) V) of a covariance RRᵀ.
+
+    The rows V of `directions` are orthonormal, and each stretch is at least one.
+    """
+
+    scale: Tensor
+    directions: Tensor
+    stretch: Tensor
+
+    def stretched(self, rows: Tensor, power: float = 1.0) -> Tensor:
+        """Each row times that power of the bracket above."""
+        directions = self.directions.to(rows)
+        return rows + (rows @ directions.T * (self.stretch**power - 1).to(rows)) @ directions
+
+
 class LowRankGaussian(LowRankMultivariateNormal):
     """N(loc, diag(cov_diag) + row_scale² rowsᵀ rows), which is free to build.
 
     Unlike its base class it factorises only when a density is asked for, and then in float64;
     it samples in place; and `rows`, of shape (K, P), may be in half precision or on another
-    device, and is not copied.
+    device, and is not copied. It also maps between its own coordinates and whitened ones, in
+    which it is a standard normal; those methods work in the precision of their argument.
     """
 
     def __init__(self, loc: Tensor, rows: Tensor, cov_diag: Tensor, row_scale: float = 1.0) -> None:
@@ -29,6 +46,68 @@ class LowRankGaussian(LowRankMultivariateNormal):
         self.row_scale = row_scale
         self.cov_diag = self._unbroadcasted_cov_diag = cov_diag
         Distribution.__init__(self, loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    @classmethod
+    def from_axes(
+        cls, loc: Tensor, scale: Tensor, directions: Tensor, stretch: Tensor
+    ) -> "LowRankGaussian":
+        """The Gaussian with these `Axes`."""
+        rows = directions * (stretch.square() - 1).clamp_min(0).sqrt()[:, None] * scale
+        gaussian = cls(loc, rows, scale.square())
+        vars(gaussian)["axes"] = Axes(scale, directions, stretch)
+        return gaussian
+
+    @classmethod
+    def diagonal(cls, loc: Tensor, scale: Tensor) -> "LowRankGaussian":
+        return cls.from_axes(loc, scale, scale.new_zeros(0, len(scale)), scale.new_zeros(0))
+
+    @classmethod
+    def from_root(cls, loc: Tensor, matrix: Tensor) -> "LowRankGaussian":
+        """N(loc, matrix matrixᵀ), split exactly into a diagonal and a full-rank factor."""
+        conditional = torch.linalg.inv(matrix).norm(dim=0).reciprocal()
+        vectors, widths, _ = torch.linalg.svd(matrix / conditional[:, None])
+        unit = widths[-1] / math.sqrt(2)  # The two parts share the narrowest direction equally.
+        return cls.from_axes(loc, conditional * unit, vectors.T, widths / unit)
+
+    @lazy_property
+    def axes(self) -> Axes:
+        scale = precise(self._unbroadcasted_cov_diag).sqrt()
+        whitened = precise(self.rows).to(scale) * (self.row_scale / scale)
+        _, singular, directions = torch.linalg.svd(whitened, full_matrices=False)
+        return Axes(scale, directions, (1 + singular.square()).sqrt())
+
+    def offsets(self, whitened: Tensor) -> Tensor:
+        """R u for each row u: how far from the mean it lies."""
+        return self.axes.stretched(whitened) * self.axes.scale.to(whitened)
+
+    def colour(self, whitened: Tensor) -> Tensor:
+        return self.loc.to(whitened) + self.offsets(whitened)
+
+    def whiten(self, points: Tensor) -> Tensor:
+        return self.axes.stretched((points - self.loc.to(points)) / self.axes.scale.to(points), -1)
+
+    def whiten_gradient(self, gradients: Tensor) -> Tensor:
+        """Rᵀ g for each row g: the gradient with respect to the whitened coordinates."""
+        return self.axes.stretched(gradients * self.axes.scale.to(gradients))
+
+    @property
+    def root(self) -> Tensor:
+        """R as a dense matrix."""
+        return self.offsets(torch.diag(torch.ones_like(self.axes.scale))).T
+
+    @property
+    def log_volume(self) -> Tensor:
+        """log det R."""
+        return self.axes.scale.log().sum() + self.axes.stretch.log().sum()
+
+    @property
+    def curvature(self) -> Tensor:
+        """The diagonal of the precision matrix."""
+        scale, directions, stretch = self.axes
+        return (1 + (stretch**-2 - 1) @ directions.square()) / scale.square()
+
+    def centred_at(self, loc: Tensor) -> "LowRankGaussian":
+        return LowRankGaussian.from_axes(loc, *self.axes)
 
     @lazy_property
     def cov_factor(self) -> Tensor:
@@ -187,3 +266,23 @@ class LowRankGaussian(LowRankMultivariateNormal):
         for block in column_blocks(self.rows):
             scale = precise(self._unbroadcasted_cov_diag[block]).rsqrt() * self.row_scale
             yield block, self.rows[:, block].to(scale) * scale
+
+
+class Colouring(Transform):
+    """A Gaussian's `colour` as a bijection, for `NeuTraReparam`."""
+
+    domain = codomain = constraints.real_vector
+    bijective = True
+
+    def __init__(self, gaussian: LowRankGaussian) -> None:
+        super().__init__()
+        self.gaussian = gaussian
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.gaussian.colour(precise(x)).to(x)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.gaussian.whiten(precise(y)).to(y)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.gaussian.log_volume.to(x).expand(x.shape[:-1])

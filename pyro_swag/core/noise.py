@@ -29,3 +29,14 @@ def standard_normal_(out: Tensor, generator: torch.Generator | None) -> Tensor:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(fill, range(len(blocks))))
     return out
+
+
+def noise_like(like: Tensor, *shape: int, generator: torch.Generator | None) -> Tensor:
+    """New noise of this shape, with the dtype and device of `like`."""
+    return standard_normal_(like.new_empty(shape), generator)
+
+
+def spawn_generator(parent: torch.Generator | None = None) -> torch.Generator:
+    """A CPU generator seeded from `parent`, or else from the stream of `pyro.set_rng_seed`."""
+    seed = torch.randint(2**62, (), generator=parent, device="cpu")
+    return torch.Generator("cpu").manual_seed(int(seed))

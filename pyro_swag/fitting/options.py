@@ -12,12 +12,16 @@ from ..core.errors import SWAGError
 from ..core.estimators import VARIANTS
 from ..core.files import PathLike
 
+#: The least value of each count that a recipe chooses if it is None.
+_OPTIONAL_COUNTS = {"warmup_steps": 0, "num_snapshots": 2, "every": 1, "epochs": 1, "batch_size": 1}
+
 
 @dataclass(frozen=True)
 class FitOptions:
     """`AutoSWAG` documents the fields."""
 
     rank: int = 20
+    recipe: str = "auto"
     calibrate: bool = True
     variant: str = "swag"
     scale: float = 1.0
@@ -26,11 +30,15 @@ class FitOptions:
     optim: Any = None
     schedule: Callable[[int], float] | None = None
     precondition: bool = True
-    warmup_steps: int = 500
+    warmup_steps: int | None = None
     find_mode: bool = True
-    num_snapshots: int = 200
+    num_snapshots: int | None = None
     every: int | None = None
     calibration_passes: int = 40
+    check: bool = True
+    epochs: int | None = None
+    batch_size: int | None = None
+    validation: Any = None
     compile: bool = False
     checkpoint: PathLike | None = None
     checkpoint_every: int = 1000
@@ -39,12 +47,12 @@ class FitOptions:
     def __post_init__(self) -> None:
         for name in ("rank", "calibration_passes", "checkpoint_every"):
             check_count(name, getattr(self, name))
-        check_count("warmup_steps", self.warmup_steps, 0)
-        check_count("num_snapshots", self.num_snapshots, 2)
+        for name, least in _OPTIONAL_COUNTS.items():
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        check_choice("recipe", self.recipe, ("auto", "statistical", "network"))
         check_choice("variant", self.variant, VARIANTS)
         check_positive("scale", self.scale)
-        if self.every is not None:
-            check_count("every", self.every)
         if self.lr is not None:
             check_positive("lr", self.lr)
         if self.calibrate and (self.variant != "swag" or self.scale != 1):

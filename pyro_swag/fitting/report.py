@@ -2,25 +2,34 @@
 
 from dataclasses import dataclass, field
 
+from ..settings import statistical as settings
+
 
 @dataclass
 class FitReport:
-    """The outcome of `AutoSWAG.fit` or `calibrate`. Print it for a summary in words.
+    """The outcome of `AutoSWAG.fit`, `calibrate` or an SVI loop. Print it for a summary in words.
 
     Attributes:
-        converged: Whether the calibration that was kept settled; without one, whether the
-            warm-up reached a mode.
+        converged: Whether calibration stopped changing the Gaussian. Without calibration, whether
+            the warm-up reached a mode. For a network, whether training ran to its end.
         reached_mode: Whether the warm-up reached a mode. None if it did not look for one.
-        calibration: ``"dense"``, ``"subspace"``, or ``"none"`` for the published estimator.
-        temperature: Below 1, held-out observations favoured a narrower Gaussian than the
-            posterior's, and it was calibrated to the posterior raised to 1/temperature.
+        calibration: Where the width comes from. It is ``"dense"`` or ``"subspace"`` for gradients,
+            ``"held_out"`` for a network's held-out rows, and ``"none"`` for the iterates alone.
+        temperature: Always 1, except in a network's guide that was saved by version 0.1.
         elbo: The evidence lower bound of the Gaussian that was kept.
         pareto_k: The tail shape k̂ of the importance ratios of posterior to Gaussian.
         effective_share: The effective sample size of those ratios, as a share of the draws.
         candidates: The ELBO of every Gaussian that was considered.
-        held_out: The mean held-out log density of each, where that decided among them.
+        held_out: For a network, the mean log density of a held-out observation under each width.
         collection_seconds: The part of `seconds` that went to warm-up and snapshots.
         fallback: Why the model ran without tracing, which is slower, if it did.
+        recipe: ``"statistical"`` or ``"network"``; or ``"svi"`` if your own SVI loop did the fit.
+        checked: Whether short Markov chains have checked the error bars.
+        suspect_sites: The sites whose mean or width failed that check.
+        site_errors: For each checked site, the worst error of a mean in standard deviations, and
+            the worst ratio of the guide's standard deviation to the true one. Both are estimates.
+        scales: For a network, the chosen weights of the diagonal and the low-rank covariance.
+        epochs: For a network, the number of passes over the training rows.
     """
 
     converged: bool
@@ -39,44 +48,68 @@ class FitReport:
     collection_seconds: float = 0.0
     compile_seconds: float = 0.0
     fallback: str | None = None
+    recipe: str = "statistical"
+    checked: bool = False
+    suspect_sites: list[str] = field(default_factory=list)
+    site_errors: dict[str, list[float]] = field(default_factory=dict)
+    scales: list[float] | None = None
+    epochs: int | None = None
 
     @property
     def pareto_k_meaning(self) -> str:
         if self.pareto_k is None:
             return "not measured"
-        if self.pareto_k < 0.5:
+        if self.pareto_k < settings.GOOD_PARETO_K:
             return "the Gaussian is close to the posterior"
-        if (self.effective_share or 0) > 0.9:
+        if (self.effective_share or 0) > settings.EVEN_WEIGHTS_SHARE:
             return "only the far tails differ: the importance ratios are nearly equal"
-        if self.pareto_k < 0.7:
+        if self.pareto_k < settings.USABLE_PARETO_K:
             return "usable, though the posterior's tails are heavier than the Gaussian's"
-        return (
-            "the Gaussian misses part of the joint posterior, as is usual with many latents; "
-            "check any interval that matters against MCMC or held-out data"
-        )
+        return "the Gaussian misses part of the joint posterior, as is usual with many latents"
 
     def __str__(self) -> str:
-        calibration = {
-            "none": "none: the width is that of the iterates, and depends on the learning rate",
-            "dense": "dense: all correlations, from gradients",
-            "subspace": "subspace: scales and leading directions, from gradients",
-        }[self.calibration]
-        if self.temperature != 1:
-            calibration += f", at temperature {self.temperature:g}"
-        mode = {True: "reached a mode", False: "reached no mode", None: "sought no mode"}
-        status = "interrupted" if self.interrupted else "yes" if self.converged else "NO"
-        rows = {"converged": f"{status} (the warm-up {mode[self.reached_mode]})"}
-        if self.held_out and not self.converged:
-            rows["converged"] = "no: the posterior is far from Gaussian, as a network's is"
-        rows["calibration"] = calibration
-        if self.held_out:
-            rows["held out"] = ", ".join(f"{name} {v:.3f}" for name, v in self.held_out.items())
-        if self.elbo is not None:
-            rows["ELBO"] = f"{self.elbo:.2f}"
-            rows["Pareto k"] = f"{self.pareto_k:.2f}: {self.pareto_k_meaning}"
-        rows["work"] = f"{self.num_snapshots} snapshots, {self.steps} steps, {self.seconds:.1f} s"
+        rows = {"recipe": self.recipe}
+        if self.interrupted:
+            rows["status"] = "interrupted; call fit() again to continue"
+        rows |= self._network_rows() if self.recipe == "network" else self._statistical_rows()
+        rows["work"] = f"{self.num_snapshots} snapshots, {self.steps} steps"
+        if self.epochs:
+            rows["work"] += f" in {self.epochs} epochs"
+        if self.seconds:
+            rows["work"] += f", {self.seconds:.1f} s"
         if self.compile_seconds:
             rows["work"] += f", of which {self.compile_seconds:.1f} s compiling"
         if self.fallback:
             rows["not traced"] = self.fallback
         return "\n".join(f"{name:<12} {text}" for name, text in rows.items())
+
+    def _network_rows(self) -> dict[str, str]:
+        if self.scales is None:
+            return {"width": _WIDTHS[self.calibration]}
+        diagonal, low_rank = self.scales
+        scores = ", ".join(f"{name} {score:.3f}" for name, score in self.held_out.items())
+        return {
+            "width": f"{diagonal:.3g} × diagonal + {low_rank:.3g} × low-rank, "
+            + _WIDTHS[self.calibration],
+            "held out": f"log density of an observation: {scores}",
+        }
+
+    def _statistical_rows(self) -> dict[str, str]:
+        rows = {"converged": "yes" if self.converged else "NO", "width": _WIDTHS[self.calibration]}
+        if self.suspect_sites:
+            rows["error bars"] = f"SUSPECT for {', '.join(self.suspect_sites)}; call correct()"
+        else:
+            rows["error bars"] = "passed the check" if self.checked else "not checked"
+        if self.elbo is not None:
+            rows["ELBO"] = f"{self.elbo:.2f}"
+        if self.pareto_k is not None:
+            rows["Pareto k"] = f"{self.pareto_k:.2f}: {self.pareto_k_meaning}"
+        return rows
+
+
+_WIDTHS = {
+    "none": "that of the iterates, which depends on the learning rate",
+    "dense": "calibrated from gradients, with all correlations",
+    "subspace": "calibrated from gradients, with the strongest correlations",
+    "held_out": "chosen on held-out rows",
+}

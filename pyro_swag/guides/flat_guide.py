@@ -13,14 +13,13 @@ from torch import Tensor
 
 from ..core.checks import check_count
 from ..core.errors import StateError, SWAGError
-from ..core.gaussian import LowRankGaussian
+from ..core.gaussian import Colouring, LowRankGaussian
 from ..core.mixture import EqualMixture
 from ..models.calls import Arguments
 from ..models.initialization import init_near_prior
 from ..models.params import FittedParams, live_params
 from ..models.sites import Latents, Model, find_latents, init_to_known, trace_model, unblocked
 from .quantiles import repeatable_draws, site_quantiles
-from .whitening import ColouringTransform
 
 
 class FlatGuide(AutoContinuous):
@@ -89,11 +88,11 @@ class FlatGuide(AutoContinuous):
         return dist.Normal(zeros, 1.0).to_event(1)
 
     @torch.no_grad()
-    def get_transform(self, *args: Any, **kwargs: Any) -> ColouringTransform:
+    def get_transform(self, *args: Any, **kwargs: Any) -> Colouring:
         posterior = self.get_posterior()
         if not isinstance(posterior, LowRankGaussian):
             raise SWAGError("Only a Gaussian guide has a transform. For a mixture, use a member's.")
-        return ColouringTransform(posterior)
+        return Colouring(posterior)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         posterior = self.get_posterior()

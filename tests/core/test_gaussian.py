@@ -125,3 +125,26 @@ def test_long_draws_are_the_mean_plus_their_mixed_rows(count):
     draws = LowRankGaussian(loc, rows, torch.full((size,), 1e-14), 0.5).draw(count, rng(1))
     mixing = torch.randn(count, 3, generator=rng(1)).double()
     assert_close(draws, (loc + 0.5 * mixing @ rows.double()).float())
+
+
+@pytest.mark.parametrize("rank", [0, 2, 7])
+def test_colouring_and_whitening_follow_the_dense_covariance(rank):
+    loc, rows, diagonal = torch.randn(5), torch.randn(rank, 5), torch.rand(5) + 0.1
+    gaussian = LowRankGaussian(loc, rows, diagonal, 0.5)
+    covariance = (diagonal.diag() + 0.25 * rows.T @ rows).double()
+    root, noise = gaussian.root, torch.randn(3, 5).double()
+    assert torch.allclose(root @ root.T, covariance, atol=1e-6)
+    assert torch.allclose(gaussian.colour(noise), loc + noise @ root.T)
+    assert torch.allclose(gaussian.whiten(gaussian.colour(noise)), noise)
+    assert torch.allclose(gaussian.whiten_gradient(noise), noise @ root)
+    assert torch.allclose(gaussian.log_volume, covariance.logdet() / 2, atol=1e-5)
+    assert torch.allclose(gaussian.curvature, covariance.inverse().diagonal(), rtol=1e-5)
+
+
+def test_a_badly_scaled_dense_root_is_held_exactly():
+    root = torch.tensor([[1e4, 0, 0], [-1e-2, 1e-6, 0], [1, 1, 1]]).double()
+    gaussian = LowRankGaussian.from_root(torch.zeros(3).double(), root)
+    assert torch.allclose(
+        gaussian.whiten(root.T) @ gaussian.whiten(root.T).T, torch.eye(3).double()
+    )
+    assert torch.allclose(gaussian.covariance_matrix, root @ root.T, rtol=1e-8)
