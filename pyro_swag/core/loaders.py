@@ -1,0 +1,90 @@
+"""What counts as a loader, and whether its sampler gives every row once."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
+
+from .errors import warn
+from .targets import is_array
+
+_PLAIN_SAMPLER = "Use the default sampler, with or without shuffle=True"
+
+
+def is_loader(value: Any, holds_batches: Callable[[Any], bool]) -> bool:
+    """Whether `value` is an iterable of batches, as opposed to one batch or one argument.
+
+    A list, a tuple or an iterable of the user's own could be either. Only the function that will
+    receive it can tell, so `holds_batches` is asked about those.
+    """
+    if isinstance(value, DataLoader | IterableDataset | Iterator):
+        return True
+    if isinstance(value, Tensor | Mapping | PackedSequence | str) or is_array(value):
+        return False
+    return isinstance(value, Iterable) and holds_batches(value)
+
+
+def check_sampler(name: str, loader: Any) -> None:
+    """Warn if a pass over a `DataLoader` drops, repeats or reweights its rows."""
+    if not isinstance(loader, DataLoader):
+        return
+    if fault := _sampler_fault(loader) or _dropped_rows(loader):
+        warn(f"{name} {fault}")
+
+
+def sampled_rows(loader: DataLoader) -> Iterator[Any]:
+    """The data set's keys in one pass over a loader, without loading the rows."""
+    for keys in loader.sampler if loader.batch_sampler is None else loader.batch_sampler:
+        keys = keys.tolist() if hasattr(keys, "tolist") else keys
+        for key in keys if isinstance(keys, list | range) else [keys]:
+            yield key.item() if isinstance(key, Tensor) else key
+
+
+def _dropped_rows(loader: DataLoader) -> str | None:
+    batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if not isinstance(batcher, data.BatchSampler) or not batcher.drop_last:
+        return None
+    rows = loader.dataset if isinstance(loader.dataset, IterableDataset) else batcher.sampler
+    cure = "so the result is for the others alone. Make it with drop_last=False."
+    if not isinstance(rows, Sized):
+        return f"drops its last rows unless they fill a batch, {cure}"
+    dropped = len(rows) % batcher.batch_size
+    return f"drops its last {dropped:,} rows, {cure}" if dropped else None
+
+
+def _sampler_fault(loader: DataLoader) -> str | None:
+    if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):
+        return None
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    is_batched = type(sampler) is data.BatchSampler
+    sampler = sampler.sampler if is_batched else sampler  # type: ignore[union-attr]
+    size = len(loader.dataset)
+    if getattr(sampler, "replacement", False):
+        given, distinct = size + 1, size
+    elif type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        given = len(sampler)  # type: ignore[arg-type]
+        distinct = min(given, size)
+    else:
+        with torch.random.fork_rng(devices=[]):
+            # One key more than there are rows shows a repeat, even in an endless sampler.
+            keys = islice(sampler if is_batched else sampled_rows(loader), size + 1)
+            counts = Counter(key.item() if isinstance(key, Tensor) else key for key in keys)
+        given, distinct = counts.total(), len(counts)
+    if given > distinct:
+        return (
+            "has a sampler that repeats rows, so the result is for reweighted data in which each "
+            f"repeat counts as a new row. {_PLAIN_SAMPLER}, and put any weights in the model."
+        )
+    is_chosen = isinstance(sampler, data.SubsetRandomSampler | list | tuple | range | Tensor)
+    if distinct < size and not is_chosen and not is_array(sampler):
+        return (
+            f"has a sampler that drops rows: it gives {distinct:,} of {size:,}, so the result is "
+            f"for those alone. {_PLAIN_SAMPLER}, and choose rows with torch.utils.data.Subset."
+        )
+    return None
