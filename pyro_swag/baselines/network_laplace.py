@@ -25,9 +25,11 @@ from ..networks.likelihoods import (
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
 from ..networks.weights import NetworkWeights
+from ..settings.network_baselines import JACOBIAN_ROWS, PRIOR_STARTS
 from .network_kronecker import KroneckerGaussian
+from .network_linearised import linearise_
 from .network_noise import residual_noise
-from .network_point import copied_weights, flat_values
+from .network_point import allow_recurrent_backward_, copied_weights, flat_values
 
 _LOSSES = {
     "categorical": "classification",
@@ -35,17 +37,13 @@ _LOSSES = {
     "gaussian": "regression",
 }
 _IGNORED = -100
-# The diagonal comes from a whole batch's Jacobian, whose cost grows with the square of its rows.
-_JACOBIAN_ROWS = 32
 
 
 class NetworkLaplace(Tunable):
     """A Gaussian at the trained weights, whose precision is the Gauss-Newton matrix plus a prior.
 
     Needs the ``laplace`` extra. The fit runs in the constructor, on a copy of the network. Call
-    `tune` next: it chooses the prior precision, and the temperature, on validation data. Draws
-    go through the network itself, not its linearisation, so with all weights an untuned
-    posterior is usually far too wide; the last layer alone is the safer choice.
+    `tune` next: it chooses the prior precision, and the temperature, on validation data.
 
     Args:
         batches: Training inputs and targets: one batch, or a loader.
@@ -56,6 +54,15 @@ class NetworkLaplace(Tunable):
             layers, and by default all of those.
         prior_precision: Its value until `tune`. By default, that of greatest marginal likelihood.
         num_rows: The size of the training set, if `batches` hold only a sample of it.
+        linearised: Predict with the network's first-order expansion around the trained weights,
+            as laplace-torch does with ``pred_type="glm", link_approx="mc"``. The Gauss-Newton
+            matrix is the curvature of that expansion, so this is the better choice for any
+            weights below the last layer, and costs three to four forward passes for each draw.
+            Otherwise the draws go through the network itself, where an untuned posterior over
+            all weights is usually far too wide.
+        stochastic: Estimate the curvature from one target for each row, drawn from the network's
+            prediction by torch's global generator. That takes one backward pass for each batch,
+            where the exact curvature takes one for each output.
 
     Attributes:
         fit_seconds: How long the fit took.
@@ -71,6 +78,8 @@ class NetworkLaplace(Tunable):
         params: str | Sequence[str] | None = None,
         prior_precision: float | None = None,
         num_rows: int | None = None,
+        linearised: bool = False,
+        stochastic: bool = False,
         unpack: Unpack | None = None,
     ) -> None:
         laplace = import_extra("laplace", "laplace")
@@ -85,7 +94,7 @@ class NetworkLaplace(Tunable):
         self._loc = flat_values(self.weights)
         adapter = _Adapter(self.weights, model, self._loc)
         parser = BatchParser(self.weights.network, True, unpack)
-        size = _JACOBIAN_ROWS if structure == "diag" else None
+        size = JACOBIAN_ROWS if structure == "diag" else None
         loader = _Loader(
             Batches("batches", batches, parser, ordered=False, batch_size=size), adapter
         )
@@ -94,6 +103,7 @@ class NetworkLaplace(Tunable):
             adapter,
             _LOSSES[model.name],
             temperature=1.0 if num_rows is None else rows / check_count("num_rows", num_rows, rows),
+            backend_kwargs={"stochastic": stochastic},
         )
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook|By default `link_approx`")
@@ -106,6 +116,9 @@ class NetworkLaplace(Tunable):
         self.tuning = Tuning()
         if model.spread_name == "noise":
             self.tuning = Tuning(noise=checked_noise(adapter.noise), likelihood=model.name)
+        self.linearised = linearised
+        if linearised:
+            linearise_(self.weights, self._loc)
         self.fit_seconds = time.perf_counter() - started
 
     @property
@@ -130,8 +143,7 @@ class NetworkLaplace(Tunable):
     ) -> Tuning:
         """Choose the prior precision, and the temperature or noise, as `SWAG.tune` does.
 
-        Every prior that is much too wide predicts equally badly, which would strand a local
-        search. So the search starts from the best of a few, far apart.
+        The search starts from the best of a few priors that are far apart.
         """
         tune = partial(
             super().tune, batches, likelihood, num_samples, bn_data, generator, **options
@@ -140,7 +152,7 @@ class NetworkLaplace(Tunable):
             return tune(scales=False)
         given, before, losses = self._prior_variance, self.tuning, {}
         try:
-            for start in (given, given / 64, given / 64**2):
+            for start in (given * ratio for ratio in PRIOR_STARTS):
                 self._prior_variance = start
                 with suppress(DivergenceError):
                     losses[start] = tune(scales=False).validation_nll or 0.0
@@ -215,6 +227,11 @@ class _Adapter(nn.Module):
         self.likelihood, self.like = likelihood, like
         # Outputs and targets are divided by it, since laplace-torch has one noise for all outputs.
         self.noise = like.new_tensor(getattr(likelihood, "noise", None) or 1.0)
+
+    def train(self, mode: bool = True) -> "_Adapter":
+        """laplace-torch sets eval mode before it differentiates."""
+        allow_recurrent_backward_(super().train(mode))
+        return self
 
     def forward(self, inputs: dict[str, Any]) -> Tensor:
         selected = self.select(inputs)

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-_MAX_SCALES = 64
+from ..settings.network_baselines import MAX_NOISE_SCALES, MIN_NOISE
 
 
 def residual_noise(residuals: Tensor) -> Tensor:
     """Their root mean square: as in `tune`, for each column of a narrow table, else over all."""
-    by_column = residuals.dim() == 2 and residuals.shape[1] <= _MAX_SCALES
-    return residuals.detach().square().mean(0 if by_column else None).sqrt().clamp_min(1e-6)
+    by_column = residuals.dim() == 2 and residuals.shape[1] <= MAX_NOISE_SCALES
+    return residuals.detach().square().mean(0 if by_column else None).sqrt().clamp_min(MIN_NOISE)

@@ -29,6 +29,16 @@ def flat_values(weights: NetworkWeights) -> Tensor:
     return weights.layout.flatten(weights.tensors(), out)
 
 
+def allow_recurrent_backward_(network: nn.Module) -> None:
+    """Put the recurrent layers of a working copy in training mode, but without their dropout.
+
+    That computes the same as eval mode, in which cuDNN refuses to run their backward pass.
+    """
+    for module in network.modules():
+        if isinstance(module, nn.RNNBase):
+            module.training, module.dropout = True, 0.0
+
+
 class PointEstimate(Tunable):
     """A copy of the network as it is now. Once tuned, this is temperature scaling."""
 
@@ -54,12 +64,15 @@ class DeepEnsemble(Mixture):
     """Independently trained networks, equally weighted (Lakshminarayanan et al., 2017).
 
     Every member is used, whatever `num_samples` is. `tune` gives them one temperature.
+    The members are copied to the first one's device, where the predictions are averaged.
     """
 
     def __init__(self, nets: Sequence[nn.Module]) -> None:
         if isinstance(nets, nn.Module) and not isinstance(nets, nn.ModuleList):
             raise SWAGError("DeepEnsemble takes a list of networks. For one, use PointEstimate.")
         super().__init__([PointEstimate(net) for net in nets])
+        for member in self.members:
+            member.weights.network.to(self.weights.reference().device)
 
 
 def _has_trainable(net: nn.Module) -> bool:

@@ -20,11 +20,9 @@ from ..networks.batches import Batch, BatchParser, Unpack
 from ..networks.likelihoods import Likelihood, LikelihoodLike, as_likelihood, checked_noise
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
+from ..settings.network_baselines import SVI_FINAL_LR_RATIO, SVI_SCALE_LR_RATIO, SVI_STEPS
 from .network_noise import residual_noise
-from .network_point import copied_weights, flat_values
-
-_SCALE_LR_RATIO = 10.0
-_FINAL_LR_RATIO = 0.1
+from .network_point import allow_recurrent_backward_, copied_weights, flat_values
 
 
 class NetworkSVI(Tunable):
@@ -67,7 +65,9 @@ class NetworkSVI(Tunable):
         self._loc = flat_values(self.weights)
         model = as_likelihood(likelihood)
         data = _TrainingBatches(batches, BatchParser(self.weights.network, True, unpack))
-        epochs = math.ceil(1000 / data.count) if epochs is None else check_count("epochs", epochs)
+        epochs = (
+            math.ceil(SVI_STEPS / data.count) if epochs is None else check_count("epochs", epochs)
+        )
         guide = AutoNormal(
             self._model,
             init_loc_fn=init_to_value(values={"weights": self._loc}),
@@ -116,6 +116,7 @@ class NetworkSVI(Tunable):
         prior = dist.Normal(self._loc.new_zeros(()), self._prior_scale).expand(self._loc.shape)
         flat = pyro.sample("weights", prior.to_event(1))
         with self.weights.substituted(flat) as network:
+            allow_recurrent_backward_(network)
             selected = likelihood.select(batch.to(self.weights.reference()).run(network))
         targets, scored = likelihood.align(batch.targets, likelihood.distribution(selected, 1.0))
         if likelihood.spread_name == "noise":
@@ -130,8 +131,8 @@ class NetworkSVI(Tunable):
 
 def _decaying_adam(lr: float, steps: int) -> Any:
     def options(name: str) -> dict[str, float]:
-        rate = lr * (_SCALE_LR_RATIO if "scales." in name else 1.0)
-        return {"lr": rate, "lrd": _FINAL_LR_RATIO ** (1 / steps), "clip_norm": math.inf}
+        rate = lr * (SVI_SCALE_LR_RATIO if "scales." in name else 1.0)
+        return {"lr": rate, "lrd": SVI_FINAL_LR_RATIO ** (1 / steps), "clip_norm": math.inf}
 
     return pyro.optim.ClippedAdam(options)
 

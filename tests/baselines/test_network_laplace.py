@@ -1,13 +1,22 @@
+import copy
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.distributions import MultivariateNormal
+from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import SWAGError, predict
+from pyro_swag import Predictor, SWAGError, compare, predict
 from pyro_swag.baselines.network_laplace import NetworkLaplace
+from pyro_swag.baselines.network_svi import NetworkSVI
 from pyro_swag.networks.likelihoods import Gaussian
 
 pytest.importorskip("laplace")
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
 
 
 def in_batches(x, y):
@@ -87,3 +96,106 @@ def test_tuning_narrows_a_wide_prior_and_the_network_is_untouched():
 def test_what_it_cannot_do_is_refused(options, message):
     with pytest.raises(SWAGError, match=message):
         NetworkLaplace(nn.Linear(2, 2), (torch.randn(4, 2), torch.zeros(4).long()), **options)
+
+
+@pytest.mark.parametrize("structure", ["kron", "diag"])
+def test_linearised_regression_has_laplace_torchs_mean_and_variance(structure):
+    from laplace import Laplace
+
+    net = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+    x, grid = torch.randn(30, 2).double(), 3 * torch.randn(5, 2).double()
+    y = net(x).detach()
+    theirs = Laplace(net, "regression", "all", structure, sigma_noise=0.5, prior_precision=2.0)
+    theirs.fit(DataLoader(TensorDataset(x, y), 30))
+    mean, variance = theirs(grid, pred_type="glm")
+    ours = NetworkLaplace(
+        net, (x, y), Gaussian(0.5), structure=structure, prior_precision=2.0, linearised=True
+    )
+    prediction = predict(ours, grid, Gaussian(0.5), 2, antithetic=True)
+    torch.testing.assert_close(prediction.mean, mean)
+    prediction = predict(ours, grid, Gaussian(0.5), 600)
+    torch.testing.assert_close(prediction.epistemic, variance[:, 0], rtol=0.2, atol=0)
+
+
+class Tagger(nn.Module):
+    """Keyword inputs, a dict of outputs, and a layer that has a fused kernel."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.first, self.layer, self.last = nn.Linear(3, 4), layer, nn.Linear(4, 2)
+
+    def forward(self, features, gain=1.0):
+        hidden = self.layer(self.first(features))
+        hidden = hidden[0] if isinstance(hidden, tuple) else hidden
+        return {"logits": gain * self.last(hidden[:, -1]), "steps": features.shape[1]}
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(4, 4, 2, dropout=0.5, batch_first=True),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+        lambda: nn.BatchNorm1d(5),
+    ],
+)
+def test_a_linearised_draw_is_the_first_order_expansion(layer):
+    net, x = Tagger(layer()).eval(), torch.randn(6, 5, 3)
+    batch = {"features": x, "labels": torch.randint(2, (6,))}
+    laplace = NetworkLaplace(
+        net, [batch], params=["first", "last"], prior_precision=1.0, linearised=True
+    )
+    draw = next(laplace.draws(1, seeded()))
+    names = laplace.weights.layout.unflatten
+    centre = laplace.posterior().mean
+
+    def logits(flat):
+        return torch.func.functional_call(net, names(flat), x)["logits"]
+
+    jacobian = torch.autograd.functional.jacobian(logits, centre)
+    expected = (logits(centre) + jacobian @ (draw.flat - centre)).softmax(-1)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            found = predict(laplace, [batch], num_samples=1, generator=seeded()).mean
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    served = Predictor(copy.deepcopy(laplace), num_samples=1, generator=seeded())([batch])
+    torch.testing.assert_close(served.mean, expected, atol=1e-5, rtol=1e-4)
+    assert torch.backends.mkldnn.enabled and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_linearising_rescues_a_wide_posterior_and_can_be_tuned_and_compared():
+    net = nn.Sequential(nn.Linear(2, 30), nn.Tanh(), nn.Linear(30, 1))
+    x = torch.randn(300, 2)
+    y = net(x).detach() + 0.1 * torch.randn(300, 1)
+    train, validation = (x[:200], y[:200]), (x[200:], y[200:])
+    options = {"likelihood": Gaussian(0.1), "prior_precision": 1.0}
+    methods = {name: NetworkLaplace(net, train, linearised=name, **options) for name in (0, 1)}
+    errors = compare(methods, validation, likelihood=Gaussian(0.1), antithetic=True).rmse
+    assert errors[1] < 0.13 and errors[0] > 2 * errors[1]
+    noise = methods[1].tune(validation, "gaussian", num_samples=4, antithetic=True).noise
+    assert noise == pytest.approx(0.1, rel=0.3)
+
+
+def test_stochastic_curvature_is_close_to_the_exact_one():
+    net, x = nn.Linear(3, 4), torch.randn(4000, 3)
+    exact, drawn = (
+        NetworkLaplace(net, (x, torch.zeros(4000).long()), prior_precision=300.0, stochastic=flag)
+        .posterior()
+        .variance
+        for flag in (False, True)
+    )
+    assert not torch.equal(drawn, exact)
+    torch.testing.assert_close(drawn, exact, rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("fit", [NetworkLaplace, partial(NetworkSVI, epochs=1)])
+def test_recurrent_layers_are_differentiated_in_the_mode_that_cudnn_needs(fit):
+    net, modes = Tagger(nn.GRU(4, 4, 2, dropout=0.5, batch_first=True)), set()
+
+    def note(layer, inputs, outputs):
+        if outputs[0].requires_grad:
+            modes.add((layer.training, layer.dropout))
+
+    net.layer.register_forward_hook(note)
+    fitted = fit(net, (torch.randn(6, 5, 3), torch.randint(2, (6,))))
+    assert modes == {(True, 0.0)}
+    assert net.layer.dropout == fitted.weights.network.layer.dropout == 0.5

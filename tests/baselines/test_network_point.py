@@ -37,6 +37,13 @@ def test_ensemble_averages_the_probabilities_of_every_member():
         DeepEnsemble(nn.Sequential(*nets))
 
 
+def test_ensemble_members_are_gathered_on_the_first_ones_device():
+    nets = [nn.Linear(2, 3, device="meta"), nn.Linear(2, 3)]
+    ensemble = DeepEnsemble(nets)
+    assert [draw.flat.device.type for draw in ensemble.draws(2)] == ["meta", "meta"]
+    assert nets[1].weight.device.type == "cpu"
+
+
 def test_dropout_has_the_variance_of_its_masks_and_keeps_batchnorm_statistics():
     net = nn.Sequential(nn.BatchNorm1d(6, eps=1e-12), nn.Dropout(0.2), nn.Linear(6, 1))
     x = torch.randn(1, 6).expand(200, 6)
