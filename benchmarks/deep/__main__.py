@@ -17,7 +17,8 @@ from .settings import BUDGETS, RECIPES
 
 def train(experiment: Experiment) -> str:
     for seed in experiment.seeds:
-        experiment.run(seed)
+        run = experiment.run(seed)
+        _ = run.sgd, run.swag
     return f"The runs are in {experiment.folder}."
 
 
@@ -28,6 +29,7 @@ def diagnose_runs(experiment: Experiment) -> str:
 
 STEPS = {
     "train": train,
+    "rates": calibration.report_rates,
     "calibration": calibration.report,
     "unseen": unseen.report,
     "shift": shift.report,

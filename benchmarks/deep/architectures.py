@@ -25,6 +25,17 @@ def small_vgg(classes: int) -> nn.Sequential:
     )
 
 
+def wider_vgg(classes: int) -> nn.Sequential:
+    """The same plan with more channels and hidden units, for a hundred classes."""
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 4, 2, 1, bias=False), nn.BatchNorm2d(16), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(16, 48, 3, 1, 1, bias=False), nn.BatchNorm2d(48), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(48, 96, 3, 1, 1, bias=False), nn.BatchNorm2d(96), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(384, 512), nn.ReLU()),
+        nn.Linear(512, classes),
+    )
+
+
 def vgg16(classes: int) -> nn.Sequential:
     """VGG16's thirteen convolutions, with a 512-wide classifier for 32 × 32 images."""
     from torchvision.models.vgg import cfgs, make_layers
@@ -44,5 +55,6 @@ def vgg16(classes: int) -> nn.Sequential:
 
 
 def build(architecture: str, classes: int, device: str = "cpu") -> nn.Sequential:
-    network = {"mlp": mlp, "small_vgg": small_vgg, "vgg16": vgg16}[architecture](classes)
+    makers = {"mlp": mlp, "small_vgg": small_vgg, "wider_vgg": wider_vgg, "vgg16": vgg16}
+    network = makers[architecture](classes)
     return network.to(device, memory_format=torch.channels_last)

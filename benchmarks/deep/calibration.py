@@ -8,19 +8,19 @@ from pyro_swag.analysis.network_scores import score_prediction
 from pyro_swag.networks.prediction import Prediction
 from pyro_swag.plots import plot_reliability
 
+from ..markdown import markdown
 from .experiment import Experiment, Seeds
 from .figures import COLOURS, save
-from .methods import METHODS, MLP_ONLY
+from .methods import compared_methods
 from .tables import summary
 
 _BY_DRAWS = ("SWAG-Diagonal", "SWAG", "SWAG, tuned")
+_RATE_JUDGES = ("SWA + temperature", "SWAG, tuned")
 _IN_DIAGRAM = ("SGD", "SWA", "SWAG", "SWAG, tuned")
 
 
 def report(experiment: Experiment) -> str:
-    is_mlp = experiment.recipe.architecture == "mlp"
-    left_out = ("SWAG + temperature", "MultiSWAG + temperature", *(() if is_mlp else MLP_ONLY))
-    methods = [method for method in METHODS if method not in left_out]
+    methods = compared_methods(experiment.recipe.architecture, experiment.data.classes)
     results = pd.DataFrame(
         {"test": test, "method": method, "seeds": seeds}
         | score_prediction(_prediction(experiment, method, seeds, test))
@@ -32,6 +32,15 @@ def report(experiment: Experiment) -> str:
     return "\n\n".join(
         f"{test}\n\n{summary(group, 'method', ['accuracy', 'nll', 'ece', 'brier'])}"
         for test, group in results.groupby("test", sort=False)
+    )
+
+
+def report_rates(experiment: Experiment) -> str:
+    """The validation NLL that chooses the collection rate. No test row is read."""
+    return markdown(
+        {"Collection rate": f"{rate:g}"}
+        | {method: f"{experiment.validation_nll(method, rate):.4f}" for method in _RATE_JUDGES}
+        for rate in experiment.recipe.swa_lrs
     )
 
 

@@ -13,8 +13,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-JPEG_ARCHIVE = "cifar10-jpeg.zip"
-
 
 @dataclass(frozen=True)
 class Images:
@@ -71,8 +69,8 @@ def load_data(
     """Hold out a tenth of the training set. With `seen_classes`, only the tests keep the rest."""
     if dataset == "fashion-mnist":
         train, test = _fashion_mnist(folder, download)
-    elif dataset == "cifar10" and (folder / JPEG_ARCHIVE).exists():
-        train, test = _cifar10_jpeg(folder / JPEG_ARCHIVE, cache)
+    elif (archive := folder / f"{dataset}-jpeg.zip").exists():
+        train, test = _cifar_jpeg(archive, cache)
     else:
         train, test = _cifar(dataset, folder, download)
     tests = {dataset: test.shuffled()}
@@ -119,7 +117,7 @@ def _cifar(dataset: str, folder: Path, download: bool) -> Iterator[Images]:
         yield Images.from_arrays(split.data, split.targets)
 
 
-def _cifar10_jpeg(archive: Path, cache: Path) -> Iterator[Images]:
+def _cifar_jpeg(archive: Path, cache: Path) -> Iterator[Images]:
     """An archive of {train,test}/<class>/*.jpg, decoded once."""
     for split in ("train", "test"):
         decoded = cache / f"{archive.stem}-{archive.stat().st_size}-{split}.pt"

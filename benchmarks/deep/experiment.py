@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from pyro_swag import predict
+from pyro_swag.networks.posterior import Tuning
 from pyro_swag.networks.prediction import Prediction
 
 from .datasets import Data, Images
 from .methods import METHODS, Batches, Fitted
 from .settings import Budget, Recipe
-from .training import Run, trained_run
+from .training import Run
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,21 @@ class Experiment:
     def bn_data(self) -> Batches:
         return self.data.batches(self.data.train[: self.budget.batchnorm_rows])
 
-    def run(self, seed: int) -> Run:
-        return trained_run(self.recipe, self.data, seed, self.folder / f"seed{seed}", self.device)
+    def run(self, seed: int, rate: float | None = None) -> Run:
+        """One seed's networks; by default, with the collection rate that tuned SWAG prefers."""
+        rate = rate or self.rate("SWAG, tuned")
+        return Run(self.recipe, self.data, seed, rate, self.folder / f"seed{seed}", self.device)
+
+    def rate(self, method: str) -> float:
+        """The collection rate with the lowest validation NLL for that method's judge."""
+        rates, judge = self.recipe.swa_lrs, METHODS[method].rate_judge
+        if len(rates) == 1 or judge is None:
+            return rates[0]
+        return min(rates, key=lambda rate: self.validation_nll(judge, rate))
+
+    def validation_nll(self, method: str, rate: float) -> float:
+        """On the first seed alone, so that the others need to collect at only one rate."""
+        return self.tuning(method, (self.seeds[0],), rate).validation_nll
 
     def generator(self, seed: int) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(seed)
@@ -60,11 +74,15 @@ class Experiment:
 
     def fitted(self, method: str, seeds: Seeds) -> Fitted:
         """The method's posterior, tuned on validation data if it is a tuned one."""
-        runs = [self.run(seed) for seed in seeds]
-        torch.manual_seed(seeds[0])
-        fitted = METHODS[method].build(runs, self.data, self.budget)
+        rate = self.rate(method)
+        fitted = self._built(method, seeds, rate)
+        if METHODS[method].tuned:
+            fitted.posterior.tuning = self.tuning(method, seeds, rate, fitted)
+        return fitted
 
-        def tune() -> Any:
+    def tuning(self, method: str, seeds: Seeds, rate: float, built: Fitted | None = None) -> Tuning:
+        def tune() -> Tuning:
+            fitted = built or self._built(method, seeds, rate)
             rows = self.data.validation[: self.budget.validation_rows]
             tuning = fitted.posterior.tune(
                 fitted.inputs(self.data.batches(rows)),
@@ -77,9 +95,11 @@ class Experiment:
             log.info("%s", tuning)
             return tuning
 
-        if METHODS[method].tuned:
-            fitted.posterior.tuning = self.cached(f"{method} tuning", seeds, tune)
-        return fitted
+        return self.cached(f"{method} tuning at {rate}", seeds, tune)
+
+    def _built(self, method: str, seeds: Seeds, rate: float) -> Fitted:
+        runs = [self.run(seed, rate) for seed in seeds]
+        return METHODS[method].build(runs, self.data, self.budget)
 
     def prediction(
         self, method: str, seeds: Seeds, name: str, images: Images, keep_draws: bool = False
@@ -98,7 +118,7 @@ class Experiment:
                 antithetic=METHODS[method].tuned,
             )
 
-        return self.cached(f"{method} on {name}", seeds, compute)
+        return self.cached(f"{method} at {self.rate(method)} on {name}", seeds, compute)
 
     def cached(self, name: str, seeds: Seeds, compute: Callable[[], Any]) -> Any:
         stem = re.sub(r"\W+", "-", f"{name} seeds {seeds}".lower()).strip("-")

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Recipe:
-    """One seed's training: a SWAG run, and an SGD run of as many epochs that forks from it.
+    """One seed's training: a SWAG run for each rate, and an SGD run of as many epochs.
 
     Attributes:
-        swa_start: Snapshots are taken after this many epochs, at the rate `swa_lr`.
-        fork: The two runs share this many epochs.
+        swa_start: Snapshots are taken after this many epochs.
+        fork: The runs share this many epochs, at the rate `lr`.
+        swa_lrs: The collection rates, among which validation rows choose.
+        swa_decay: The epochs between which a SWAG run's rate moves linearly to its own.
         decay: The epochs between which the SGD run's rate falls linearly to a hundredth.
         augment: Random flips and crops.
         seen_classes: Train on only the first classes.
@@ -22,7 +24,8 @@ class Recipe:
     fork: int
     decay: tuple[int, int]
     lr: float
-    swa_lr: float
+    swa_lrs: tuple[float, ...]
+    swa_decay: tuple[int, int]
     weight_decay: float
     snapshots_per_epoch: int
     rank: int = 20
@@ -39,7 +42,8 @@ _SMALL = Recipe(
     fork=9,
     decay=(9, 12),
     lr=0.05,
-    swa_lr=0.05,
+    swa_lrs=(0.05,),
+    swa_decay=(0, 1),
     weight_decay=5e-4,
     snapshots_per_epoch=8,
     rank=40,
@@ -52,7 +56,8 @@ _POSTER = Recipe(
     fork=80,
     decay=(150, 270),
     lr=0.05,
-    swa_lr=0.01,
+    swa_lrs=(0.01,),
+    swa_decay=(80, 144),
     weight_decay=5e-4,
     snapshots_per_epoch=1,
     augment=True,
@@ -67,7 +72,8 @@ RECIPES = {
         fork=24,
         decay=(24, 30),
         lr=0.05,
-        swa_lr=0.05,
+        swa_lrs=(0.05,),
+        swa_decay=(0, 1),
         weight_decay=1e-4,
         snapshots_per_epoch=3,
         rank=60,
@@ -83,6 +89,21 @@ RECIPES = {
         rank=60,
         seen_classes=5,
     ),
+    "cifar100": Recipe(
+        dataset="cifar100",
+        architecture="wider_vgg",
+        epochs=28,
+        swa_start=19,
+        fork=18,
+        decay=(18, 28),
+        lr=0.05,
+        swa_lrs=(0.01, 0.03, 0.09),
+        swa_decay=(18, 19),
+        weight_decay=5e-4,
+        snapshots_per_epoch=4,
+        rank=36,
+        augment=True,
+    ),
     "poster-cifar10": _POSTER,
     "poster-cifar5": replace(_POSTER, seen_classes=5),
     "poster-cifar100": replace(_POSTER, dataset="cifar100"),
@@ -96,6 +117,8 @@ class Budget:
     Attributes:
         tuning_draws: Draws for each candidate that `tune` tries.
         curvature_rows: Training rows for Laplace's curvature, which is scaled up to the full set.
+        stochastic_curvature: Whether all-layer Laplace draws a label for each row, instead of
+            making a backward pass for each class.
         shift_rows: Test rows at each level of each corruption.
     """
 
@@ -105,6 +128,7 @@ class Budget:
     batchnorm_rows: int = 50_000
     curvature_rows: int = 50_000
     shift_rows: int = 10_000
+    stochastic_curvature: bool = False
 
 
 _SMALL_BUDGET = Budget(30, 12, 3000, 1000, 10_000, 2000)
@@ -113,5 +137,6 @@ BUDGETS = {
     "fashion": Budget(30, 12, 6000, 1000, 10_000, 2000),
     "cifar10": _SMALL_BUDGET,
     "cifar5": _SMALL_BUDGET,
+    "cifar100": replace(_SMALL_BUDGET, curvature_rows=20_000, stochastic_curvature=True),
     **{name: Budget() for name in RECIPES if name.startswith("poster")},
 }

@@ -13,7 +13,7 @@ from torchvision.datasets import cifar
 
 from benchmarks.deep import training
 from benchmarks.deep.__main__ import main
-from benchmarks.deep.datasets import JPEG_ARCHIVE, load_data
+from benchmarks.deep.datasets import load_data
 from benchmarks.deep.experiment import Experiment
 from benchmarks.deep.settings import BUDGETS, RECIPES, Budget
 from benchmarks.deep.shift import corrupted
@@ -81,9 +81,9 @@ def test_every_method_learns_from_idx_files_and_later_steps_reuse_the_runs(
     recipe = shortened("fashion", batch_size=15)
     assert "| SWAG, tuned | 100.00" in run("calibration", "fashion", recipe, "0")
     results = pd.read_csv(tmp_path / "fashion-calibration.csv")
-    assert len(results) == 13 and results.accuracy.min() > 0.7
+    assert len(results) == 14 and results.accuracy.min() > 0.7
 
-    monkeypatch.setattr(training, "train", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(training, "Training", lambda *_: pytest.fail("trained again"))
     run("shift", "fashion", recipe, "0")
     shifted = pd.read_csv(tmp_path / "fashion-shift.csv").query("method == 'SGD'")
     assert shifted.nll.iloc[-1] > 2 * shifted.nll.iloc[0]
@@ -102,6 +102,22 @@ def test_unseen_classes_are_kept_out_of_training(tmp_path, run, cifar_files):
     assert (tmp_path / "deep-cifar5-unseen.png").exists()
 
 
+def test_the_rate_is_chosen_on_validation_rows_and_only_the_first_seed_tries_all(
+    tmp_path, cifar_files
+):
+    data = load_data("cifar10", tmp_path, tmp_path)
+    data = replace(data, validation=data.train[:10], tests={})
+    # The first rate is too low to learn anything in the epochs after the fork.
+    rates = {"lr": 1e-7, "swa_lrs": (1e-7, 0.01), "swa_decay": (0.99, 1), "augment": False}
+    recipe = shortened("cifar100", batch_size=9, epochs=3, **rates)
+    experiment = Experiment(
+        "rates", recipe, replace(TINY, batchnorm_rows=20), data, [0, 1], tmp_path
+    )
+    assert experiment.rate("SWA") == experiment.rate("SWAG") == 0.01
+    assert experiment.run(1).swag.num_snapshots == 4
+    assert [len(list(experiment.folder.glob(f"seed{s}/swag-*"))) for s in (0, 1)] == [2, 1]
+
+
 def test_the_posters_loaders_and_network(tmp_path, cifar_files):
     ten, hundred = (load_data(name, tmp_path, tmp_path) for name in ("cifar10", "cifar100"))
     for images in (ten.train, *ten.tests.values(), hundred.train, hundred.test):
@@ -115,7 +131,7 @@ def test_the_posters_loaders_and_network(tmp_path, cifar_files):
 
 
 def test_jpeg_classes_are_numbered_by_name(tmp_path):
-    with zipfile.ZipFile(tmp_path / JPEG_ARCHIVE, "w") as archive:
+    with zipfile.ZipFile(tmp_path / "cifar10-jpeg.zip", "w") as archive:
         for split in ("train", "test"):
             for number, (image, label) in enumerate(zip(*striped(12, 3, 32, 32, 3), strict=True)):
                 Image.fromarray(image).save(content := io.BytesIO(), "JPEG")
