@@ -1,22 +1,76 @@
 """Temporary changes to torch's global settings and the random streams, always undone."""
 
 import random
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..core.private import quiet_vmap as quiet_vmap
+from ..core.threads import one_at_a_time
+
+_NOTHING = nullcontext()
+_AUTOCASTING = [
+    kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(kind)
+]
+
+
+def full_precision() -> AbstractContextManager:
+    """Switch off autocast and TF32, whose rounding is coarser than a posterior's error bars.
+
+    Where both are off already this costs a few microseconds.
+    """
+    casting = [kind for kind in _AUTOCASTING if torch.is_autocast_enabled(kind)]
+    rounding = _rounding_settings()
+    return _precise(casting, rounding) if casting or rounding else _NOTHING
+
+
+def _rounding_settings() -> list[tuple[Callable[[Any], None], Any, Any]]:
+    """For each setting that lowers float32's precision: its setter, its value and the exact one."""
+    backends: Any = torch.backends
+    try:
+        found = [
+            (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "highest")
+        ]
+        if torch.cuda.is_initialized():
+            found.append(
+                (partial(setattr, backends.cudnn, "allow_tf32"), backends.cudnn.allow_tf32, False)
+            )
+    except RuntimeError:  # torch refuses these getters once the settings of version 2.9 are in use.
+        parts = (
+            backends.cuda.matmul,
+            backends.mkldnn.matmul,
+            backends.cudnn.conv,
+            backends.cudnn.rnn,
+        )
+        found = [(partial(setattr, p, "fp32_precision"), p.fp32_precision, "ieee") for p in parts]
+    return [(setter, value, exact) for setter, value, exact in found if value != exact]
+
 
 @contextmanager
-def quiet_vmap() -> Iterator[None]:
-    """Silence the notice, printed from C++ at every call, that `vmap` loops over an operation."""
-    set_enabled = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
-    set_enabled(False)
+def _precise(casting: list[str], rounding: list[tuple]) -> Iterator[None]:
+    with one_at_a_time(), ExitStack() as stack:
+        for kind in casting:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        for setter, value, exact in rounding:
+            stack.callback(setter, value)
+            setter(exact)
+        yield
+
+
+@contextmanager
+def without_cudnn(is_needed: bool) -> Iterator[None]:
+    if not (is_needed and torch.backends.cudnn.enabled):
+        yield
+        return
     try:
+        torch.backends.cudnn.enabled = False
         yield
     finally:
-        set_enabled(True)  # torch's default; the flag cannot be read.
+        torch.backends.cudnn.enabled = True
 
 
 def forked_rng(device: torch.device) -> AbstractContextManager:
@@ -26,12 +80,13 @@ def forked_rng(device: torch.device) -> AbstractContextManager:
     return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
-@contextmanager
-def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+def seeded(seed: int | None, device: torch.device) -> AbstractContextManager:
     """Run the block with torch, NumPy and Python seeded. None leaves them alone."""
-    if seed is None:
-        yield
-        return
+    return _NOTHING if seed is None else _seeded(seed, device)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with forked_rng(device):

@@ -109,9 +109,11 @@ class TracedGradient:
 
     def _compiled(self, graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> Function:
         began = time.perf_counter()
+        was_on = torch.distributions.Distribution._validate_args
         compiled = torch.compile(graph, dynamic=False, fullgraph=True)
         with forked_rng(inputs[0].device):
             compiled(*inputs)
+        torch.distributions.Distribution.set_default_validate_args(was_on)
         self.compile_seconds = time.perf_counter() - began
         return compiled
 

@@ -1,0 +1,189 @@
+"""The negative log joint of one batch, at one point or many, whether or not the model fails."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import private
+from ..core.errors import SWAGError
+from ..core.threads import one_at_a_time
+from ..core.validation import unvalidated
+from ..settings import evaluation as settings
+from .calls import Call
+from .contexts import forked_rng, seeded, without_cudnn
+from .log_joint import LogJoint
+from .params import Params, lent
+from .recording import Recording, UnsafeGraph, record
+from .replay import GRADIENT, LOSS, Outputs, Replay
+
+_PLAIN = (int, float, bool, str, type(None))
+
+
+class Evaluator:
+    """Keeps a graph for each form that a model's calls take. Grad mode must be off.
+
+    Args:
+        fixed: Arguments that are the same in every call, and so are built into the graphs.
+        avoids_cudnn: cuDNN's recurrent layers have no gradient in eval mode.
+    """
+
+    def __init__(
+        self,
+        log_joint: LogJoint,
+        params: Params,
+        fixed: Iterable[Tensor],
+        compile: bool,
+        avoids_cudnn: bool,
+    ) -> None:
+        self.log_joint, self.params, self.compile = log_joint, params, compile
+        self._avoids_cudnn = avoids_cudnn
+        self._start = log_joint.latents.initial()
+        self._sound = [self._start, *params.split(params.flatten(self._start))]
+        self._fixed = {id(tensor): tensor for tensor in fixed}
+        #: Tensors that the model closes over and that have been seen to change: inputs too.
+        self._changing: list[Tensor] = []
+        self._replays: list[tuple[Any, Replay]] = []
+        self._overflow: str | None = None
+        self._last: tuple[Call, Replay, list[Tensor]] | None = None
+
+    @property
+    def fallback(self) -> str | None:
+        return next((r.fallback for _, r in self._replays if r.fallback), self._overflow)
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(replay.compile_seconds for _, replay in self._replays)
+
+    def of(self, log_joint: LogJoint) -> "Evaluator":
+        """One like this, for a model with the same latents and parameters."""
+        return Evaluator(log_joint, self.params, self._fixed.values(), False, self._avoids_cudnn)
+
+    def gradient(self, point: Tensor, params: Tensor, call: Call) -> Tensor:
+        replay, data = self._replay(call)
+        return self._one(replay, GRADIENT, [point, *self.params.split(params)], data)[0][0]
+
+    def each(
+        self, outputs: Outputs, points: Tensor, params: Tensor, call: Call
+    ) -> Sequence[Tensor]:
+        """The results at each row of `points`, all under the call's seed."""
+        replay, data = self._replay(call)
+        parts, is_shared = self.params.split(params), params.dim() == 1
+        batched, shared = ([points], parts + data) if is_shared else ([points, *parts], data)
+        if (results := replay.many(outputs, batched, shared, call.seed)) is not None:
+            return results
+        rows, any_failed = [], False
+        for number, point in enumerate(points):
+            own = parts if is_shared else [part[number] for part in parts]
+            with seeded(call.seed, point.device):
+                row, has_failed = self._one(replay, outputs, [point, *own], data)
+            rows.append(row)
+            any_failed |= has_failed
+        if len(points) >= settings.FEWEST_VECTORISED_POINTS and not any_failed:
+            replay.stop_vectorising()
+        return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+    @contextmanager
+    def running(self, parts: Sequence[Tensor]) -> Iterator[None]:
+        """The conditions under which the model is differentiated."""
+        with (
+            one_at_a_time(),
+            lent(self.params.live.values(), parts),
+            without_cudnn(self._avoids_cudnn),
+            unvalidated(),
+        ):
+            yield
+
+    def _one(
+        self, replay: Replay, outputs: Outputs, variables: list[Tensor], data: list[Tensor]
+    ) -> tuple[Sequence[Tensor], bool]:
+        """The results at one point, and whether the model raised an error there."""
+        try:
+            return replay.one(outputs, variables + data), False
+        except (SWAGError, MemoryError, torch.OutOfMemoryError, Warning):
+            raise
+        except Exception:
+            pass
+        # An error that the starting point meets too is not the point's fault, and is raised here.
+        with forked_rng(self._start.device):
+            sound = replay.one(outputs, self._sound + data)
+        return [torch.full_like(result, math.nan) for result in sound], True
+
+    def _replay(self, call: Call) -> tuple[Replay, list[Tensor]]:
+        if self._last is None or self._last[0] is not call:
+            self._last = (call, *self._find(call))
+        if changed := self._last[1].changed():
+            self._changing = self._changing + changed
+            self._replays = []
+            self._last = (call, *self._find(call))
+        return self._last[1:]
+
+    def _find(self, call: Call) -> tuple[Replay, list[Tensor]]:
+        leaves, layout = private.tree_flatten((call.args, call.kwargs, call.indices, call.masks))
+        varies = [isinstance(leaf, Tensor) and id(leaf) not in self._fixed for leaf in leaves]
+        data = [leaf.detach() for leaf, is_input in zip(leaves, varies, strict=True) if is_input]
+        # Everything but the inputs' values is built into a graph, so it belongs in the key.
+        key = (*map(_signature, leaves, varies), *call.scales.items(), layout)
+        replay = next((r for known, r in self._replays if known == key), None)
+        if replay is None:
+            rest = [_INPUT if v else leaf for leaf, v in zip(leaves, varies, strict=True)]
+            bind = partial(_bound, replace(call, args=(), kwargs={}), rest, layout)
+            has_room = len(self._replays) < settings.MAX_GRAPHS
+            recorder = partial(self._record, bind, data) if has_room else _no_room
+            replay = Replay(partial(self._eager, bind), recorder, self.compile)
+            if has_room:
+                self._replays.append((key, replay))
+            else:
+                self._overflow = replay.fallback
+        return replay, data + self._changing
+
+    def _eager(self, bind: Any, outputs: Outputs, point: Tensor, *rest: Tensor) -> list[Tensor]:
+        count = len(self.params.live)
+        with self.running(rest[:count]):
+            if outputs == LOSS:
+                return [-self.log_joint(point, bind(rest[count:]))]
+            results = self._loss_and_gradient(point.detach().requires_grad_(), bind(rest[count:]))
+        return [results[number] for number in outputs]
+
+    def _record(self, bind: Any, data: list[Tensor]) -> Recording:
+        # Copies, so that no two inputs share their memory.
+        point, *parts = (tensor.clone() for tensor in self._sound)
+        data = [tensor.clone() for tensor in data]
+        function = partial(self._loss_and_gradient, point.requires_grad_(), bind(data))
+        with self.running(parts), forked_rng(point.device):
+            return record(function, [point, *self.params.live.values(), *data, *self._changing])
+
+    def _loss_and_gradient(self, point: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            loss = -self.log_joint(point, call)
+            variables = [point, *self.params.live.values()]
+            parts = torch.autograd.grad(loss, variables, materialize_grads=True)
+        if len(parts) == 1:
+            return loss.detach(), parts[0]
+        return loss.detach(), torch.cat([part.reshape(-1).to(point) for part in parts])
+
+
+_INPUT = object()
+
+
+def _bound(call: Call, leaves: list[Any], layout: Any, data: Sequence[Tensor]) -> Call:
+    given = iter(data)
+    filled = [next(given) if leaf is _INPUT else leaf for leaf in leaves]
+    args, kwargs, indices, masks = private.tree_unflatten(filled, layout)
+    return replace(call, args=args, kwargs=kwargs, indices=indices, masks=masks)
+
+
+def _no_room() -> Recording:
+    raise UnsafeGraph("its arguments take too many forms")
+
+
+def _signature(leaf: Any, is_input: bool) -> Any:
+    if is_input:
+        strides = leaf.stride() if leaf.layout == torch.strided else leaf.layout
+        return leaf.shape, leaf.dtype, leaf.device, strides
+    return (type(leaf), leaf) if isinstance(leaf, _PLAIN) else id(leaf)

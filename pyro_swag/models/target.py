@@ -1,0 +1,257 @@
+"""What a guide is fitted to: a model and its data, as fast functions of flat vectors."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import TooLargeError
+from ..core.gaussian import LowRankGaussian
+from ..core.linalg import precise
+from ..core.memory import format_bytes
+from ..core.threads import one_at_a_time
+from ..core.validation import unvalidated
+from ..settings import evaluation as settings
+from .calls import Arguments, Call
+from .contexts import full_precision, seeded
+from .data import Data
+from .evaluator import Evaluator
+from .log_joint import LogJoint, trace_at
+from .modules import ScratchBuffers, kept_buffers
+from .params import Params, lent, live_params
+from .replay import BOTH, LOSS, Outputs
+from .sites import Latents, Model, check_static, find_latents, unblocked
+
+
+class Target:
+    """The loss U(z, θ) = −log p(z, data | θ), over flat unconstrained latents and parameters.
+
+    A target never changes, and leaves the model's parameters and buffers as it found them.
+    Gradients have `size` entries for the latents z, then `params_size` for the model's own
+    parameters θ. Where the model fails, as when a Cholesky factor does not exist, the loss is
+    infinite and the gradient is not finite.
+
+    The latents that `poutine.block` hides from the guide are fitted too and then dropped, which
+    leaves the right marginal posterior for the rest.
+
+    Attributes:
+        visible: The guide's own latents, which come first among `latents`.
+        start, params: Where a fit starts.
+        live_params: The model's own tensors behind `params`, by name.
+    """
+
+    def __init__(self, model: Model, visible: Latents, data: Data, evaluator: Evaluator) -> None:
+        self.model, self.visible, self.data, self._evaluator = model, visible, data, evaluator
+        self.log_joint = evaluator.log_joint
+        self.latents = self.log_joint.latents
+        self.start = self.latents.initial()
+        self.live_params = evaluator.params.live
+        self.params = evaluator.params.flatten(self.start)
+        self.size, self.params_size = len(self.start), len(self.params)
+
+    @classmethod
+    @one_at_a_time()
+    def of(
+        cls,
+        model: Model,
+        init: Callable,
+        args: tuple,
+        kwargs: Mapping[str, Any],
+        compile: bool = False,
+    ) -> "Target":
+        whole = unblocked(model)
+        with full_precision(), kept_buffers() as run:
+            arguments = Arguments(model, args, kwargs)
+            call = arguments.first()
+            visible = latents = find_latents(model, init, call.args, call.kwargs)
+            if whole is not model:
+                latents = find_latents(whole, init, call.args, call.kwargs).starting_with(visible)
+            latents, visible = _on_one_device(latents, visible)
+            check_static(whole, latents, call.args, call.kwargs)
+            latents = _without_overflow(whole, latents, call)
+            with unvalidated():
+                trace = trace_at(whole, latents.constrain(latents.initial()), call)
+        harmless = ScratchBuffers(run.updated)(whole) if run.updated else whole
+        log_joint = LogJoint(harmless, latents, trace)
+        with full_precision():
+            data = Data(log_joint, arguments)
+        fixed = [] if arguments.is_loader else call.tensors()
+        params = Params(live_params(trace))
+        evaluator = Evaluator(log_joint, params, fixed, compile, run.has_evaluating_rnn)
+        return cls(whole, visible, data, evaluator)
+
+    @property
+    def fallback(self) -> str | None:
+        """Why the model runs eagerly, if it does."""
+        return self._evaluator.fallback
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._evaluator.compile_seconds
+
+    def on(self, data: Data) -> "Target":
+        """The same model on other data."""
+        other = copy.copy(self)
+        other.data = data
+        return other
+
+    def wrapped(self, handler: Callable[[Model], Model]) -> "Target":
+        """The target of `handler(model)`, whose sites must keep their shapes and supports."""
+        other = copy.copy(self)
+        other.model, other.log_joint = handler(self.model), copy.copy(self.log_joint)
+        other.log_joint.model = handler(self.log_joint.model)
+        other._evaluator = self._evaluator.of(other.log_joint)
+        return other
+
+    def starting_at(self, start: Tensor | None = None, params: Tensor | None = None) -> "Target":
+        other = copy.copy(self)
+        other.start = self.start if start is None else start.detach().to(self.start, copy=True)
+        other.params = self.params if params is None else params.detach().to(self.start, copy=True)
+        return other
+
+    def named_params(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of flat parameters by name. Leading dimensions are kept."""
+        return self._evaluator.params.layout.unflatten(flat) if self.live_params else {}
+
+    def gradient(self, point: Tensor, params: Tensor, batch: Call) -> Tensor:
+        """The gradient as estimated from one batch, in the model's dtype."""
+        with torch.no_grad(), full_precision():
+            return self._evaluator.gradient(point, params, batch)
+
+    def value_and_grad(
+        self, points: Tensor, params: Tensor, batch: Call | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss and its gradient, in float64, at each row of `points`.
+
+        Args:
+            params: One vector for all the points, or a row for each.
+            batch: Estimate them from this batch, instead of summing over all the data.
+        """
+        losses, gradients = self._summed(BOTH, points, params, batch)
+        return losses, gradients
+
+    def value(self, points: Tensor, params: Tensor, batch: Call | None = None) -> Tensor:
+        """The losses of `value_and_grad` alone."""
+        return self._summed(LOSS, points, params, batch)[0]
+
+    def differentiable(self, point: Tensor, params: Tensor) -> Tensor:
+        """The loss over all the data, which autograd can differentiate with respect to `point`."""
+        terms = [self._differentiable(point, params, call) for call in self.data.epoch]
+        return torch.stack(terms).sum().to(point.dtype)
+
+    def check_hessian_size(self) -> None:
+        if self.size > settings.MAX_HESSIAN_SIZE:
+            raise TooLargeError(
+                f"A dense Hessian of {self.size:,} latents needs {format_bytes(8 * self.size**2)}, "
+                f"and the limit is {settings.MAX_HESSIAN_SIZE:,} latents. Use AutoSWAG or a "
+                "low-rank SVI guide, or NetworkLaplace for a network."
+            )
+
+    def hessian(self, point: Tensor, params: Tensor) -> Tensor:
+        """The exact Hessian of the loss in the latents, over all the data, in float64."""
+        self.check_hessian_size()
+        total = precise(self.start.new_zeros(self.size, self.size))
+        for call in self.data.epoch:
+            with torch.enable_grad(), full_precision():
+                variable = point.detach().to(self.start).requires_grad_()
+                loss = self._differentiable(variable, params, call)
+                (gradient,) = torch.autograd.grad(loss, variable, create_graph=True)
+                for row, entry in zip(
+                    total, gradient if gradient.requires_grad else (), strict=False
+                ):
+                    (second,) = torch.autograd.grad(
+                        entry, variable, retain_graph=True, materialize_grads=True
+                    )
+                    row += precise(second)
+        return (total + total.T) / 2
+
+    @contextmanager
+    def using(self, params: Tensor) -> Iterator[None]:
+        """A block in which the model sees `params`. No gradient flows back to them."""
+        parts = self._evaluator.params.split(params.detach())
+        with one_at_a_time(), lent(self.live_params.values(), parts):
+            yield
+
+    def trace(self, point: Tensor, params: Tensor, call: Call) -> Any:
+        """A Pyro trace of the model at one point, without validation."""
+        with self._running(params, call):
+            return trace_at(self.log_joint.model, self.latents.constrain(point), call)
+
+    def marginal(self, gaussian: LowRankGaussian) -> LowRankGaussian:
+        """A Gaussian over all the latents, cut down to the guide's own."""
+        size = self.visible.layout.size
+        if size == self.size:
+            return gaussian
+        rows = gaussian.cov_factor.T[:, :size].clone()
+        return LowRankGaussian(gaussian.loc[:size].clone(), rows, gaussian.cov_diag[:size].clone())
+
+    def widened(self, gaussian: LowRankGaussian) -> LowRankGaussian:
+        """A Gaussian over the guide's latents, joined by a small cloud for the hidden ones."""
+        rest = self.start[self.visible.layout.size :]
+        gaussian = gaussian.to(rest)
+        return LowRankGaussian(
+            torch.cat([gaussian.loc, rest]),
+            torch.nn.functional.pad(gaussian.cov_factor.T, (0, len(rest))),
+            torch.cat([gaussian.cov_diag, torch.full_like(rest, settings.HIDDEN_LATENT_VARIANCE)]),
+        )
+
+    @contextmanager
+    def _running(self, params: Tensor, call: Call) -> Iterator[None]:
+        parts = self._evaluator.params.split(params.detach())
+        with self._evaluator.running(parts), full_precision(), seeded(call.seed, self.start.device):
+            yield
+
+    def _differentiable(self, point: Tensor, params: Tensor, call: Call) -> Tensor:
+        # The backward pass comes after the loan of `params` has ended, so it keeps its own view.
+        keeping_views = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda view: view)
+        with self._running(params, call), keeping_views:
+            return -call.weight * self.log_joint(point, call)
+
+    def _summed(
+        self, outputs: Outputs, points: Tensor, params: Tensor, batch: Call | None
+    ) -> list[Tensor]:
+        shapes = [(), (self.size + self.params_size,)]
+        step = max(1, settings.SUMMED_ELEMENTS // shapes[1][0])
+        with torch.no_grad(), full_precision():
+            points, params = points.to(self.start), params.to(self.start)
+            like = precise(points.new_zeros(()))
+            totals = [like.new_zeros(len(points), *shapes[number]) for number in outputs]
+            for call in self.data.epoch if batch is None else [batch]:
+                for start in range(0, len(points), step):
+                    rows = slice(start, start + step)
+                    own = params if params.dim() == 1 else params[rows]
+                    parts = self._evaluator.each(outputs, points[rows], own, call)
+                    for total, part in zip(totals, parts, strict=True):
+                        total[rows].add_(precise(part), alpha=call.weight if batch is None else 1)
+            # A density that is NaN or infinitely high is as much a failure as an error is.
+            totals[0].nan_to_num_(math.inf, math.inf, math.inf)
+        return totals
+
+
+def _on_one_device(*groups: Latents) -> list[Latents]:
+    """A scalar prior may be on the CPU while the rest of a model is on an accelerator."""
+    devices = [site.value.device for site in groups[0].sites.values()]
+    device = next((device for device in devices if device.type != "cpu"), devices[0])
+    return [
+        group.starting_at({name: site.value.to(device) for name, site in group.sites.items()})
+        for group in groups
+    ]
+
+
+@torch.no_grad()
+@unvalidated()
+def _without_overflow(model: Model, latents: Latents, call: Call) -> Latents:
+    """Pull the start toward zero if the density overflows there, as under an exponential link."""
+    start = latents.initial()
+    log_joint = LogJoint(model, latents, trace_at(model, latents.constrain(start), call))
+    for power in range(settings.START_SHRINKINGS + 1):
+        with suppress(torch.linalg.LinAlgError):
+            if log_joint(start / 10**power, call) > -settings.OVERFLOWING_LOSS:
+                return (
+                    latents.starting_at(latents.constrain(start / 10**power)) if power else latents
+                )
+    return latents
