@@ -1,6 +1,6 @@
 """The streaming accumulator behind every guide and collector."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,7 +24,7 @@ class RunningMoments:
     """Welford's mean and variance of snapshots, and their last `rank` deviations.
 
     With mᵢ the mean of the first i snapshots, deviation i is θᵢ − mᵢ. Nothing is allocated until
-    the first update, and the statistics follow the snapshots' device.
+    the first update, and the statistics follow the snapshots' device until `convert` moves them.
 
     Args:
         layout: Names and shapes of the tensors in a snapshot.
@@ -32,6 +32,8 @@ class RunningMoments:
         sketch: Keep a Frequent Directions sketch of all deviations, in ``2 * rank`` rows.
         deviation_dtype: Storage type of the deviations, if not that of the mean.
         deviation_device: Where to keep them, if not beside the mean.
+        device: Where to keep the statistics, if not beside the snapshots.
+        dtype: Their type, if not the widest that a snapshot has had.
     """
 
     def __init__(
@@ -42,6 +44,8 @@ class RunningMoments:
         sketch: bool = False,
         deviation_dtype: torch.dtype | None = None,
         deviation_device: torch.device | str | None = None,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if deviation_dtype not in _DEVIATION_DTYPES:
             raise SWAGError(
@@ -53,6 +57,7 @@ class RunningMoments:
         self.sketch = bool(sketch)
         self.deviation_dtype = deviation_dtype
         self.deviation_device = deviation_device
+        self.device, self.dtype = device, dtype
         self.count = 0
         self.filled = 0
         self.mean = self.squares = torch.empty(0)
@@ -81,7 +86,8 @@ class RunningMoments:
 
     def check_memory(self, like: Tensor) -> None:
         """Refuse now what the first update, with tensors such as `like`, could not allocate."""
-        size, dtype = self.layout.size, working_dtype(like.dtype)
+        like = self._placed(like)
+        size, dtype = self.layout.size, like.dtype
         device = torch.device(self.deviation_device or like.device)
         needed = self.capacity * size * (self.deviation_dtype or dtype).itemsize
         check_memory(
@@ -133,13 +139,24 @@ class RunningMoments:
         return rows
 
     def move_to(self, like: Tensor) -> None:
-        """Follow `like` to its device, and widen to its dtype. Precision is never given up."""
-        dtype = torch.promote_types(self.mean.dtype, like.dtype)
-        with torch.inference_mode(False):
-            self.mean, self.squares = (t.to(like.device, dtype) for t in (self.mean, self.squares))
-            self.storage = self.storage.to(
-                self.deviation_device or like.device, self.deviation_dtype or dtype
-            )
+        """Follow `like` to its device and widen to its dtype, unless `convert` chose others."""
+        self._store_as(self._placed(like))
+
+    def convert(self, conversion: Callable[[Tensor], Tensor], like: Tensor) -> None:
+        """Apply the `conversion` that `nn.Module.to` and its relatives pass to `_apply`.
+
+        The statistics stay in float32 at least. If they end up on another device or in another
+        type than snapshots such as `like`, they stay so; otherwise they go on following those.
+        """
+        before = self._placed(like)
+        after = conversion(before)
+        after = after.to(working_dtype(after.dtype))
+        if after.device != before.device:
+            self.device = None if after.device == like.device else after.device
+        if after.dtype != before.dtype:
+            self.dtype = None if after.dtype == working_dtype(like.dtype) else after.dtype
+        self._store_as(after)
+        self.trace.move_to(after)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -183,7 +200,21 @@ class RunningMoments:
         return {**self.__dict__, "_loans": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _loans=WeakValueDictionary())
+        older = {"device": None, "dtype": None}  # Pickles of version 0.1 lack these.
+        self.__dict__.update(older | state, _loans=WeakValueDictionary())
+
+    def _placed(self, like: Tensor) -> Tensor:
+        """An empty tensor with the device and dtype of the statistics of snapshots like `like`."""
+        widest = torch.promote_types(self.mean.dtype, like.dtype) if self.count else like.dtype
+        dtype = self.dtype or working_dtype(widest)
+        return torch.empty(0, dtype=dtype, device=self.device or like.device)
+
+    def _store_as(self, like: Tensor) -> None:
+        with torch.inference_mode(False):
+            self.mean, self.squares = self.mean.to(like), self.squares.to(like)
+            self.storage = self.storage.to(
+                self.deviation_device or like.device, self.deviation_dtype or like.dtype
+            )
 
     def _absorb_(self, work: Tensor) -> None:
         """Fold the snapshot in `work` into the moments, and leave its deviation there."""
@@ -200,22 +231,23 @@ class RunningMoments:
             work.mul_(gain**0.5)
 
     def _prepare_storage(self, like: Tensor) -> None:
+        like = self._placed(like)
         if self.count == 0:
             self.check_memory(like)
-            self.mean = like.new_zeros(self.layout.size, dtype=working_dtype(like.dtype))
+            self.mean = like.new_zeros(self.layout.size)
             self.squares = torch.zeros_like(self.mean)
             self.storage = torch.empty(
                 (self.capacity, self.layout.size),
                 dtype=self.deviation_dtype or self.mean.dtype,
                 device=self.deviation_device or like.device,
             )
-        self.move_to(like)
+        self._store_as(like)
         if self._loans:
             self.storage = self.storage.clone()
             self._loans.clear()
 
     def _check_finite(self, tensors: Sequence[Tensor]) -> None:
-        dtype = working_dtype(max(tensors, key=Tensor.element_size).dtype)
+        dtype = self.dtype or working_dtype(max(tensors, key=Tensor.element_size).dtype)
         limit = torch.finfo(dtype).max ** 0.5 / 1e3  # Sums of squares must stay finite too.
         if self.deviation_dtype is not None:
             limit = min(limit, torch.finfo(self.deviation_dtype).max / 2)

@@ -42,12 +42,14 @@ class IterateTrace:
 
     def probe(self, flat: Tensor) -> Tensor:
         """The traced coordinates of `flat`, then its projections. Leading dimensions are kept."""
-        if self.coordinates.device != flat.device:
-            self.coordinates = self.coordinates.to(flat.device)
-            self.projection_index = self.projection_index.to(flat.device)
-            self.projection_weights = self.projection_weights.to(flat.device)
+        self._move_probes(flat.device)
         projections = (flat[..., self.projection_index] * self.projection_weights).sum(-1)
         return torch.cat([flat[..., self.coordinates], projections.to(flat.dtype)], dim=-1)
+
+    def move_to(self, like: Tensor) -> None:
+        """Take the device and the dtype of `like`."""
+        self.rows = [row.to(like) for row in self.rows]
+        self._move_probes(like.device)
 
     def values(self) -> Tensor:
         """The trace on the CPU, as (snapshots, coordinates + projections)."""
@@ -70,6 +72,11 @@ class IterateTrace:
         self.coordinates = state["coordinates"].clone()
         self.projection_index = state["projection_index"].clone()
         self.projection_weights = state["projection_weights"].clone()
+
+    def _move_probes(self, device: torch.device) -> None:
+        self.coordinates = self.coordinates.to(device)
+        self.projection_index = self.projection_index.to(device)
+        self.projection_weights = self.projection_weights.to(device)
 
 
 def _choose_probes(layout: FlatLayout) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -18,11 +18,65 @@ from .variants import Collection, Variant
 from .weights import NetworkWeights
 
 
-class SWAG(Variant, Persistent):
+class Collector(Variant):
+    """What `SWAG` and `ShardedSWAG` share: taking snapshots, and reading them as any variant."""
+
+    _variant_class = Variant
+
+    @property
+    def rank(self) -> int:
+        """How many deviations are kept."""
+        return self.moments.rank
+
+    @property
+    def num_snapshots(self) -> int:
+        """How many snapshots have been collected."""
+        return self.moments.count
+
+    def collect(self) -> None:
+        """Add the network's current weights as a snapshot."""
+        self.collection.cache.clear()
+        self.moments.update(self.weights.tensors())
+        self.weights.overrides = {}
+        if self.collection.tunings:
+            self.collection.tunings.clear()
+            warn(
+                "A new snapshot changes the posterior, so the scales and the temperature or noise "
+                "that tune() chose were reset. Tune again when collection is over."
+            )
+
+    def variant(self, name: str) -> Variant:
+        """These snapshots read as another estimator, for `predict`, `tune` or `compare`.
+
+        Nothing is copied. Each variant has its own tuning, which is saved with the collector.
+        """
+        return self._variant_class(self.weights, self.collection, name)
+
+    def _choices(self) -> dict[str, Any]:
+        """The variant in use and every variant's tuning, as JSON values."""
+        tunings = {name: asdict(tuning) for name, tuning in self.collection.tunings.items()}
+        return {"variant": self.variant_name, "tunings": tunings}
+
+    def _prepare_choices(self, state: dict[str, Any]) -> Callable[[], None]:
+        """Check what `_choices` saved, and return the step that takes it over."""
+        tunings = {name: Tuning(**fields) for name, fields in state["tunings"].items()}
+        variant_name = check_choice("variant", state["variant"], VARIANTS)
+
+        def commit() -> None:
+            self.collection.tunings, self.variant_name = tunings, variant_name
+            self.collection.cache.clear()
+
+        return commit
+
+
+class SWAG(Collector, Persistent):
     """Fits a Gaussian to the weights that your own training loop visits.
 
     Call `collect` after each epoch, or any number of steps, once training has settled at a
     constant learning rate. The collector reads the network and never changes it.
+
+    Its statistics follow the network from one device to another. `to`, `cpu` and `double` move or
+    convert the statistics alone, which then stay as they were put, in float32 at least.
 
     Args:
         net: The network, which may be compiled or wrapped for data parallelism.
@@ -69,39 +123,22 @@ class SWAG(Variant, Persistent):
         moments.check_memory(weights.reference())
         Variant.__init__(self, weights, Collection(moments), variant)
 
-    @property
-    def rank(self) -> int:
-        return self.moments.rank
-
-    @property
-    def num_snapshots(self) -> int:
-        return self.moments.count
-
     def extra_repr(self) -> str:
         size = self.weights.layout.size
         return f"weights={size:,}, rank={self.rank}, num_snapshots={self.num_snapshots}"
 
-    def collect(self) -> None:
-        """Add the network's current weights as a snapshot."""
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Serves `to`, `cpu`, `double` and the like, for the collector's own tensors only."""
         self.collection.cache.clear()
-        self.moments.update(self.weights.tensors())
-        self.weights.overrides = {}
-        if self.collection.tunings:
-            self.collection.tunings.clear()
-            warn("The new snapshot outdates what tune() chose, so it was reset. Tune again.")
-
-    def variant(self, name: str) -> Variant:
-        """These snapshots read as another estimator, for `predict`, `tune` or `compare`.
-
-        Nothing is copied. Each variant has its own tuning, which is saved with the collector.
-        """
-        return Variant(self.weights, self.collection, name)
+        self.moments.convert(fn, self.weights.reference())
+        device, overrides = self.moments.mean.device, self.weights.overrides
+        self.weights.overrides = {name: tensor.to(device) for name, tensor in overrides.items()}
+        return self
 
     def _state(self) -> dict[str, Any]:
         return {
-            "variant": self.variant_name,
+            **self._choices(),
             "moments": self.moments.state(),
-            "tunings": {name: asdict(tuning) for name, tuning in self.collection.tunings.items()},
             "fixed": {**self.weights.fixed(), **self.weights.overrides}
             if self.save_fixed
             else None,
@@ -110,18 +147,16 @@ class SWAG(Variant, Persistent):
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         self.weights.layout.check_same(FlatLayout.from_state(state["moments"]["layout"]))
         overrides = {} if state["fixed"] is None else self._differing(state["fixed"])
-        storage = dict(self._storage)
+        storage = {**self._storage, "device": self.moments.device, "dtype": self.moments.dtype}
         saved = state["moments"]
         if saved["rows"].dtype != saved["mean"].dtype:
             storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
         moments = RunningMoments.from_state(saved, **storage)
-        tunings = {name: Tuning(**fields) for name, fields in state["tunings"].items()}
-        variant_name = check_choice("variant", state["variant"], VARIANTS)
+        commit_choices = self._prepare_choices(state)
 
         def commit() -> None:
-            self.collection.moments, self.collection.tunings = moments, tunings
-            self.collection.cache.clear()
-            self.weights.overrides, self.variant_name = overrides, variant_name
+            self.collection.moments, self.weights.overrides = moments, overrides
+            commit_choices()
 
         return commit
 

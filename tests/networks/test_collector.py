@@ -133,3 +133,26 @@ def test_half_precision_deviations_barely_change_the_draws():
     half = collected(mlp(), deviation_dtype=torch.bfloat16, deviation_device="cpu")
     assert half.moments.storage.nbytes * 2 == full.moments.storage.nbytes
     assert_close(half.sample(5, rng()), full.sample(5, rng()), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("snapshots_before", [0, 3])
+def test_converting_a_collector_converts_its_statistics_and_not_its_network(snapshots_before):
+    net = mlp()
+    swag, snapshots = SWAG(net, rank=4), []
+    for seed in range(6):
+        if seed == snapshots_before:
+            assert swag.double() is swag
+        wander(swag, 1, seed=seed)
+        snapshots.append(parameters_to_vector(net.parameters()).detach().double())
+    tolerance = 1e-6 if snapshots_before else 1e-14
+    assert_close(swag.posterior().mean, torch.stack(snapshots).mean(0), atol=tolerance, rtol=0)
+    assert swag.sample(2).dtype == swag.moments.rows.dtype == torch.float64
+    assert predict(swag, rows(5, 4)).mean.dtype == net[0].weight.dtype == torch.float32
+    assert swag.float().sample(2).dtype == torch.float32
+    assert swag.half().sample(2).dtype == torch.float32
+
+
+def test_a_converted_collector_stays_so_through_snapshots_and_loading():
+    swag = collected(mlp().double()).float()
+    wander(swag, 1).load_state_dict(collected(mlp().double()).state_dict())
+    assert swag.sample(1).dtype == torch.float32

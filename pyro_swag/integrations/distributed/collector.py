@@ -1,7 +1,6 @@
 """The SWAG collector for a network sharded by FSDP2."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from ...core import records
-from ...core.errors import StateError, SWAGError, warn
+from ...core.errors import StateError, SWAGError
 from ...core.interrupts import uninterrupted
 from ...core.layout import FlatLayout
 from ...core.moments import RunningMoments
 from ...core.trace import IterateTrace
-from ...networks.posterior import Tuning
+from ...networks.collector import Collector
 from ...networks.variants import Collection
 from .ranks import Ranks
 from .shards import ShardedWeights, local
@@ -54,7 +53,7 @@ class _ShardMoments(RunningMoments):
             super()._check_finite(tensors)
 
 
-class ShardedSWAG(ShardedVariant):
+class ShardedSWAG(Collector, ShardedVariant):
     """`SWAG` for a network under ``fully_shard``: each rank keeps the statistics of its shards.
 
     Make it after sharding, and call its methods, and `predict`, on all ranks together. `sample`
@@ -71,6 +70,8 @@ class ShardedSWAG(ShardedVariant):
         deviation_dtype: Store the deviations in this type, such as ``torch.bfloat16``.
         group: The processes that hold the network; by default, all.
     """
+
+    _variant_class = ShardedVariant
 
     def __init__(
         self,
@@ -93,26 +94,6 @@ class ShardedSWAG(ShardedVariant):
             "The ranks chose different weights or options. Each needs a part of the same network.",
         )
 
-    @property
-    def rank(self) -> int:
-        return self.moments.rank
-
-    @property
-    def num_snapshots(self) -> int:
-        return self.moments.count
-
-    def collect(self) -> None:
-        """Add the current shards as a snapshot. No weights pass between ranks."""
-        self.collection.cache.clear()
-        self.moments.update(self.weights.tensors())
-        if self.collection.tunings:
-            self.collection.tunings.clear()
-            warn("The new snapshot outdates what tune() chose, so it was reset. Tune again.")
-
-    def variant(self, name: str) -> ShardedVariant:
-        """These snapshots read as another estimator, with its own tuning."""
-        return ShardedVariant(self.weights, self.collection, name)
-
     def state_dict(self) -> dict[str, Any]:
         """Views of the statistics, sharded as the weights are. The network is not included."""
         header, _ = records.split(
@@ -120,8 +101,7 @@ class ShardedSWAG(ShardedVariant):
             {
                 "layout": self.weights.whole_layout.state(),
                 "count": self.moments.count,
-                "variant": self.variant_name,
-                "tunings": {name: asdict(t) for name, t in self.collection.tunings.items()},
+                **self._choices(),
             },
         )
         return {self._header_key(): header, **self._statistics(distributed=True)}
@@ -137,8 +117,7 @@ class ShardedSWAG(ShardedVariant):
         records.check_header(header, _KIND)
         saved = records.join(header, {})
         self.weights.whole_layout.check_same(FlatLayout.from_state(saved["layout"]))
-        tunings = {name: Tuning(**fields) for name, fields in saved["tunings"].items()}
-        variant_name = self.variant(saved["variant"]).variant_name
+        commit_choices = self._prepare_choices(saved)
         own = self._statistics(distributed=False)
         for key, tensor in own.items():
             if key not in state or local(state[key]).shape != tensor.shape:
@@ -150,8 +129,7 @@ class ShardedSWAG(ShardedVariant):
             for key, tensor in own.items():
                 tensor.copy_(local(state[key]))
             self.moments.count, self.moments.filled = saved["count"], min(saved["count"], self.rank)
-            self.collection.tunings, self.variant_name = tunings, variant_name
-            self.collection.cache.clear()
+            commit_choices()
 
     def _header_key(self) -> str:
         # A checkpoint is matched by its keys before anything is overwritten, so they say enough.
