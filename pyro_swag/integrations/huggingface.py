@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from ..core.checks import import_extra
-from ..core.errors import StateError
+from ..core.errors import StateError, warn
 from ..networks.collector import SWAG
 from .schedule import CollectionSchedule
 
@@ -27,7 +28,8 @@ class SWAGCallback(transformers.TrainerCallback):
     """Holds the learning rate from a chosen epoch on, and collects snapshots into `swag`.
 
     It adds ``swag.safetensors`` to each of the trainer's checkpoints, and reads it back under
-    ``train(resume_from_checkpoint=...)``. With peft, the adapters are what is collected.
+    ``train(resume_from_checkpoint=...)``. When training ends, it writes the final statistics to
+    ``output_dir`` too, unless ``save_strategy="no"``. With peft, it collects the adapters.
 
     Args:
         start: How many epochs to train first. It may be fractional.
@@ -45,6 +47,7 @@ class SWAGCallback(transformers.TrainerCallback):
         **collector_options: Any,
     ) -> None:
         self._schedule = CollectionSchedule(start, lr, every, collector_options)
+        self._steps_in_stream: int | None = None
 
     @property
     def swag(self) -> SWAG:
@@ -54,48 +57,83 @@ class SWAGCallback(transformers.TrainerCallback):
     def on_train_begin(
         self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any
     ) -> None:
-        record = state.stateful_callbacks.get(_RECORD)
-        if record is None:
-            self._schedule.attach(model)
-        else:
-            self._schedule.resume(record, self._restore(model, record, args, state))
+        record = state.stateful_callbacks.pop(_RECORD, {})
+        self._steps_in_stream = record.get("steps_in_stream")
+        self._schedule.attach(model)
+        if record.get("held") is not None:
+            self._resume(model, record, args, state)
         self._schedule.begin_run(model, state.global_step, state.num_train_epochs)
+        # on_save comes after older checkpoints were deleted, and never for a just-in-time one.
+        # Every checkpoint does end by writing the trainer's state, so ours goes just before.
+        state.save_to_json = partial(self._save_with_trainer_state, state)
 
     def on_step_begin(
         self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any
     ) -> None:
-        self._schedule.before_step([optimizer], state.epoch or 0, state.global_step)
+        steps = self._steps_in_stream
+        epochs_done = state.global_step / steps if steps else state.epoch or 0
+        self._schedule.before_step([optimizer], epochs_done, state.global_step)
         scheduler = getattr(lr_scheduler, "scheduler", lr_scheduler)
         if self._schedule.held is not None and hasattr(scheduler, "_last_lr"):
             # The trainer logs the scheduler's rate, not the optimiser's.
             scheduler._last_lr = [settings["lr"] for settings in self._schedule.held]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._after_step(args, state, ends_epoch=float(state.epoch).is_integer())
+        self._after_step(state)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # A data set without a length ends its epochs at fractional values of state.epoch.
-        self._after_step(args, state, ends_epoch=not control.should_training_stop)
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        is_resumable = args.should_save and not state.is_hyper_param_search
-        if is_resumable and self._schedule.held is not None:
-            with self._schedule.statistics_only() as swag:
-                swag.save(_checkpoint(args.output_dir, state) / _FILE_NAME)
+    def on_epoch_end(
+        self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any
+    ) -> None:
+        # For a data set without a length, state.epoch counts shares of max_steps, not of the data.
+        if not (self._steps_in_stream or transformers.trainer_utils.has_length(train_dataloader)):
+            self._steps_in_stream = None if control.should_training_stop else state.global_step
+        self._schedule.after_step(state.global_step, ends_epoch=not control.should_training_stop)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        vars(state).pop("save_to_json", None)
+        writes = args.should_save and args.save_strategy != "no" and not state.is_hyper_param_search
+        if writes and self._schedule.held is not None:
+            # The checkpoints that remain may all be older than the last snapshot.
+            try:
+                self._save_statistics(Path(args.output_dir))
+            except OSError as error:
+                warn(
+                    f"The final {_FILE_NAME} could not be written ({error}). The snapshots are "
+                    "still in memory, so save them elsewhere with callback.swag.save(path)."
+                )
         self._schedule.end_run()
 
-    def _after_step(self, args: Any, state: Any, ends_epoch: bool) -> None:
-        if self._schedule.held is None:
-            return
-        self._schedule.after_step(state.global_step, ends_epoch)
-        # This goes into trainer_state.json. As an ExportableState, the callback would be
-        # replaced on resuming, and the user's own reference to it would stay empty.
-        record = state.stateful_callbacks.setdefault(_RECORD, {})
-        if record.get("last_step") != self._schedule.last_step:
-            record.update(self._schedule.progress(), signature=_signature(self.swag))
-        record["output_dir"] = str(Path(args.output_dir).absolute())
+    def _after_step(self, state: Any) -> None:
+        self._schedule.after_step(state.global_step, float(state.epoch or 0).is_integer())
+
+    def _save_with_trainer_state(self, state: Any, json_path: str) -> None:
+        self._after_step(state)  # A just-in-time checkpoint comes before our on_step_end.
+        record = {"step": state.global_step, "steps_in_stream": self._steps_in_stream}
+        if self._schedule.held is not None:
+            folder = Path(json_path).absolute().parent
+            self._save_statistics(folder)
+            record |= self._schedule.progress()
+            record |= {"signature": _signature(self.swag), "output_dir": str(folder.parent)}
+        # As an ExportableState, the callback would be replaced on resuming, and the user's own
+        # reference to it would stay empty.
+        state.stateful_callbacks[_RECORD] = record
+        type(state).save_to_json(state, json_path)
+
+    def _save_statistics(self, folder: Path) -> None:
+        with self._schedule.statistics_only() as swag:
+            swag.save(folder / _FILE_NAME)
+
+    def _resume(self, model: nn.Module, record: dict[str, Any], args: Any, state: Any) -> None:
+        # A run without the callback copies the record, unchanged, into its own checkpoints.
+        saved_at = record.get("step", state.global_step)
+        if saved_at == state.global_step:
+            self._schedule.resume(record, self._restore(model, record, args, state))
+        else:
+            warn(
+                f"Training went on without the SWAG callback from step {saved_at} to step "
+                f"{state.global_step}, so a new collection starts here. To keep the earlier "
+                f"snapshots, resume from checkpoint-{saved_at} instead."
+            )
 
     def _restore(self, model: nn.Module, record: dict[str, Any], args: Any, state: Any) -> SWAG:
         """Callbacks are not told which checkpoint was loaded, so its file is found by signature."""

@@ -1,11 +1,14 @@
 """SWAG for Lightning's `Trainer`. Needs the ``lightning`` extra."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from ..core.checks import import_extra
+from ..core.errors import warn
 from ..networks.collector import SWAG
 from .schedule import CollectionSchedule
 
@@ -44,22 +47,40 @@ class SWAGCallback(pl.Callback):
         self._schedule = CollectionSchedule(start, lr, every, collector_options)
         self._submodule = submodule
         self._is_fitting = False
+        self._trained_on: torch.device | None = None
 
     @property
     def swag(self) -> SWAG:
         """The collector, for `predict`, `tune` and `save`."""
-        return self._schedule.swag
+        swag = self._schedule.swag
+        trained_on, self._trained_on = self._trained_on, None
+        if trained_on and trained_on.type != "cpu" and swag.weights.reference().is_cpu:
+            warn(
+                f"Lightning moved the module from {trained_on} to the CPU when fit() ended, so "
+                f"predict() and tune() will run on the CPU. To run them on {trained_on}, call "
+                f'module.to("{trained_on}") first, and the statistics will follow.'
+            )
+        return swag
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._module, self._is_fitting = pl_module, stage == "fit"
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._schedule.begin_run(self._network(), trainer.global_step, trainer.max_epochs)
+        if 0 < self._schedule.start < 1 and math.isinf(trainer.num_training_batches):
+            warn(
+                f"The loader has no length, so start={self._schedule.start:g} cannot be found "
+                "within the first epoch, and collection starts when that epoch ends. Give the "
+                "length of an epoch with Trainer(limit_train_batches=...)."
+            )
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        epochs_done = trainer.current_epoch + batch_idx / trainer.num_training_batches
+        epoch, length = trainer.current_epoch, trainer.num_training_batches
+        if epoch and math.isinf(length):  # The earlier epochs have measured the loader.
+            length = (trainer.fit_loop.total_batch_idx - batch_idx) / epoch
+        epochs_done = epoch + min(batch_idx / length, 1)
         self._schedule.before_step(trainer.optimizers, epochs_done, trainer.global_step)
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
@@ -76,6 +97,13 @@ class SWAGCallback(pl.Callback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._schedule.end_run()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Lightning has just moved the module to the CPU, to free the accelerator's memory.
+        if self._schedule.is_attached:
+            swag = self._schedule.swag
+            swag.to(swag.weights.reference().device)
+            self._trained_on = trainer.strategy.root_device
 
     def state_dict(self) -> dict[str, Any]:
         if self._schedule.held is None:

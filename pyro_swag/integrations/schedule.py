@@ -45,6 +45,7 @@ class CollectionSchedule:
         self.held: list[dict[str, Any]] | None = None
         self.last_step = 0
         self._swag: SWAG | None = None
+        self._ends_too_soon = False
 
     @property
     def is_attached(self) -> bool:
@@ -66,7 +67,8 @@ class CollectionSchedule:
 
     def begin_run(self, network: nn.Module, step: int, epochs: float | None) -> None:
         """Keep what was collected only if this run continues the one that it came from."""
-        if epochs is not None and 0 <= epochs <= self.start:
+        self._ends_too_soon = epochs is not None and 0 <= epochs <= self.start
+        if self._ends_too_soon:
             warn(
                 f"Training ends after {epochs:g} epochs, and collection starts after "
                 f"{self.start:g}, so this run collects nothing. Lower start, or train for longer."
@@ -108,7 +110,13 @@ class CollectionSchedule:
             self.last_step = step
 
     def end_run(self) -> None:
-        if self.held is not None and self.swag.num_snapshots < 2:
+        if self.held is None and not self._ends_too_soon:  # That was reported at the beginning.
+            warn(
+                f"Training stopped before collection was due to start, after {self.start:g} "
+                "epochs, so there are no snapshots. Lower start, or let training go on for longer "
+                "by raising max_steps or relaxing early stopping."
+            )
+        elif self.held is not None and self.swag.num_snapshots < 2:
             warn(
                 f"Training ended with {self.swag.num_snapshots} of the two or more snapshots that "
                 "SWAG needs. Start earlier, train for longer, or collect more often with every=."

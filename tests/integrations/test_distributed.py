@@ -1,9 +1,5 @@
 """Two gloo processes on loopback, launched once, against the answers of one process."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,6 +11,7 @@ from pyro_swag.analysis.diagnose import diagnose
 from pyro_swag.core.errors import StateError
 from pyro_swag.integrations.distributed import ShardedSWAG, predict_across_ranks
 from tests.integrations import two_ranks
+from tests.integrations.launch import run_on_two_ranks
 from tests.integrations.two_ranks import BATCHES, NOISE, X, network, seeded, summary, train, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -25,17 +22,7 @@ def folder(tmp_path_factory):
     folder, net = tmp_path_factory.mktemp("two_ranks"), network()
     halfway = train(net, ShardedSWAG(net, rank=4), range(3))
     dcp.save({"net": net.state_dict(), "swag": halfway}, checkpoint_id=folder / "from_one")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": interface}
-    command = [*torchrun, *loopback, two_ranks.__file__, folder]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as launch:
-        try:
-            errors = launch.communicate(timeout=300)[1]
-        finally:
-            launch.terminate()  # Unlike a kill, this lets torchrun stop its workers.
-    assert launch.returncode == 0, errors
+    run_on_two_ranks(two_ranks.__name__, folder)
     return folder
 
 

@@ -1,11 +1,12 @@
 import gc
 import shutil
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
-from pyro_swag import SWAG, SWAGError, predict
+from pyro_swag import SWAG, SWAGError, SWAGWarning, predict
 from pyro_swag.core.errors import StateError
 
 transformers = pytest.importorskip("transformers")
@@ -46,7 +47,7 @@ class Recorder(transformers.TrainerCallback):
         self.iterates.append(nn.utils.parameters_to_vector(trained).detach())
 
 
-def train(folder, callback, resume=None, lora=False, rows=ROWS, **options):
+def train(folder, callback, resume=None, lora=False, rows=ROWS, others=(), **options):
     """Four epochs of three steps, with shuffling, dropout and a linear decay."""
     arguments = {
         "num_train_epochs": 4,
@@ -65,14 +66,17 @@ def train(folder, callback, resume=None, lora=False, rows=ROWS, **options):
         tiny_model(lora),
         transformers.TrainingArguments(str(folder), **arguments),
         train_dataset=rows,
-        callbacks=[recorder] if callback is None else [callback, recorder],
+        eval_dataset=ROWS,
+        callbacks=[each for each in (callback, recorder, *others) if each is not None],
     )
+    for other in others:
+        other.trainer = trainer
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return trainer, recorder
 
 
 def assert_summarises(swag, iterates):
-    assert swag.num_snapshots == len(iterates)
+    assert swag.moments.count == len(iterates)
     torch.testing.assert_close(swag.posterior().mean, torch.stack(iterates).mean(0))
 
 
@@ -87,11 +91,20 @@ def test_holds_and_logs_the_rate_and_collects_each_epoch(tmp_path):
     assert_summarises(callback.swag, recorder.iterates[5::3])
 
 
-def test_a_stream_without_a_length_is_collected_when_it_runs_out(tmp_path):
-    class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(ROWS)
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
 
+
+@pytest.mark.parametrize(("start", "steps_before"), [(1, 3), (1.5, 5)])
+def test_start_counts_passes_over_a_stream(tmp_path, start, steps_before):
+    callback = SWAGCallback(start, lr=0.5, every=1)
+    _, recorder = train(tmp_path, callback, rows=Stream(), max_steps=10)
+    assert recorder.rates.index({0.5}) == steps_before
+    assert_summarises(callback.swag, recorder.iterates[steps_before:])
+
+
+def test_a_stream_without_a_length_is_collected_when_it_runs_out(tmp_path):
     callback = SWAGCallback(start=1)
     _, recorder = train(tmp_path, callback, rows=Stream(), max_steps=10)
     assert_summarises(callback.swag, recorder.iterates[5::3])
@@ -148,3 +161,69 @@ def test_collection_can_follow_a_run_that_had_no_callback(tmp_path):
 def test_holding_a_rate_of_zero_is_refused(tmp_path):
     with pytest.raises(SWAGError, match="rate is zero"):
         train(tmp_path, SWAGCallback(start=0), warmup_steps=2)
+
+
+@pytest.mark.parametrize("event", ["on_optimizer_step", "on_step_begin", "on_log"])
+def test_a_just_in_time_checkpoint_resumes(finished, tmp_path, event):
+    """Each event is followed by another of the points at which the trainer saves."""
+
+    def preempt(self, args, state, control, **_):
+        if state.global_step == 6:
+            callbacks = self.trainer.callback_handler.callbacks
+            (manager,) = (each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
+            manager.is_checkpoint_requested = True
+
+    others = [type("Preemption", (transformers.TrainerCallback,), {event: preempt})()]
+    with warnings.catch_warnings(action="ignore", category=SWAGWarning):  # Of too few snapshots.
+        first = SWAGCallback(1, every=2, rank=3)
+        train(tmp_path, first, lora=True, others=others, enable_jit_checkpoint=True)
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    step = int(checkpoint.name.rpartition("-")[2])
+    saved = SWAG(tiny_model(lora=True)).load(checkpoint / "swag.safetensors")
+    assert_summarises(saved.variant("swa"), finished[2].iterates[4:step:2])
+    second = SWAGCallback(1, every=2, rank=3)
+    _, recorder = train(tmp_path, second, checkpoint, lora=True)
+    assert_summarises(second.swag, (finished[2].iterates[:step] + recorder.iterates)[4::2])
+
+
+def test_a_checkpoint_is_whole_before_the_previous_one_is_deleted(tmp_path, monkeypatch):
+    rmtree, resumable = shutil.rmtree, []
+
+    def watched(folder, **options):
+        rmtree(folder, **options)
+        resumable.append([path.parent.name for path in tmp_path.glob("*/swag.safetensors")])
+
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    train(tmp_path, SWAGCallback(0), save_strategy="epoch", save_total_limit=1)
+    assert resumable == [["checkpoint-6"], ["checkpoint-9"], ["checkpoint-12"]]
+
+
+def test_the_final_state_outlasts_checkpoints_that_are_not_the_best(tmp_path):
+    callback = SWAGCallback(0)
+    epochs = {"save_strategy": "epoch", "eval_strategy": "epoch", "save_total_limit": 1}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    _, recorder = train(tmp_path, callback, **epochs, **best, greater_is_better=True)
+    assert not (tmp_path / "checkpoint-12").exists()
+    saved = SWAG(tiny_model()).load(tmp_path / "swag.safetensors")
+    assert_summarises(saved, recorder.iterates[2::3])
+
+
+def test_a_final_state_that_cannot_be_written_stays_in_memory(tmp_path):
+    (tmp_path / "swag.safetensors").mkdir()
+    callback = SWAGCallback(2)
+    with pytest.warns(SWAGWarning, match="still in memory"):
+        _, recorder = train(tmp_path, callback, save_strategy="epoch")
+    assert_summarises(callback.swag, recorder.iterates[8::3])
+
+
+def test_a_resume_without_the_callback_does_not_block_later_ones(finished, tmp_path):
+    train(tmp_path, None, finished[0] / "checkpoint-6", True, max_steps=9, save_strategy="epoch")
+    callback = SWAGCallback(1, lr=0.01, every=1)
+    with pytest.warns(SWAGWarning, match="without the SWAG callback from step 6 to step 9"):
+        _, recorder = train(tmp_path, callback, tmp_path / "checkpoint-9", lora=True)
+    assert_summarises(callback.swag, recorder.iterates)
+
+
+def test_stopping_before_the_start_warns(tmp_path):
+    with pytest.warns(SWAGWarning, match="stopped before collection"):
+        train(tmp_path, SWAGCallback(start=1.5), num_train_epochs=1.2)

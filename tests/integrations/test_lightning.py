@@ -3,7 +3,7 @@ import logging
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from pyro_swag import SWAG, SWAGError, SWAGWarning, predict
 from pyro_swag.core.errors import NotFittedError, StateError
@@ -173,6 +173,34 @@ def test_a_run_too_short_for_a_posterior_warns():
         trainer(SWAGCallback(start=1), max_epochs=1).fit(Classifier(), LOADER)
     with pytest.warns(SWAGWarning, match="ended with 1 of"):
         trainer(SWAGCallback(start=0), max_epochs=1).fit(Classifier(), LOADER)
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 5, "max_epochs": -1}, {"max_time": "00:00:00:00"}])
+def test_stopping_before_the_start_warns(limit):
+    with pytest.warns(SWAGWarning, match="stopped before collection"):
+        trainer(SWAGCallback(start=3), **limit).fit(Classifier(), LOADER)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+def test_a_fractional_start_is_exact_for_a_loader_with_no_length(tmp_path):
+    def check(checkpoint, steps_done):
+        module, callback = Classifier(), SWAGCallback(start=2.25, lr=0.03, every=1)
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+        runner = trainer(callback, saver, max_epochs=3)
+        runner.fit(module, DataLoader(Stream(), batch_size=8), ckpt_path=checkpoint)
+        assert_summarises(callback.swag, module.iterates[9 - steps_done :])
+
+    check(None, 0)
+    check(tmp_path / "step=8.ckpt", 8)
+
+
+def test_a_start_within_the_first_epoch_of_unknown_length_warns():
+    with pytest.warns(SWAGWarning, match="limit_train_batches"):
+        trainer(SWAGCallback(0.5), max_epochs=3).fit(Classifier(), DataLoader(Stream(), 8))
 
 
 def test_mistakes_surface_early():
