@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..settings.scale_search import MAX_RATIO, NEGLIGIBLE_GAIN, STEPS
+from ..settings.scale_search import FAR_RATIOS, MAX_RATIO, NEGLIGIBLE_GAIN, NO_WIDTH_RATIO, STEPS
 
-#: The multipliers of the diagonal and of the low-rank part of a covariance.
-Scales = tuple[float, float]
+#: The multipliers of the parts of a covariance: usually the diagonal and the low-rank part.
+Scales = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class ScaleChoice:
     Attributes:
         scales: The chosen scales.
         loss: Their mean loss, which is infinite if no scales gave a finite one.
-        wants_no_width: Whether the rows rejected the published width, and are predicted at least
-            as well with next to no width as with the chosen one.
+        wants_no_width: Whether the rows chose a far narrower width than the published one, and
+            are predicted as well with next to no width at all.
         tried: The mean loss of every candidate.
     """
 
@@ -44,7 +44,11 @@ def search_scales(row_losses: Callable[[Scales], Tensor], published: Scales) -> 
         published: The scales to start from. One that is zero stays zero.
     """
     trials = _Trials(row_losses)
-    best = _descend(trials.mean, published)
+    best = _descend(trials.mean, published, published)
+    if not trials.beats(best, published):
+        far = min((_divided(published, ratio) for ratio in FAR_RATIOS), key=trials.mean)
+        if trials.beats(far, published):
+            best = _descend(trials.mean, far, published)
     chosen = published
     if trials.beats(best, published):
         rivals = [
@@ -53,11 +57,9 @@ def search_scales(row_losses: Callable[[Scales], Tensor], published: Scales) -> 
             if trials.beats(scales, published) and not trials.beats(best, scales)
         ]
         chosen = min(rivals, key=lambda each: (_narrowing(each, published), trials.mean(each)))
-    narrowest = (published[0] / MAX_RATIO, published[1] / MAX_RATIO)
-    is_narrowed = all(new < old for new, old in zip(chosen, published, strict=True) if old)
-    wants_no_width = (
-        chosen != published and is_narrowed and trials.mean(narrowest) <= trials.mean(chosen)
-    )
+    narrowest = _divided(published, MAX_RATIO)
+    is_narrowed = max(_ratios(chosen, published), default=1.0) <= 1 / NO_WIDTH_RATIO
+    wants_no_width = is_narrowed and not trials.beats(chosen, narrowest)
     tried = {scales: trials.mean(scales) for scales in trials.rows}
     return ScaleChoice(chosen, trials.mean(chosen), wants_no_width, tried)
 
@@ -89,26 +91,30 @@ class _Trials:
         return is_measurable(self.rows[other] - self.rows[scales])
 
 
-def _descend(loss: Callable[[Scales], float], start: Scales) -> Scales:
-    """A pattern search in the logarithm of the scales: both together, and then each alone."""
+def _descend(loss: Callable[[Scales], float], start: Scales, published: Scales) -> Scales:
+    """A pattern search in the logarithm of the scales: all together, and then each alone."""
     best = start
-    moves = [(1, 1), (1, 0), (0, 1)] if all(start) else [(1, 1)] if any(start) else []
+    parts = [part for part, scale in enumerate(start) if scale]
+    moves = [parts, *([part] for part in parts if len(parts) > 1)]
     for step in STEPS:
         for move in moves:
             for factor in (step, 1 / step):
                 origin = best
                 while True:
-                    candidate = (best[0] * factor ** move[0], best[1] * factor ** move[1])
-                    # Draws that are too wide can overflow, and then narrower is the only way on.
-                    is_escape = math.isinf(loss(best)) and factor < 1
-                    if not _is_in_range(candidate, start) or not (
-                        loss(candidate) < loss(best) - NEGLIGIBLE_GAIN or is_escape
-                    ):
+                    candidate = tuple(
+                        scale * factor if part in move else scale for part, scale in enumerate(best)
+                    )
+                    is_in_range = _is_in_range(candidate, published)
+                    if not (is_in_range and loss(candidate) < loss(best) - NEGLIGIBLE_GAIN):
                         break
                     best = candidate
                 if best != origin:
                     break
     return best
+
+
+def _divided(scales: Scales, ratio: float) -> Scales:
+    return tuple(scale / ratio for scale in scales)
 
 
 def _ratios(scales: Scales, published: Scales) -> list[float]:

@@ -2,25 +2,27 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.checks import check_count, check_reiterable
 from ..core.errors import SWAGError, warn
+from ..core.loaders import check_sampler, is_loader
 from ..core.targets import as_tensor, is_array
+from ..settings import networks as settings
 
 #: Maps a batch to ``(inputs, targets)``; inputs are a tensor, a tuple or a dict of keywords.
 Unpack = Callable[[Any], tuple[Any, Any]]
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_CACHE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,40 @@ def forward_of(network: nn.Module) -> Callable[[Batch], Any]:
     weights = [weight for weight in network.parameters() if weight.is_floating_point()]
     dtypes = {weight.dtype for weight in weights}
     # Where the layers differ in precision, only the user knows which the inputs should have.
-    return lambda batch: batch.to(weights[0], dtypes).run(network)
+
+    def forward(batch: Batch) -> Any:
+        moved = batch.to(weights[0], dtypes)
+        if weights[0].is_cpu or not any(map(_could_be_lengths, batch.tensors())):
+            return moved.run(network)
+        with _LengthsOnCpu():
+            return moved.run(network)
+
+    return forward
+
+
+class _LengthsOnCpu(TorchFunctionMode):
+    """Gives `pack_padded_sequence` its lengths on the CPU, where it needs them.
+
+    Inputs cannot simply stay behind, since the same lengths often make a mask on the device.
+    """
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "").endswith("pack_padded_sequence"):
+            args = (args[0], args[1].cpu(), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
+def _could_be_lengths(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() == 1
 
 
 class BatchParser:
     """Tells inputs from targets by the signature of the network's `forward`."""
 
     def __init__(self, network: nn.Module, labelled: bool, unpack: Unpack | None = None) -> None:
-        self.labelled = labelled
+        self.network, self.labelled = network, labelled
         self.unpack = unpack
         self._last_is_targets: dict[int, bool] = {}
         parameters = _forward_parameters(network)
@@ -92,8 +120,9 @@ class BatchParser:
 
     def is_one_batch(self, data: Any) -> bool:
         """Whether `data` is a batch itself, rather than a collection of batches."""
-        if isinstance(data, Tensor | Mapping | PackedSequence) or is_array(data):
-            return True
+        return isinstance(data, Iterable) and not is_loader(data, lambda x: not self._is_batch(x))
+
+    def _is_batch(self, data: Any) -> bool:
         if not isinstance(data, list | tuple) or not data:
             return False
         if isinstance(data, tuple):
@@ -133,15 +162,28 @@ class BatchParser:
             )
         return parsed
 
-    def _parse_dict(self, batch: dict[str, Any]) -> Batch:
+    def _parse_dict(self, batch: dict[str, Any], targets: Any = None) -> Batch:
         key = next((k for k in TARGET_KEYS if k in batch and k not in self.required), None)
-        targets = None if key is None else batch[key]
+        targets = batch[key] if key is not None and targets is None else targets
         if len(self.required) == 1 and self.required[0] not in batch:
-            inputs = [v for k, v in batch.items() if k != key and isinstance(v, Tensor)]
-            is_whole = len(inputs) != 1 or not self.takes_tensor
-            return Batch((batch if is_whole else inputs[0],), {}, targets)
+            tensors = [v for k, v in batch.items() if k != key and isinstance(v, Tensor)]
+            is_whole = len(tensors) != 1 or not self.takes_tensor
+            return Batch((batch if is_whole else tensors[0],), {}, targets)
         accepted = batch if self.takes_any_keyword else self.names
-        return Batch((), {k: v for k, v in batch.items() if k != key and k in accepted}, targets)
+        inputs = {k: v for k, v in batch.items() if k != key and k in accepted}
+        if targets is not None and self._decodes_from_labels(inputs):
+            inputs["labels"] = targets
+            if _is_encoder_decoder(self.network):  # A tuple of outputs would begin with the loss.
+                inputs["return_dict"] = True
+        return Batch((), inputs, batch.get("labels") if targets is None else targets)
+
+    def _decodes_from_labels(self, inputs: dict[str, Any]) -> bool:
+        """A Hugging Face encoder-decoder makes its decoder's inputs by shifting the labels."""
+        return (
+            ("labels" in self.names or self.takes_any_keyword)
+            and not inputs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}
+            and any(map(_is_encoder_decoder, self.network.modules()))
+        )
 
     def _parse_sequence(self, items: tuple, from_loader: bool) -> Batch:
         if len(items) > self.most_positional + 1:
@@ -151,7 +193,7 @@ class BatchParser:
                 "(inputs, targets)."
             )
         if len(items) == 2 and isinstance(items[0], Mapping):
-            return replace(self._parse_dict(dict(items[0])), targets=items[1])
+            return self._parse_dict(dict(items[0]), items[1])
         if len(items) == 2 and _is_sequence(items[0]) and self.most_positional > 1:
             return Batch(tuple(items[0]), {}, items[1])
         if len(items) <= max(len(self.required), 1):
@@ -207,6 +249,8 @@ class Batches:
                 f"{name} must be a tensor, a tuple, a dict or a loader of those, not a "
                 f"{type(data).__name__}. Wrap a Dataset in a DataLoader."
             )
+        if ordered:  # Statistics may come from the training loader, whatever its sampler.
+            check_sampler(name, data)
         self.name, self.data, self.parser, self.ordered = name, data, parser, ordered
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self._cache: list[Batch] | None = None
@@ -226,6 +270,10 @@ class Batches:
     def _read(self) -> Iterator[Batch]:
         return (part for batch in self.data for part in self._split(self.parser(batch)))
 
+    def _stream(self) -> Iterator[Batch]:
+        """Copies, since a loader may fill the same tensors again for its next batch."""
+        return (batch.map(torch.clone) for batch in self._read())
+
     def _split(self, batch: Batch) -> Iterator[Batch]:
         if self.batch_size is None:
             yield batch
@@ -236,10 +284,10 @@ class Batches:
 
     def _first_pass(self) -> Iterator[Batch]:
         cache, fingerprints, size = [], [], 0
-        for batch in self._read():
+        for batch in self._stream():
             size += sum(tensor.nbytes for tensor in batch.tensors())
             cache.append(batch)
-            if size > _CACHE_BYTES:
+            if size > settings.CACHE_BYTES:
                 cache.clear()
             fingerprints.append(_fingerprint(batch))
             yield batch
@@ -254,7 +302,7 @@ class Batches:
             "across draws. Turn off shuffling and random augmentation."
         )
         count = 0
-        for batch in self._read():
+        for batch in self._stream():
             if self.ordered and _fingerprint(batch) != next(expected, None):
                 raise changed
             count += 1
@@ -285,6 +333,10 @@ def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
         )
         for argument in schema.arguments[1:]
     ]
+
+
+def _is_encoder_decoder(module: nn.Module) -> bool:
+    return bool(getattr(vars(module).get("config"), "is_encoder_decoder", False))
 
 
 def _could_be_mask(value: Any) -> bool:

@@ -63,16 +63,18 @@ class _Pooler:
 
 
 @torch.no_grad()
-def refresh_batchnorm_(network: nn.Module, batches: Iterable[Batch]) -> None:
+def refresh_batchnorm_(
+    network: nn.Module, batches: Iterable[Batch], layers: Iterable[nn.Module] | None = None
+) -> None:
     """Set the BatchNorm buffers of `network`, which is in eval mode, from one pass over `batches`.
 
-    Dropout stays off, as it will be when predicting.
+    Only `layers` are refreshed, if they are given. Dropout stays off, as it will when predicting.
     """
     poolers = []
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks added below.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for layer in batchnorm_layers(network):
+        for layer in batchnorm_layers(network) if layers is None else layers:
             if not isinstance(layer, _BatchNorm):
                 raise SWAGError(
                     "The BatchNorm layers of a scripted or traced network cannot be refreshed. "

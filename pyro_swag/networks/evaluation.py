@@ -1,17 +1,21 @@
 """Running a network over batches, once for each draw of its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..core.errors import warn
 from .batches import Batch, Batches, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers, refresh_batchnorm_
+from .draws import Draw
 from .likelihoods import Likelihood
 from .misuse import warn_of_misuse
-from .posterior import Draw
+from .modes import differentiable_recurrence
+from .weights import copy_network, named_tensors
 
 
 class DrawRunner:
@@ -25,7 +29,7 @@ class DrawRunner:
     def __init__(self, network: nn.Module, bn_data: Any, unpack: Unpack | None = None) -> None:
         self.warn_if_stale = bn_data is None
         self.bn_batches = None
-        self._has_checked_outputs = False
+        self._device: torch.device | None = None
         if bn_data is not None and bn_data is not False and batchnorm_layers(network):
             parser = BatchParser(network, labelled=False, unpack=unpack)
             self.bn_batches = Batches("bn_data", bn_data, parser, ordered=False)
@@ -33,20 +37,26 @@ class DrawRunner:
     @contextmanager
     def network(self, draw: Draw) -> Iterator[nn.Module]:
         with draw.weights.substituted(draw.flat, draw.buffers) as network:
-            if draw.needs_refresh and self.bn_batches is not None:
-                refresh_batchnorm_(network, self.bn_batches)
-            elif draw.needs_refresh and self.warn_if_stale:
-                self.warn_if_stale = False
-                if batchnorm_layers(network):
-                    warn(
-                        "The network has BatchNorm layers, whose statistics belong to other "
-                        "weights than those drawn, so predictions may be poor. Pass bn_data= "
-                        "(some training batches) to refresh them, or bn_data=False to keep them."
-                    )
+            if draw.needs_refresh:
+                self._refresh(network, draw)
             if draw.train_modules:
                 for module in network.modules():
                     module.training = isinstance(module, draw.train_modules)
-            yield network
+            with differentiable_recurrence(network) if torch.is_grad_enabled() else nullcontext():
+                yield network
+
+    def copy(self, draw: Draw) -> nn.Module:
+        """The readied network as a module of its own."""
+        with torch.inference_mode(False), torch.no_grad():
+            twin = copy_network(draw.weights.network).eval()
+            with self.network(draw) as network:
+                values = named_tensors(network)
+                for name, tensor in named_tensors(twin).items():
+                    if tensor.is_floating_point() or not isinstance(tensor, nn.Parameter):
+                        tensor.copy_(values[name])
+        for module in twin.modules():
+            module.training = isinstance(module, draw.train_modules)
+        return twin
 
     def outputs(
         self, network: nn.Module, batches: Batches, likelihood: Likelihood
@@ -54,13 +64,40 @@ class DrawRunner:
         """Each batch, with the part of the readied network's outputs that `likelihood` reads."""
         forward = forward_of(network)
         for batch in batches:
-            selected = likelihood.select(forward(batch))
-            if likelihood.name != "custom":
-                selected = _with_rows(selected, batch)
-            if not self._has_checked_outputs:
-                self._has_checked_outputs = True
-                warn_of_misuse(likelihood, network, batch, selected)
-            yield batch, selected
+            selected = select(forward(batch), batch, likelihood)
+            yield batch, self.checked(selected, network, batch, likelihood)
+
+    def checked(
+        self, selected: Any, network: nn.Module, batch: Batch, likelihood: Likelihood
+    ) -> Any:
+        """`selected` on the device of the first outputs, since members may live on several."""
+        device = next(network.parameters()).device
+        if self._device is None:
+            self._device = device
+            warn_of_misuse(likelihood, network, batch, selected)
+        if device == self._device:
+            return selected
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), selected)
+
+    def _refresh(self, network: nn.Module, draw: Draw) -> None:
+        if self.bn_batches is None and not self.warn_if_stale:
+            return
+        layers = draw.weights.stale_layers()
+        if layers and self.bn_batches is not None:
+            refresh_batchnorm_(network, self.bn_batches, layers)
+        elif layers:
+            self.warn_if_stale = False
+            warn(
+                "The network has BatchNorm layers, whose statistics belong to other weights than "
+                "those drawn, so predictions may be poor. Pass bn_data= (some training batches) "
+                "to refresh them, or bn_data=False to keep them."
+            )
+
+
+def select(outputs: Any, batch: Batch, likelihood: Likelihood) -> Any:
+    """The part of a batch's outputs that `likelihood` reads."""
+    selected = likelihood.select(outputs)
+    return selected if likelihood.name == "custom" else _with_rows(selected, batch)
 
 
 def _with_rows(outputs: Any, batch: Batch) -> Any:

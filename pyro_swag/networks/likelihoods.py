@@ -1,7 +1,7 @@
 """Likelihoods: from a network's outputs to a distribution over targets."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -23,6 +23,14 @@ from ..core.validation import validated
 Output = str | int | Callable[[Any], Any] | None
 #: A temperature or a noise scale, one noise scale for each output, or None if untuned.
 Spread = float | tuple[float, ...] | None
+
+#: Stands for a function, or any other argument that a file cannot hold, among saved options.
+_UNSAVED = "<not saved>"
+#: Ends the message of an error about outputs that cannot be averaged.
+USE_NETWORKS = (
+    "For outputs that cannot be averaged, such as generated text or detected boxes, run the "
+    "drawn networks yourself: for drawn in swag.networks(30)."
+)
 
 _NOISE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "scale": lambda raw: raw,
@@ -248,6 +256,30 @@ def as_likelihood(likelihood: Any) -> Likelihood:
     return _BY_NAME[check_choice("likelihood", likelihood, _BY_NAME)]
 
 
+def options_of(likelihood: Likelihood) -> dict[str, Any]:
+    """The arguments that make `likelihood`, as JSON values."""
+    if type(likelihood) not in (Categorical, Bernoulli, Gaussian):
+        return {"function": _UNSAVED}
+    assert isinstance(likelihood, Categorical | Bernoulli | Gaussian)
+    options = {field.name: getattr(likelihood, field.name) for field in fields(likelihood)}
+    return {
+        name: value if isinstance(value, str | int | float | tuple | None) else _UNSAVED
+        for name, value in options.items()
+    }
+
+
+def likelihood_from(name: str, options: Mapping[str, Any] | None) -> Likelihood:
+    """The inverse of `options_of`. Files of format 1 hold the name alone, and no options."""
+    is_known = name in ("categorical", "bernoulli") if options is None else name in _BY_NAME
+    if not is_known or _UNSAVED in (options or {}).values():
+        raise SWAGError(
+            f"This was tuned or saved with a {name} likelihood that cannot be rebuilt, because a "
+            "file holds no functions, and an older file holds no options either. Pass the same "
+            "likelihood= again."
+        )
+    return type(_BY_NAME[name])(**(options or {}))
+
+
 def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
     """For a categorical, those of the one-hot label. NaN where torch has no formula."""
     if isinstance(distribution, torch.distributions.Categorical):
@@ -298,17 +330,22 @@ def _single_tensor(outputs: Any) -> Tensor:
         if len(keys) != 1:
             raise SWAGError(
                 f"The network returns a dict with keys {list(outputs)}. Say which to use, as in "
-                f"likelihood=Categorical(output={next(iter(outputs), 'key')!r})."
+                f"likelihood=Categorical(output={next(iter(outputs), 'key')!r}). {USE_NETWORKS}"
             )
         return _single_tensor(outputs[keys[0]])
     if isinstance(outputs, PackedSequence):
         return pad_packed_sequence(outputs, batch_first=True)[0]
-    if isinstance(outputs, tuple | list):
+    if isinstance(outputs, tuple | list) and outputs:
         return _single_tensor(outputs[0])
     if not isinstance(outputs, Tensor):
         raise SWAGError(
             f"The network returns a {type(outputs).__name__}. Pass a likelihood with output=, or "
-            "a function from the outputs to a distribution."
+            f"a function from the outputs to a distribution. {USE_NETWORKS}"
+        )
+    if not outputs.is_floating_point():
+        raise SWAGError(
+            f"The network returns {outputs.dtype} values, which are neither logits nor means. "
+            f"Return those, or pick them with the likelihood's output=. {USE_NETWORKS}"
         )
     return outputs
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import warn
+from ..settings.networks import MIN_SIGMOID_OUTPUTS, PROBABILITY_SUM_TOLERANCE, SIGMOID_MARGIN
 from .batches import Batch
 from .likelihoods import Bernoulli, Categorical, Likelihood
-
-_ENOUGH_OUTPUTS = 30
 
 
 def warn_of_misuse(likelihood: Likelihood, network: nn.Module, batch: Batch, outputs: Any) -> None:
@@ -21,8 +20,8 @@ def warn_of_misuse(likelihood: Likelihood, network: nn.Module, batch: Batch, out
 
 def _check_bernoulli(network: nn.Module, logits: Tensor) -> None:
     low, high = (limit.item() for limit in logits.aminmax())
-    # A weak classifier's logits can lie between 0 and 1 too, but then seldom fill that range.
-    fills_range = logits.numel() >= _ENOUGH_OUTPUTS and low < 0.2 and high > 0.8
+    reaches_ends = low < SIGMOID_MARGIN and high > 1 - SIGMOID_MARGIN
+    fills_range = logits.numel() >= MIN_SIGMOID_OUTPUTS and reaches_ends
     *_, last = network.modules()
     if low >= 0 and high <= 1 and (fills_range or isinstance(last, nn.Sigmoid)):
         warn(
@@ -34,8 +33,9 @@ def _check_bernoulli(network: nn.Module, logits: Tensor) -> None:
 def _check_categorical(likelihood: Categorical, batch: Batch, logits: Tensor) -> None:
     if not logits.dim() or logits.shape[likelihood.class_dim(logits.dim())] < 2:
         return
-    totals = logits.sum(likelihood.class_dim(logits.dim()))
-    if logits.numel() and (logits >= 0).all() and ((totals - 1).abs() < 5e-3).all():
+    is_positive = logits.numel() and logits.min() >= 0
+    dim = likelihood.class_dim(logits.dim())
+    if is_positive and (logits.sum(dim) - 1).abs().max() < PROBABILITY_SUM_TOLERANCE:
         warn(
             "The network's outputs look like probabilities, but are read as logits. Remove its "
             "softmax, or pass likelihood=Categorical(output=torch.log)."
@@ -43,9 +43,10 @@ def _check_categorical(likelihood: Categorical, batch: Batch, logits: Tensor) ->
     tokens, labels = batch.kwargs.get("input_ids"), batch.targets
     if likelihood.shift or not (isinstance(tokens, Tensor) and isinstance(labels, Tensor)):
         return
-    if labels.shape == tokens.shape:
+    has_decoder = "labels" in batch.kwargs or "decoder_input_ids" in batch.kwargs
+    if labels.shape == tokens.shape and not has_decoder:
         scored = labels != likelihood.ignore_index
-        if scored.any() and torch.equal(labels[scored].long(), tokens[scored].long()):
+        if scored.any() and torch.equal(labels[scored].long(), tokens.to(labels)[scored].long()):
             warn(
                 "The labels equal input_ids, as for a causal language model, whose outputs "
                 "predict the next token. Pass likelihood=Categorical(shift=True)."

@@ -13,7 +13,8 @@ from ..core.errors import StateError, SWAGError, warn
 from ..core.mixture import EqualMixture
 from ..core.persistent import Persistent
 from .collector import SWAG
-from .posterior import Draw, NetworkPosterior, Tuning
+from .likelihoods import Likelihood
+from .posterior import Draw, NetworkPosterior, Tuning, agreed_likelihood, deal
 from .tuning import Tunable
 
 
@@ -52,6 +53,17 @@ class Mixture(Tunable):
         self._check_one_layout()
         return EqualMixture([m.posterior(tuning=self._shared(tuning)) for m in self.members])
 
+    def _equal_draws(
+        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
+    ) -> Iterator[Draw]:
+        counts = deal(count, len(self.members), generator)
+        for member, own in zip(self.members, counts, strict=True):
+            yield from member._equal_draws(own, generator, self._shared(tuning))
+
+    def _known_likelihood(self) -> Likelihood | None:
+        members = (member._known_likelihood() for member in self.members)
+        return super()._known_likelihood() or agreed_likelihood(members, "members")
+
     def _shared(self, tuning: Tuning | None) -> Tuning | None:
         return tuning or (None if self.tuning == Tuning() else self.tuning)
 
@@ -60,6 +72,11 @@ class Mixture(Tunable):
             raise SWAGError(
                 "The members have different architectures, so their weights have no common "
                 "distribution. predict() still averages them."
+            )
+        if len({member.weights.reference().device for member in self.members}) > 1:
+            raise SWAGError(
+                "The members are on different devices. Move their networks to one device for a "
+                "common distribution. predict() averages them where they are."
             )
 
 

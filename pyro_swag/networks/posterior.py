@@ -1,71 +1,21 @@
 """What `predict` and `tune` need from any distribution over a network's weights."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.distributions import Distribution
 
-from ..core.checks import check_positive
-from .likelihoods import Likelihood, Spread, checked_noise
+from ..core.checks import check_count
+from ..core.errors import SWAGError
+from .batches import Unpack
+from .draws import Draw, Tuning
+from .evaluation import DrawRunner
+from .likelihoods import Categorical, Likelihood, LikelihoodLike, as_likelihood
 from .weights import NetworkWeights
 
-
-@dataclass(frozen=True)
-class Tuning:
-    """What `tune` chose. None means that the untuned default applies.
-
-    Attributes:
-        diagonal_scale: The weight of the diagonal covariance.
-        low_rank_scale: The weight of the low-rank covariance.
-        temperature: Divides each draw's logits, or multiplies its predicted noise variance.
-        noise: The standard deviation of Gaussian noise; a tuple if each output has its own.
-        likelihood: The name of the likelihood that `temperature` or `noise` belongs to.
-            None applies them to any.
-        validation_nll: The negative log-likelihood per target that this choice reached.
-    """
-
-    diagonal_scale: float | None = None
-    low_rank_scale: float | None = None
-    temperature: float | None = None
-    noise: Spread = None
-    likelihood: str | None = None
-    validation_nll: float | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("diagonal_scale", "low_rank_scale", "temperature"):
-            if (value := getattr(self, name)) is not None:
-                number = check_positive(name, value, allow_zero=name != "temperature")
-                object.__setattr__(self, name, number)
-        if self.noise is not None:
-            object.__setattr__(self, "noise", checked_noise(self.noise))
-
-    def spread(self, likelihood: Likelihood) -> Spread:
-        if self.likelihood not in (None, likelihood.name) or likelihood.spread_name is None:
-            return None
-        return getattr(self, likelihood.spread_name)
-
-
-@dataclass(frozen=True)
-class Draw:
-    """One set of weights in a model average.
-
-    Attributes:
-        flat: The values of `weights`. The next draw may overwrite it.
-        share: Its weight in the average. The shares of one pass sum to one.
-        needs_refresh: Whether the BatchNorm statistics were computed for other weights.
-        buffers: Buffers, by name, to use in place of the network's.
-        train_modules: Layers of these types run in training mode, as for MC dropout.
-    """
-
-    weights: NetworkWeights
-    flat: Tensor
-    share: float
-    tuning: Tuning
-    needs_refresh: bool = True
-    buffers: Mapping[str, Tensor] = field(default_factory=dict)
-    train_modules: tuple[type, ...] = ()
+__all__ = ["Draw", "NetworkPosterior", "Tuning", "likelihood_for"]
 
 
 class NetworkPosterior:
@@ -92,3 +42,63 @@ class NetworkPosterior:
     def posterior(self, *, tuning: Tuning | None = None) -> Distribution:
         """The distribution of the flat weights, under `tuning` if given."""
         raise NotImplementedError
+
+    def networks(
+        self,
+        n: int = 30,
+        bn_data: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        unpack: Unpack | None = None,
+    ) -> Iterator[nn.Module]:
+        """`n` copies of the network, in eval mode, each under its own draw of the weights.
+
+        They are ordinary modules, for work whose outputs `predict` cannot average, such as
+        generating text or detecting objects. Each is made when it is asked for, shares nothing
+        with your network or with the others, and has the same weight in an average. A tuned
+        temperature or noise is not part of them. The other arguments are those of `predict`.
+        """
+        runner = DrawRunner(self.weights.network, bn_data, unpack)
+        return map(runner.copy, self._equal_draws(check_count("n", n), generator))
+
+    def _equal_draws(
+        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
+    ) -> Iterator[Draw]:
+        """Exactly `count` draws that weigh the same, where `draws` may give fewer or more."""
+        while count > 0:
+            for draw in self.draws(count, generator, False, tuning):
+                count -= 1
+                yield draw
+
+    def _known_likelihood(self) -> Likelihood | None:
+        """The likelihood that it was tuned or fitted with, if any."""
+        return self.tuning.tuned_likelihood()
+
+
+def likelihood_for(posterior: NetworkPosterior, given: LikelihoodLike | None) -> Likelihood:
+    """The given likelihood; else the one that `posterior` was tuned with; else a categorical."""
+    if given is not None:
+        return as_likelihood(given)
+    return posterior._known_likelihood() or Categorical()
+
+
+def agreed_likelihood(likelihoods: Iterable[Likelihood | None], owners: str) -> Likelihood | None:
+    """The one likelihood among those that are known."""
+    first, *others = [known for known in likelihoods if known is not None] or [None]
+    for other in others:
+        if other != first:
+            raise SWAGError(
+                f"The {owners} were tuned with different likelihoods, {first} and {other}. "
+                "Pass likelihood= to say which one applies."
+            )
+    return first
+
+
+def deal(count: int, among: int, generator: torch.Generator | None) -> list[int]:
+    """Divide `count` as evenly as possible. Chance decides who gets the remainder."""
+    each, extra = divmod(count, among)
+    if not extra:
+        return [each] * among
+    device = "cpu" if generator is None else generator.device
+    order = torch.randperm(among, generator=generator, device=device).tolist()
+    return [each + (place < extra) for place in order]

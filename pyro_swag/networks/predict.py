@@ -16,8 +16,8 @@ from ..core.targets import as_tensor
 from .average import Average
 from .batches import Batch, Batches, BatchParser, Unpack
 from .evaluation import DrawRunner
-from .likelihoods import Likelihood, LikelihoodLike, as_likelihood
-from .posterior import Draw, NetworkPosterior
+from .likelihoods import Likelihood, LikelihoodLike
+from .posterior import Draw, NetworkPosterior, likelihood_for
 from .prediction import KeptDraws, Prediction, join_rows
 
 _SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -132,7 +132,7 @@ class Averager:
 def predict(
     posterior: NetworkPosterior,
     inputs: Any,
-    likelihood: LikelihoodLike = "categorical",
+    likelihood: LikelihoodLike | None = None,
     num_samples: int = 30,
     bn_data: Any = None,
     generator: torch.Generator | None = None,
@@ -171,7 +171,7 @@ def predict(
     network = posterior.weights.network
     parser = BatchParser(network, labelled=False, unpack=unpack)
     batches = Batches("inputs", inputs, parser, batch_size=batch_size)
-    averager = Averager(batches, as_likelihood(likelihood), targets, keep_draws)
+    averager = Averager(batches, likelihood_for(posterior, likelihood), targets, keep_draws)
     draws = posterior.draws(num_samples, generator, antithetic)
     with torch.set_grad_enabled(differentiable):
         averager.add(

@@ -10,8 +10,8 @@ from ..core.checks import check_count
 from ..core.memory import check_memory
 from .batches import Unpack
 from .evaluation import DrawRunner
-from .likelihoods import LikelihoodLike, as_likelihood
-from .posterior import Draw, NetworkPosterior, Tuning
+from .likelihoods import LikelihoodLike
+from .posterior import Draw, NetworkPosterior, Tuning, likelihood_for
 from .predict import check_posterior, predict
 from .prediction import Prediction
 
@@ -26,7 +26,7 @@ class Predictor(NetworkPosterior):
     def __init__(
         self,
         posterior: NetworkPosterior,
-        likelihood: LikelihoodLike = "categorical",
+        likelihood: LikelihoodLike | None = None,
         num_samples: int = 30,
         bn_data: Any = None,
         generator: torch.Generator | None = None,
@@ -36,7 +36,7 @@ class Predictor(NetworkPosterior):
     ) -> None:
         check_posterior(posterior)
         self.weights, self.tuning = posterior.weights, posterior.tuning
-        self.likelihood, self.unpack = as_likelihood(likelihood), unpack
+        self.likelihood, self.unpack = likelihood_for(posterior, likelihood), unpack
         like = self.weights.reference()
         check_memory(
             check_count("num_samples", num_samples)

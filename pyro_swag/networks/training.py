@@ -1,6 +1,7 @@
 """The SWA learning-rate schedule, and a ready collection loop."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from tqdm.auto import trange
 
 from ..core.checks import check_count, check_positive, check_reiterable
 from ..core.errors import DivergenceError, SWAGError, warn
+from ..core.linalg import working_dtype
 from .batches import Batch, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers
 from .collector import SWAG
+from .modes import differentiable_recurrence, frozen_layers
 from .weights import copy_network, unwrap
 
 
@@ -65,6 +68,9 @@ def fit_swag(
         every: Collect after this many steps, instead of after each epoch.
         collector_options: Passed to `SWAG`. Only the weights that it collects are trained.
 
+    Layers with no collected weight keep the mode that you set, so a frozen backbone in eval mode
+    keeps its BatchNorm statistics and runs without dropout. The others run in training mode.
+
     Ctrl-C stops the training, and returns what was collected.
     """
     check_reiterable("loader", loader)
@@ -78,10 +84,15 @@ def fit_swag(
             "A copy of the network is trained, so optimizer must be a function that makes one, "
             "such as: lambda parameters: torch.optim.Adam(parameters)"
         )
-    network = copy_network(unwrap(net)).train()
+    network = copy_network(unwrap(net))
     swag = SWAG(network, **collector_options)
     network.requires_grad_(False)
     trained: list[Any] = [tensor.requires_grad_() for tensor in swag.weights.tensors()]
+    frozen = frozen_layers(network, trained)
+    modes = {module: module.training for module in frozen}
+    network.train()
+    for module, training in modes.items():
+        module.training = training
     stepper = optimizer(trained) if optimizer else SGD(trained, lr, momentum=0.9)
     schedule = torch.optim.swa_utils.SWALR(stepper, lr, anneal_epochs=anneal_epochs)
     parser, like = BatchParser(network, True, unpack), swag.weights.reference()
@@ -114,13 +125,15 @@ def fit_swag(
 def _training_forward(network: nn.Module) -> Callable[[Batch], Any]:
     """BatchNorm cannot train on a last batch of one row, so that uses the running statistics."""
     forward, layers = forward_of(network), batchnorm_layers(network)
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in network.modules())
     layers = [layer for layer in layers if layer.training]
 
     def run(batch: Batch) -> Any:
         for layer in layers:
             layer.training = not batch.is_one_row()
         try:
-            return forward(batch)
+            with differentiable_recurrence(network) if is_recurrent else nullcontext():
+                return forward(batch)
         finally:
             for layer in layers:
                 layer.training = True
@@ -132,6 +145,8 @@ def _fitted_to(targets: Any, outputs: Any, like: Tensor) -> Any:
     """Targets as torch's losses need them: int64 labels, and no (N,) against (N, 1)."""
     if not isinstance(targets, Tensor):
         return targets
+    if targets.dtype == torch.float64 and not like.is_cpu:  # Some devices have no such type.
+        targets = targets.to(working_dtype(like.dtype))
     targets = targets.to(like.device)
     if not isinstance(outputs, Tensor):
         return targets

@@ -10,16 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..core.checks import check_count
-from ..core.errors import DivergenceError, SWAGError
+from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
+from ..core.scale_search import Scales, search_scales
+from ..settings import networks as settings
 from .batches import Batch, Batches, BatchParser, Unpack
 from .evaluation import DrawRunner
-from .likelihoods import Likelihood, LikelihoodLike, Spread, as_likelihood
-from .posterior import NetworkPosterior, Tuning
-
-Scales = tuple[float, float]
-_MAX_SCALE_RATIO = 4.0**6
-_MAX_NOISE_SCALES = 64
+from .likelihoods import Likelihood, LikelihoodLike, Spread
+from .posterior import NetworkPosterior, Tuning, likelihood_for
 
 
 class Tunable(NetworkPosterior):
@@ -29,7 +27,7 @@ class Tunable(NetworkPosterior):
     def tune(
         self,
         batches: Any,
-        likelihood: LikelihoodLike = "categorical",
+        likelihood: LikelihoodLike | None = None,
         num_samples: int = 30,
         bn_data: Any = None,
         generator: torch.Generator | None = None,
@@ -42,8 +40,11 @@ class Tunable(NetworkPosterior):
         """Choose the covariance scales, and the temperature or noise, by validation likelihood.
 
         The choice is kept in `tuning`, applies to everything drawn from now on, and is saved
-        with the state. One to two dozen scales are tried, each at the cost of one `predict`,
-        whose arguments these are. The outputs of all draws for one scale are held in memory.
+        with the state. The likelihood becomes the default wherever one is taken. The published
+        scales stay unless others are better by more than a standard error.
+
+        One to two dozen scales are tried, each at the cost of one `predict`, whose arguments
+        these are. The outputs of all draws for one scale are held in memory.
 
         Args:
             batches: Validation inputs and targets that training has not seen.
@@ -52,57 +53,52 @@ class Tunable(NetworkPosterior):
                 for each column of (rows, columns) outputs with up to 64 columns, else for all.
         """
         check_count("num_samples", num_samples)
-        model = as_likelihood(likelihood)
+        model = likelihood_for(self, likelihood)
         network = self.weights.network
         validation = Batches("batches", batches, BatchParser(network, True, unpack))
         runner = DrawRunner(network, bn_data, unpack)
         device = torch.device("cpu") if generator is None else generator.device
         seed = int(torch.randint(2**62, (), generator=generator, device=device))
-        tried: dict[Scales, Tuning] = {}
 
-        def loss(candidate: Scales) -> float:
-            if candidate not in tried:
-                tuning = Tuning(*candidate) if any(self.default_scales) else Tuning()
-                # The same noise for every candidate, so that luck does not decide between them.
-                noise = torch.Generator(self.weights.reference().device).manual_seed(seed)
-                outputs = _ValidationOutputs(model)
-                for draw in self.draws(num_samples, noise, antithetic, tuning):
-                    with runner.network(draw) as drawn:
-                        outputs.add(runner.outputs(drawn, validation, model), draw.share)
-                tried[candidate] = outputs.best_spread(tuning, spread)
-            nll = tried[candidate].validation_nll
-            return nll if nll is not None and math.isfinite(nll) else math.inf
+        def trial(candidate: Scales, mirrored: bool) -> tuple[Tuning, Tensor]:
+            diagonal, low_rank = candidate
+            tuning = Tuning(diagonal, low_rank) if any(candidate) else Tuning()
+            # The same noise for every candidate, so that luck does not decide between them.
+            noise = torch.Generator(self.weights.reference().device).manual_seed(seed)
+            outputs = _ValidationOutputs(model)
+            for draw in self.draws(num_samples, noise, mirrored, tuning):
+                with runner.network(draw) as drawn:
+                    outputs.add(runner.outputs(drawn, validation, model), draw.share)
+            tuning = outputs.best_spread(tuning.under(model), spread)
+            return tuning, outputs.row_losses(tuning.spread(model))
 
-        best = _search_scales(loss, self.default_scales) if scales else self.default_scales
-        if not math.isfinite(loss(best)):
+        published = self.default_scales
+        best, wants_no_width = trial(published, antithetic)[0], False
+        if scales and any(published):
+            # The mean of independent draws misses the true one, by an error that all rows share
+            # and that shrinks with the scales. It would pass for a gain; mirrored pairs cancel it.
+            choice = search_scales(lambda candidate: trial(candidate, True)[1], published)
+            if choice.scales != published:
+                found = trial(choice.scales, antithetic)[0]
+                if _loss(found) < _loss(best):
+                    best, wants_no_width = found, choice.wants_no_width
+        if best.validation_nll is None:
             raise DivergenceError(
                 "The validation likelihood is not finite at any scale. Check the batches for NaN."
             )
-        self.tuning = tried[best]
+        self.tuning = best
+        if wants_no_width:
+            warn(
+                "The validation data are predicted as well by the mean weights as by any spread "
+                "around them, so tune() made the posterior very narrow. Its epistemic uncertainty "
+                "will now be close to zero, also far from the data. To keep the published width, "
+                "tune with scales=False."
+            )
         return self.tuning
 
 
-def _search_scales(loss: Callable[[Scales], float], start: Scales) -> Scales:
-    """A pattern search in the logarithm of the scales, in steps of four and then of two."""
-    best = start
-    moves = [(1, 1), (1, 0), (0, 1)] if all(start) else [(1, 1)]
-    for step in (4.0, 2.0):
-        for move in moves:
-            for factor in (step, 1 / step):
-                origin = best
-                while True:
-                    candidate = (best[0] * factor ** move[0], best[1] * factor ** move[1])
-                    ratios = [new / old for new, old in zip(candidate, start, strict=True) if old]
-                    in_range = all(1 / _MAX_SCALE_RATIO <= r <= _MAX_SCALE_RATIO for r in ratios)
-                    is_hopeless = math.isinf(loss(best)) and factor < 1
-                    if not (
-                        ratios and in_range and (loss(candidate) < loss(best) - 1e-5 or is_hopeless)
-                    ):
-                        break
-                    best = candidate
-                if best != origin:
-                    break
-    return best
+def _loss(tuning: Tuning) -> float:
+    return math.inf if tuning.validation_nll is None else tuning.validation_nll
 
 
 class _ValidationOutputs:
@@ -130,39 +126,51 @@ class _ValidationOutputs:
         self.outputs.append(outputs)
         self.shares.append(share)
 
-    def nll(self, spread: Spread) -> float:
-        densities = []
+    def row_losses(self, spread: Spread) -> Tensor:
+        """Each row's loss, scaled so that their mean is the NLL for each target."""
+        totals, counts, each = [], [], []
         for number, (targets, scored) in enumerate(self.targets):
-            each = [
+            densities = [
                 self.likelihood.distribution(outputs[number], spread).log_prob(targets)
                 + math.log(share)
                 for outputs, share in zip(self.outputs, self.shares, strict=True)
             ]
-            density = torch.stack(each).logsumexp(0)
-            densities.append(density.reshape(-1) if scored is None else density[scored])
-        joined = torch.cat(densities)
-        if not len(joined):
+            losses = -torch.atleast_1d(torch.stack(densities).logsumexp(0)).cpu().double()
+            losses = losses.reshape(len(losses), -1)
+            mask = torch.ones_like(losses, dtype=torch.bool) if scored is None else scored.cpu()
+            mask = mask.reshape(losses.shape)
+            totals.append(losses.masked_fill(~mask, 0).sum(1))
+            counts.append(mask.sum(1))
+            each.append(losses[mask])
+        total, count = torch.cat(totals), torch.cat(counts)
+        total, count = total[count > 0], count[count > 0]
+        if not len(count):
             raise SWAGError("Every validation target is the ignore index, so none can be scored.")
-        return -joined.cpu().double().mean().item()
+        if len(count) < settings.MIN_ROWS_FOR_ERROR:
+            return torch.cat(each)
+        return total / count.double().mean()
+
+    def nll(self, spread: Spread) -> float:
+        return self.row_losses(spread).mean().item()
 
     def best_spread(self, tuning: Tuning, tune_temperature: bool) -> Tuning:
         """`tuning` with the best temperature or noise, and the validation NLL if it is finite."""
         name = self.likelihood.spread_name
-        tuning = replace(tuning, likelihood=self.likelihood.name)
         if not math.isfinite(self.nll(1.0)):
             return tuning
         if name == "noise":
             tuning = replace(tuning, noise=tuple(map(self._best_noise, self._residuals())))
         elif name == "temperature" and tune_temperature:
-            # Very cold draws become hard votes, which flatter a small validation set.
-            tuning = replace(tuning, temperature=_minimise(self.nll, 1.0, (-2.0, 5.0)))
-        return replace(tuning, validation_nll=self.nll(tuning.spread(self.likelihood)))
+            temperature = _minimise(self.nll, 1.0, settings.LOG_TEMPERATURE_RANGE)
+            tuning = replace(tuning, temperature=temperature)
+        nll = self.nll(tuning.spread(self.likelihood))
+        return replace(tuning, validation_nll=nll if math.isfinite(nll) else None)
 
     def _residuals(self) -> Tensor:
         """As (noise scales, draws, targets)."""
         shapes = {mean.shape[1:] for mean in self.outputs[0]}
         shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
-        width = shape[0] if len(shape) == 1 and shape[0] <= _MAX_NOISE_SCALES else 1
+        width = shape[0] if len(shape) == 1 and shape[0] <= settings.MAX_NOISE_SCALES else 1
         residuals = [
             torch.stack([outputs[number] - targets for outputs in self.outputs])
             for number, (targets, _) in enumerate(self.targets)
@@ -178,7 +186,8 @@ class _ValidationOutputs:
             density = (log_shares - squares / (2 * noise**2)).logsumexp(0)
             return math.log(noise) - density.cpu().double().mean().item()
 
-        return _minimise(nll, squares.mean().sqrt().item() or 1e-6, (-5.0, 5.0))
+        centre = squares.mean().sqrt().item() or settings.SMALLEST_NOISE
+        return _minimise(nll, centre, settings.LOG_NOISE_RANGE)
 
 
 def _minimise(loss: Callable[[float], float], centre: float, shifts: tuple[float, float]) -> float:
@@ -189,6 +198,6 @@ def _minimise(loss: Callable[[float], float], centre: float, shifts: tuple[float
         lambda shift: loss(centre * math.exp(shift)),
         bounds=shifts,
         method="bounded",
-        options={"xatol": 5e-3},
+        options={"xatol": settings.SPREAD_TOLERANCE},
     )
     return centre * math.exp(found.x)

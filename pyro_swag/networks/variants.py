@@ -23,9 +23,10 @@ from ..core.memory import check_memory
 from ..core.moments import RunningMoments
 from .batches import Unpack
 from .evaluation import DrawRunner
-from .posterior import Draw, Tuning
+from .likelihoods import Likelihood
+from .posterior import Draw, Tuning, agreed_likelihood, deal
 from .tuning import Tunable
-from .weights import NetworkWeights, copy_network
+from .weights import NetworkWeights
 
 
 @dataclass
@@ -123,11 +124,22 @@ class Variant(Tunable):
         `bn_data` and `unpack` are as for `predict`.
         """
         draw = next(Variant(self.weights, self.collection, "swa").draws(1))
-        with DrawRunner(self.weights.network, bn_data, unpack).network(draw) as network:
-            state = network.state_dict()
-        exported = copy_network(self.weights.network)
-        exported.load_state_dict(state)
-        return exported.eval()
+        return DrawRunner(self.weights.network, bn_data, unpack).copy(draw)
+
+    def _equal_draws(
+        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
+    ) -> Iterator[Draw]:
+        self._check_ready()
+        if self.variant_name != "empirical":
+            return super()._equal_draws(count, generator, tuning)
+        every = self.draws(self.moments.filled, tuning=tuning)
+        repeats = deal(count, self.moments.filled, generator)
+        return (draw for draw, times in zip(every, repeats, strict=True) for _ in range(times))
+
+    def _known_likelihood(self) -> Likelihood | None:
+        """All variants run one network, so an untuned one takes the others' likelihood."""
+        others = (tuning.tuned_likelihood() for tuning in self.collection.tunings.values())
+        return super()._known_likelihood() or agreed_likelihood(others, "other variants")
 
     def _check_ready(self) -> None:
         check_collected(self.moments, self.variant_name)

@@ -3,8 +3,10 @@
 import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
+from types import CellType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +14,12 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.interrupts import uninterrupted
 from ..core.layout import FlatLayout
+from .batchnorm import batchnorm_layers
+from .modes import frozen_layers
 
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
-# Substitution edits the modules for a moment, so two threads must not overlap in it.
+# Substitution edits the modules for a moment, so no other thread may read them meanwhile.
 _SUBSTITUTION_LOCK = threading.RLock()
 
 
@@ -28,15 +32,49 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def copy_network(network: nn.Module) -> nn.Module:
-    """A deep copy, also where hooks such as `weight_norm`'s leave computed tensors on a layer."""
-    computed = {
-        id(value): value.detach().clone()
-        for module in network.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(network, computed)
+def copy_network(network: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """A deep copy, but for the tensors in `shared`.
+
+    It also serves layers on which hooks such as `weight_norm`'s leave computed tensors, and
+    layers that hold a function, such as a lambda, which refers to a part of the network.
+    """
+    with _SUBSTITUTION_LOCK:
+        copies: dict[int, Any] = {
+            id(value): value.detach().clone()
+            for module in network.modules()
+            for value in vars(module).values()
+            if isinstance(value, Tensor) and not value.is_leaf
+        }
+        copies.update((id(tensor), tensor) for tensor in shared)
+        twin = copy.deepcopy(network, copies)
+    for module in twin.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, FunctionType) and value.__closure__:
+                vars(module)[name] = _rebound(value, copies)
+    return twin
+
+
+def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
+    """`deepcopy` keeps a function as it is, so it would go on running the original's layers."""
+
+    def rebound(cell: CellType) -> CellType:
+        key = id(cell.cell_contents) if cell != CellType() else None
+        return CellType(copies[key]) if key in copies else cell
+
+    cells = tuple(map(rebound, function.__closure__ or ()))
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))
+    return twin
+
+
+def named_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """The weights and then the buffers. One that is tied appears under its first name alone."""
+    with _SUBSTITUTION_LOCK:
+        return {
+            **_unique(_named_tensors(network, "_parameters")),
+            **_unique(_named_tensors(network, "_buffers")),
+        }
 
 
 def _named_tensors(module: nn.Module, store: str, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -98,7 +136,11 @@ class NetworkWeights:
     Attributes:
         overrides: Values, by name, that stand in for the network's other weights and buffers.
             Loading a saved collector puts them here, since it must not change the network.
+        held_statistics: The BatchNorm layers that were frozen in eval mode at every snapshot, as
+            the name and the value of each one's batch counter. None before the first snapshot.
     """
+
+    held_statistics: dict[str, int] | None = None
 
     def __init__(self, network: nn.Module, params: str | Sequence[str] | None = None) -> None:
         if not isinstance(network, nn.Module):
@@ -107,13 +149,15 @@ class NetworkWeights:
                 "For a Pyro model, use AutoSWAG."
             )
         self.network = unwrap(network)
-        selected = _select(network, params)
+        with _SUBSTITUTION_LOCK:
+            selected = _select(network, params)
         self.layout = FlatLayout({name: tensor.shape for name, tensor in selected.items()})
         self.overrides: dict[str, Tensor] = {}
 
     def tensors(self) -> list[Tensor]:
         """The network's current tensors, in layout order."""
-        named = dict(_named_tensors(self.network, "_parameters"))
+        with _SUBSTITUTION_LOCK:
+            named = dict(_named_tensors(self.network, "_parameters"))
         for name in self.layout.shapes:
             if name not in named:
                 raise SWAGError(f"The network no longer has '{name}'. Make a new collector.")
@@ -126,34 +170,78 @@ class NetworkWeights:
     def fixed(self) -> dict[str, Tensor]:
         """The live weights that were not chosen, and the persistent buffers, by name."""
         # Not from state_dict(), which would recurse where the network holds its own collector.
-        transient = {
-            id(module._buffers[name])
-            for module in self.network.modules()
-            for name in module._non_persistent_buffers_set
-            if name in module._buffers
-        }
+        with _SUBSTITUTION_LOCK:
+            transient = {
+                id(module._buffers[name])
+                for module in self.network.modules()
+                for name in module._non_persistent_buffers_set
+                if name in module._buffers
+            }
+            return {
+                name: tensor
+                for name, tensor in named_tensors(self.network).items()
+                if name not in self.layout.shapes
+                and id(tensor) not in transient
+                and tensor.layout == torch.strided
+            }
+
+    def differing(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies of those saved `fixed` tensors that the live network does not already hold."""
+        live = self.fixed()
+        here, there = (
+            FlatLayout({name: tensors[name].shape for name in sorted(tensors)})
+            for tensors in (live, saved)
+        )
+        here.check_same(there)
         return {
-            name: tensor
-            for name, tensor in self._all().items()
-            if name not in self.layout.shapes
-            and id(tensor) not in transient
-            and tensor.layout == torch.strided
+            name: tensor.to(live[name].device, copy=True)
+            for name, tensor in saved.items()
+            if not torch.equal(tensor.to(live[name]), live[name])
         }
 
-    @contextmanager
+    def note_snapshot(self) -> None:
+        """Update `held_statistics`. A collector calls this at each snapshot.
+
+        Eval mode alone proves nothing, since a snapshot often follows validation. So a layer also
+        stops being held once its counter shows that it has seen a training batch.
+        """
+        if self.held_statistics == {}:
+            return
+        with _SUBSTITUTION_LOCK:
+            named = named_tensors(self.network)
+            frozen = frozen_layers(self.network, [named[name] for name in self.layout.shapes])
+            now = {
+                name: int(named[name])
+                for name, layer in self._batchnorm_layers().items()
+                if layer in frozen and not layer.training
+            }
+        before = now if self.held_statistics is None else self.held_statistics
+        self.held_statistics = dict(sorted(now.items() & before.items()))
+
+    def stale_layers(self) -> list[nn.Module]:
+        """The BatchNorm layers whose statistics a new draw outdates: all but the held ones."""
+        held = self.held_statistics or {}
+        return [layer for name, layer in self._batchnorm_layers().items() if name not in held]
+
     def substituted(
         self, flat: Tensor, buffers: Mapping[str, Tensor] | None = None
-    ) -> Iterator[nn.Module]:
+    ) -> AbstractContextManager[nn.Module]:
         """The network in eval mode, with `flat` as its chosen weights and copies of its buffers.
 
         Nothing done to it inside the block outlasts the block, and gradients reach `flat` but
         none of the network's own tensors.
         """
-        values = {**self.overrides, **(buffers or {}), **self.layout.unflatten(flat)}
+        return self.holding({**(buffers or {}), **self.layout.unflatten(flat)})
+
+    @contextmanager
+    def holding(self, values: Mapping[str, Tensor]) -> Iterator[nn.Module]:
+        """As `substituted`, with the chosen weights and any buffers given by name."""
+        values = {**self.overrides, **values}
         with _SUBSTITUTION_LOCK:
             self.layout.check_shapes(self.tensors())
             stand_ins = {
-                id(live): _stand_in(live, values.get(name)) for name, live in self._all().items()
+                id(live): _stand_in(live, values.get(name))
+                for name, live in named_tensors(self.network).items()
             }
             attributes = [(module, dict(vars(module))) for module in self.network.modules()]
             for module, _ in attributes:
@@ -186,10 +274,15 @@ class NetworkWeights:
 
     def buffers(self) -> dict[str, Tensor]:
         """The network's buffers by name; inside `substituted`, their stand-ins."""
-        return _unique(_named_tensors(self.network, "_buffers"))
+        with _SUBSTITUTION_LOCK:
+            return _unique(_named_tensors(self.network, "_buffers"))
 
-    def _all(self) -> dict[str, Tensor]:
-        return {**_unique(_named_tensors(self.network, "_parameters")), **self.buffers()}
+    def _batchnorm_layers(self) -> dict[str, nn.Module]:
+        """By the name of each one's batch counter, which no wrapper's prefix changes."""
+        with _SUBSTITUTION_LOCK:
+            layers = batchnorm_layers(self.network)
+            names = {id(buffer): name for name, buffer in self.buffers().items()} if layers else {}
+            return {names[id(layer.num_batches_tracked)]: layer for layer in layers}
 
 
 def _stand_in(live: Tensor, value: Tensor | None) -> Tensor:

@@ -11,3 +11,11 @@ MAX_RATIO = 4.0**6
 #: In nats for each row, a gain that is too small to act on. As the width vanishes, a gain and its
 #: standard error vanish together, so their ratio alone would never stop the search.
 NEGLIGIBLE_GAIN = 1e-4
+
+#: Held-out rows count as wanting no width only if they narrowed every scale by at least this
+#: factor. It is a quarter of the standard deviation; a milder choice keeps most of the uncertainty.
+NO_WIDTH_RATIO = 16.0
+
+#: All widths that are far too large predict equally badly, which strands a local search. So before
+#: the published scales are kept, they are divided by these factors.
+FAR_RATIOS = (4.0**3, MAX_RATIO)

@@ -55,3 +55,8 @@ def test_overflowing_scales_are_escaped_and_a_zero_scale_stays():
     assert search_scales(losses, (1.0, 0.0)).scales == (1 / 128, 0.0)
     assert search_scales(lambda _: torch.full((3,), math.nan), PUBLISHED).loss == math.inf
     assert search_scales(lambda _: torch.ones(3), (0.0, 0.0)).tried == {(0.0, 0.0): 1.0}
+
+
+def test_one_scale_is_found_from_a_plateau():
+    losses = normal_losses(normal_rows(2000, 1.0))
+    assert search_scales(lambda s: losses(s if s[0] < 64 else (64.0,)), (1024.0,)).scales == (1.0,)

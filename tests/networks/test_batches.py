@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import SWAGError, SWAGWarning, predict
-from pyro_swag.networks import batches
+from pyro_swag.settings import networks as settings
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Masked, Tokens, collected, mlp, plain_outputs, rows
 
@@ -119,7 +119,7 @@ def test_a_shuffled_loader_is_read_once_or_refused(monkeypatch):
     assert_close(run(swag, shuffled).log_density.sort().values, expected.sort().values)
     with pytest.raises(SWAGError, match="would not line up"):
         run(swag, shuffled, targets=Y)
-    monkeypatch.setattr(batches, "_CACHE_BYTES", 50)
+    monkeypatch.setattr(settings, "CACHE_BYTES", 50)
     assert_close(run(swag, DataLoader(DATASET, batch_size=3)).log_density, expected)
     with pytest.raises(SWAGError, match="Turn off shuffling"):
         run(swag, shuffled)
