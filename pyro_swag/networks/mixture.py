@@ -16,6 +16,7 @@ from .collector import SWAG
 from .likelihoods import Likelihood
 from .posterior import Draw, NetworkPosterior, Tuning, agreed_likelihood, deal
 from .tuning import Tunable
+from .variants import Variant
 
 
 class Mixture(Tunable):
@@ -30,6 +31,7 @@ class Mixture(Tunable):
             raise SWAGError("A mixture needs at least one member.")
         self.weights = self.members[0].weights
         self.tuning = Tuning()
+        self._has_published_width = any(isinstance(member, Variant) for member in self.members)
 
     @property
     def default_scales(self) -> tuple[float, float]:

@@ -23,6 +23,9 @@ from .posterior import NetworkPosterior, Tuning, likelihood_for
 class Tunable(NetworkPosterior):
     """A network posterior whose width can be chosen on validation data."""
 
+    #: A baseline's starting width is a guess that `tune` is meant to replace. SWAG's is not.
+    _has_published_width = False
+
     @torch.no_grad()
     def tune(
         self,
@@ -87,7 +90,7 @@ class Tunable(NetworkPosterior):
                 "The validation likelihood is not finite at any scale. Check the batches for NaN."
             )
         self.tuning = best
-        if wants_no_width:
+        if wants_no_width and self._has_published_width:
             warn(
                 "The validation data are predicted as well by the mean weights as by any spread "
                 "around them, so tune() made the posterior very narrow. Its epistemic uncertainty "

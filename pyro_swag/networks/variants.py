@@ -45,6 +45,8 @@ class Collection:
 class Variant(Tunable):
     """A live view of a collector as one estimator, with its own tuning. See `SWAG.variant`."""
 
+    _has_published_width = True
+
     def __init__(self, weights: NetworkWeights, collection: Collection, name: str) -> None:
         self.weights = weights
         self.collection = collection
