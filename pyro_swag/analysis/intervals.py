@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-LEVELS = torch.arange(1, 20, dtype=torch.float64) / 20
+LEVELS = torch.arange(1, 20, dtype=torch.float64, device="cpu") / 20
 
 
 def observed_coverage(quantiles: Tensor) -> Tensor:

@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.memory import check_memory
+from ..core.private import quiet_vmap
+from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
-from .contexts import forked_rng, quiet_vmap
+from .contexts import forked_rng
+from .randomness import watching_generators
 
 Values = Mapping[Any, Tensor]
 DEFAULT_MAX_BYTES = 128 << 20
@@ -23,13 +26,14 @@ class DrawMapper:
     """Maps `program`, a function from site values to named tensors, over draws.
 
     `torch.vmap` shows the program one draw's shapes, so it needs no care for broadcasting. The
-    program is first run twice, to size the chunks, and to find randomness from outside torch,
-    which `vmap` would repeat in every draw.
+    program is first run twice, to size the chunks, and to find state or randomness from outside
+    torch, which `vmap` would repeat in every draw.
 
     Attributes:
         fallback: Why the draws ran in a loop, or None if they were vectorised.
     """
 
+    @one_at_a_time()
     def __init__(
         self,
         program: Callable[[Values], Values],
@@ -42,12 +46,17 @@ class DrawMapper:
         with torch.no_grad(), poutine.block(), validated():
             with forked_rng(device):
                 self.example = program(example)
-            with forked_rng(device), _ByteCounter(example) as counter:
+            with (
+                forked_rng(device),
+                watching_generators() as watch,
+                _ByteCounter(example) as counter,
+            ):
                 again = program(example)
         self.chunk = max(1, max_bytes // max(counter.total, 1))
-        if not _same(self.example, again):
+        if watch.has_drawn or not _same(self.example, again):
             self.fallback = "it keeps state, or draws random numbers outside torch"
 
+    @one_at_a_time()
     @torch.no_grad()
     def __call__(self, count: int, inputs: Callable[[slice], Values]) -> dict[Any, Tensor]:
         """Results for `count` draws, whose values `inputs` gives a chunk at a time."""
