@@ -59,7 +59,7 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -
         UnsafeGraph: If other values of the inputs could take the function another way.
     """
     recorder = _Recorder(inputs)
-    with watching_generators() as watch, _Reads(recorder), recorder:
+    with watching_generators(function) as watch, _Reads(recorder), recorder:
         results = function()
     if watch.has_drawn:
         recorder.refuse("it draws random numbers outside torch, which a graph would freeze")

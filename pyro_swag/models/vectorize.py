@@ -42,13 +42,17 @@ class DrawMapper:
     ) -> None:
         self.program = program
         self.fallback: str | None = None
-        device = next((value.device for value in example.values()), torch.get_default_device())
+        self.device = _device_of(example, torch.get_default_device())
         with torch.no_grad(), poutine.block(), validated():
-            with forked_rng(device):
+            with forked_rng(self.device):
                 self.example = program(example)
+            if (device := _device_of(self.example, self.device)) != self.device:
+                self.device = device  # Only now is it known whose random stream to repeat.
+                with forked_rng(device):
+                    self.example = program(example)
             with (
-                forked_rng(device),
-                watching_generators() as watch,
+                forked_rng(self.device),
+                watching_generators(program) as watch,
                 _ByteCounter(example) as counter,
             ):
                 again = program(example)
@@ -61,8 +65,7 @@ class DrawMapper:
     def __call__(self, count: int, inputs: Callable[[slice], Values]) -> dict[Any, Tensor]:
         """Results for `count` draws, whose values `inputs` gives a chunk at a time."""
         size = count * sum(value.nbytes for value in self.example.values())
-        device = next((value.device for value in self.example.values()), "cpu")
-        check_memory(size, device, f"Holding {count:,} draws", "Ask for fewer draws or sites.")
+        check_memory(size, self.device, f"Holding {count:,} draws", "Ask for fewer draws or sites.")
         results = {key: value.new_empty(count, *value.shape) for key, value in self.example.items()}
         for start in range(0, count, self.chunk):
             rows = slice(start, min(start + self.chunk, count))
@@ -84,7 +87,7 @@ class DrawMapper:
 
         try:
             with unvalidated(), quiet_vmap():
-                markers = torch.zeros(rows.stop - rows.start)
+                markers = torch.zeros(rows.stop - rows.start, device=self.device)
                 parts = torch.vmap(run, randomness="different")(markers, *values.values())
         except (RuntimeError, TypeError, ValueError) as error:
             self.fallback = str(error).partition(". ")[0][:200]
@@ -103,7 +106,10 @@ class _BatchedSampling(Messenger):
     def _pyro_sample(self, msg: dict[str, Any]) -> None:
         if msg["value"] is None and not msg["done"] and not site_is_subsample(msg):
             with _BatchedEmpties(self.marker):
-                msg["value"] = msg["fn"](*msg["args"], **msg["kwargs"])
+                value = msg["fn"](*msg["args"], **msg["kwargs"])
+            # A scalar on the CPU mixes with any device, but a batch of them does not.
+            is_scalar = isinstance(value, Tensor) and not value.dim()
+            msg["value"] = value.to(self.marker.device) if is_scalar else value
 
 
 class _BatchedEmpties(TorchFunctionMode):
@@ -138,3 +144,8 @@ def _same(first: Values, second: Values) -> bool:
         and torch.allclose(value.float(), second[key].float(), rtol=1e-4, equal_nan=True)
         for key, value in first.items()
     )
+
+
+def _device_of(values: Values, otherwise: torch.device) -> torch.device:
+    """The accelerator, if any value is on one: scalars beside it may be on the CPU."""
+    return next((value.device for value in values.values() if not value.is_cpu), otherwise)
