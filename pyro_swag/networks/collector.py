@@ -1,6 +1,6 @@
 """The SWAG collector for a plain PyTorch network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -9,10 +9,12 @@ from torch import nn
 
 from ..core.checks import check_choice
 from ..core.errors import SWAGError, warn
-from ..core.estimators import VARIANTS
+from ..core.estimators import VARIANTS, check_collected
+from ..core.files import PathLike
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
 from ..core.persistent import Persistent
+from .checkpoints import absorb_checkpoints, trained_weights
 from .posterior import Tuning
 from .variants import Collection, Variant
 from .weights import NetworkWeights
@@ -122,6 +124,37 @@ class SWAG(Collector, Persistent):
         moments = RunningMoments(weights.layout, rank, sketch=sketch, **self._storage)
         moments.check_memory(weights.reference())
         Variant.__init__(self, weights, Collection(moments), variant)
+
+    @classmethod
+    def from_checkpoints(
+        cls,
+        net: nn.Module,
+        paths: PathLike | Iterable[PathLike | Mapping[str, Any]],
+        rank: int = 20,
+        params: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> Self:
+        """A collector whose snapshots are the checkpoints of a run that is already over.
+
+        Checkpoints are read one at a time, and no pickled code is run. Buffers and weights that
+        are not collected take their values from the last one. `net` itself is never changed.
+
+        Args:
+            net: A network with the architecture of the checkpoints, and with their adapters.
+            paths: A folder or a glob pattern, which is read in training order; or files, folders
+                or state dicts, oldest first. It reads what `torch.save`, safetensors, Lightning
+                and Hugging Face's `Trainer` write.
+            rank: How many of the last checkpoints shape the low-rank part of the covariance.
+            params: The weights to collect, as for `SWAG`. By default, those that require grad
+                and any adapters, or all of them if the whole network is frozen.
+            options: The other options of `SWAG`, such as ``variant``.
+        """
+        swag = cls(net, rank, trained_weights(net) if params is None else params, **options)
+        swag.weights.overrides = swag._differing(
+            absorb_checkpoints(paths, swag.weights, swag.moments)
+        )
+        check_collected(swag.moments, swag.variant_name)
+        return swag
 
     def extra_repr(self) -> str:
         size = self.weights.layout.size

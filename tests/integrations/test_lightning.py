@@ -175,10 +175,13 @@ def test_a_run_too_short_for_a_posterior_warns():
         trainer(SWAGCallback(start=0), max_epochs=1).fit(Classifier(), LOADER)
 
 
-@pytest.mark.parametrize("limit", [{"max_steps": 5, "max_epochs": -1}, {"max_time": "00:00:00:00"}])
-def test_stopping_before_the_start_warns(limit):
+def test_stopping_before_the_start_warns():
     with pytest.warns(SWAGWarning, match="stopped before collection"):
-        trainer(SWAGCallback(start=3), **limit).fit(Classifier(), LOADER)
+        trainer(SWAGCallback(start=3), max_steps=5).fit(Classifier(), LOADER)
+    module = Classifier()
+    module.on_train_epoch_end = lambda: setattr(module.trainer, "should_stop", True)
+    with pytest.warns(SWAGWarning, match="stopped before collection"):
+        trainer(SWAGCallback(start=3)).fit(module, LOADER)
 
 
 class Stream(IterableDataset):

@@ -1,0 +1,236 @@
+"""SWAG from saved checkpoints, against a collector that watched the same run."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import save_file, save_model
+from torch import nn
+from torch.testing import assert_close
+
+from pyro_swag import SWAG, SWAGError, SWAGWarning, predict
+from pyro_swag.core.errors import DivergenceError, NotFittedError, StateError
+from tests.core.scenarios import rng
+from tests.networks.scenarios import Tokens, collected, fingerprint, mlp, normalised, rows
+
+X = rows(64, 4)
+Y = X[:, :3].argmax(1)
+STEPS = range(7, 13)  # As text, 10 would come before 7.
+
+
+def run(seed=0, start=None, count=6, decay=1.0, **options):
+    """A live collector, and a state dict for each of its snapshots."""
+    torch.manual_seed(seed)
+    net = normalised()
+    if start is not None:
+        net.load_state_dict(start)
+    swag, states = SWAG(net, **{"rank": 3, **options}), []
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for epoch in range(-10, count):
+        for chosen in torch.randperm(len(X)).split(16):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(net(X[chosen]), Y[chosen]).backward()
+            optimizer.step()
+        if epoch >= 0:
+            optimizer.param_groups[0]["lr"] *= decay
+            swag.collect()
+            states.append(copy.deepcopy(net.state_dict()))
+    return swag, states
+
+
+@pytest.fixture(scope="module")
+def watched():
+    return run()
+
+
+def assert_same(swag, expected):
+    assert swag.num_snapshots == expected.num_snapshots
+    assert_close(swag.posterior().mean, expected.posterior().mean)
+    assert_close(swag.posterior().covariance_matrix, expected.posterior().covariance_matrix)
+    first, second = (predict(s, X, bn_data=False, generator=rng()).mean for s in (swag, expected))
+    assert_close(first, second)
+
+
+def saved(folder, states, name="step{}.pt", write=torch.save, steps=STEPS):
+    paths = [folder / name.format(step) for step in steps]
+    for state, path in zip(states, paths, strict=True):
+        path.parent.mkdir(exist_ok=True)
+        write(state, path)
+    return paths
+
+
+def prefixed(prefix, state):
+    return {prefix + key: tensor for key, tensor in state.items()}
+
+
+WRITERS = {
+    "step{}.pt": torch.save,
+    "resnet18_{}.safetensors": save_file,
+    "old{}.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "ddp-{}.pt": lambda state, path: torch.save(prefixed("module._orig_mod.", state), path),
+    "epoch_{}.pth.tar": lambda state, path: torch.save({"model": state, "ema": state}, path),
+    "nested{}.pt": lambda state, path: torch.save({"net": state, "loss": torch.ones(())}, path),
+    "checkpoint-{}/model.safetensors": save_file,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_folder_gives_the_posterior_of_a_live_collector(tmp_path, watched, name):
+    saved(tmp_path, watched[1], name, WRITERS[name])
+    net = normalised()
+    before = fingerprint(net)
+    assert_same(SWAG.from_checkpoints(net, tmp_path, rank=3), watched[0])
+    assert fingerprint(net) == before
+
+
+def test_patterns_and_unordered_listings_are_put_in_training_order(tmp_path, watched):
+    paths = saved(tmp_path, watched[1])
+    for listing in (paths, sorted(paths), set(paths), tmp_path.glob("*"), f"{tmp_path}/s*.pt"):
+        assert_same(SWAG.from_checkpoints(normalised(), listing, rank=3), watched[0])
+
+
+def test_a_list_keeps_its_order_and_a_backward_one_warns(tmp_path, watched):
+    paths = saved(tmp_path, watched[1], "{}.pt", steps="fedcba")
+    assert_same(SWAG.from_checkpoints(normalised(), paths, rank=3), watched[0])
+    with pytest.raises(SWAGError, match="order of training cannot be told"):
+        SWAG.from_checkpoints(normalised(), tmp_path)
+    paths = saved(tmp_path, watched[1], steps=reversed(STEPS))
+    with pytest.warns(SWAGWarning, match="order given"):
+        assert_same(SWAG.from_checkpoints(normalised(), paths, rank=3), watched[0])
+
+
+def test_a_score_in_the_name_is_not_taken_for_a_step(tmp_path, watched):
+    names = [f"loss={1 / step:.3f}-epoch={step}" for step in STEPS]
+    saved(tmp_path / "both", watched[1], "{}.pt", steps=names)
+    assert_same(SWAG.from_checkpoints(normalised(), tmp_path / "both", rank=3), watched[0])
+    saved(tmp_path / "score", watched[1], "{:.3f}.pt", steps=[1 / step for step in STEPS])
+    with pytest.raises(SWAGError, match="order of training cannot be told"):
+        SWAG.from_checkpoints(normalised(), tmp_path / "score")
+
+
+def test_recorded_steps_decide_and_a_repeat_counts_once(tmp_path, watched):
+    contents = [{"state_dict": s, "global_step": step} for step, s in enumerate(watched[1])]
+    saved(tmp_path, [*contents, contents[-1]], "{}.ckpt", steps=[*"fedcba", "last"])
+    assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
+
+
+def test_a_file_with_no_place_among_numbered_ones_is_left_out(tmp_path, watched):
+    saved(tmp_path, [*watched[1], watched[1][2]], steps=[*STEPS, "best"])
+    with pytest.warns(SWAGWarning, match="stepbest.pt cannot be placed"):
+        assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
+
+
+def test_state_dicts_are_not_accumulated(watched):
+    alive, most = weakref.WeakSet(), 0
+
+    def states():
+        nonlocal most
+        for state in map(copy.deepcopy, watched[1]):
+            most = max(most, len(alive))
+            alive.add(state["0.weight"])
+            yield state
+
+    assert_same(SWAG.from_checkpoints(normalised(), states(), rank=3), watched[0])
+    assert most == 1
+
+
+def test_what_is_not_collected_comes_from_the_last_checkpoint(tmp_path):
+    live, states = run(params="3")
+    swag = SWAG.from_checkpoints(normalised(), states, rank=3, params="3")
+    assert_same(swag, live)
+    average = swag.swa_network(bn_data=False).state_dict()
+    assert all(torch.equal(average[key], states[-1][key]) for key in average if key[0] != "3")
+    swag.save(tmp_path / "swag")
+    assert_same(SWAG(normalised(), params="3").load(tmp_path / "swag"), live)
+
+
+def test_a_network_frozen_for_inference_is_collected_whole(watched):
+    frozen = normalised().requires_grad_(False)
+    assert_same(SWAG.from_checkpoints(frozen, watched[1], rank=3), watched[0])
+
+
+def test_tied_weights_are_found_under_either_name(tmp_path):
+    net, weights = Tokens(), []
+    net.head, net.embedding = net._modules.pop("head"), net._modules.pop("embedding")
+    for step in STEPS:
+        net.head.weight.data += 0.1 * torch.randn(5, 4)
+        weights.append(net.head.weight.detach().clone())
+        save_model(net, str(tmp_path / f"{step}.safetensors"))
+    average = SWAG.from_checkpoints(copy.deepcopy(net), tmp_path).swa_network()
+    assert_close(average.embedding.weight, torch.stack(weights).mean(0))
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_pickled_code_is_refused_and_not_run(tmp_path, watched):
+    contents = [{"model": state, "extra": Touch(tmp_path / "ran")} for state in watched[1]]
+    with pytest.raises(StateError, match="pickled code"):
+        SWAG.from_checkpoints(normalised(), saved(tmp_path, contents))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("position", [0, 3, 6])
+def test_a_checkpoint_of_another_initialisation_is_named(tmp_path, watched, position):
+    states = list(watched[1])
+    states.insert(position, run(seed=1)[1][0])
+    paths = saved(tmp_path, states, steps=range(7))
+    with pytest.warns(SWAGWarning, match=rf"weights of \S*step{position}.pt lie .* another run"):
+        SWAG.from_checkpoints(normalised(), paths)
+
+
+def test_two_unrelated_checkpoints_warn(watched):
+    with pytest.warns(SWAGWarning, match="another run"):
+        SWAG.from_checkpoints(normalised(), [watched[1][0], run(seed=1)[1][0]])
+
+
+def test_interleaved_runs_from_one_start_are_told_apart():
+    start = mlp().state_dict()
+
+    def walk():
+        end = {key: tensor + 0.05 * torch.randn_like(tensor) for key, tensor in start.items()}
+        return [{k: t + 0.003 * torch.randn_like(t) for k, t in end.items()} for _ in range(3)]
+
+    states = [state for pair in zip(walk(), walk(), strict=True) for state in pair]
+    with pytest.warns(SWAGWarning, match="state dict 1, state dict 3, state dict 5 lie"):
+        SWAG.from_checkpoints(mlp(), states)
+
+
+def test_a_decaying_rate_is_one_run():
+    live, states = run(count=12, decay=0.6)
+    assert_same(SWAG.from_checkpoints(normalised(), states, rank=3), live)
+
+
+def test_mistakes_name_their_cause(tmp_path, watched):
+    states = watched[1]
+    paths = saved(tmp_path, states)
+    paths[0].write_bytes(paths[0].read_bytes()[:300])
+    (tmp_path / "empty").mkdir()
+    collected(mlp()).save(tmp_path / "swag.safetensors")
+    broken = {**states[0], "0.bias": torch.full((6,), torch.nan)}
+    twice = {**prefixed("student.", states[0]), **prefixed("teacher.", states[1])}
+    cases = [
+        (paths, StateError, "step7.pt is damaged"),
+        (tmp_path / "empty", SWAGError, "No checkpoints"),
+        (tmp_path / "absent", FileNotFoundError, "absent"),
+        ([paths[1], tmp_path / "absent.pt"], FileNotFoundError, "absent"),
+        (paths[1], NotFittedError, "at least 2"),
+        (states[0], SWAGError, "not one OrderedDict"),
+        ([normalised()], SWAGError, "pass its state_dict"),
+        ([mlp().state_dict()], StateError, "lacks 4 of the 6"),
+        (tmp_path / "swag.safetensors", StateError, "lacks 6 of the 6"),
+        ([{**states[0], "3.bias": torch.ones(4)}], StateError, r"'3.bias' has shape \(4,\)"),
+        ([states[0], broken], DivergenceError, "state dict 2"),
+        ([twice], StateError, "'student.' and 'teacher.'"),
+    ]
+    for source, error, message in cases:
+        with pytest.raises(error, match=message):
+            SWAG.from_checkpoints(normalised(), source)
+    with pytest.warns(SWAGWarning, match="'3.weight'. They were ignored"):
+        SWAG.from_checkpoints(normalised()[:3], states)
