@@ -9,7 +9,7 @@ import torch
 from sklearn.datasets import load_diabetes
 
 from benchmarks.markdown import markdown
-from examples.demo import BayesianNetwork, standardised_split
+from examples.bayesian_network import BayesianNetwork, standardised_split
 from pyro_swag import AutoSWAG, baselines, compare
 
 
