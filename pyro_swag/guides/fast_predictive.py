@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..core.checks import check_count
 from ..core.errors import SWAGError
+from ..core.threads import one_at_a_time
 from ..models.calls import Arguments, Call
 from ..models.log_joint import Bind
 from ..models.sites import Model, sample_sites
@@ -75,12 +77,20 @@ def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
         yield
 
 
+def served(model: Model, guide: Any) -> Model:
+    """`model`; for a network's guide, with dropout off and BatchNorm refreshed for each draw."""
+    parts = guide.modules() if isinstance(guide, nn.Module) else ()
+    serving = next(filter(None, (getattr(part, "serving", None) for part in parts)), None)
+    return model if serving is None else serving.wrap(model)
+
+
 class FastPredictive(nn.Module):
     """Pyro's `Predictive`, with the same arguments and results, vectorised by `torch.vmap`.
 
     The model is written for one draw, so `PyroModule` layers such as `Linear` and `Conv2d` work.
     Recurrent layers, control flow that depends on values, and randomness from outside torch
-    cannot be vectorised; then the draws run in a loop, and `fallback` says why.
+    cannot be vectorised; then the draws run in a loop, and `fallback` says why. With a guide that
+    was fitted as a network, the model runs in eval mode, and BatchNorm is refreshed for each draw.
 
     Args:
         guide: Any guide, or None with `posterior_samples` or to draw from the prior.
@@ -121,6 +131,7 @@ class FastPredictive(nn.Module):
         """Whether the last call ran without a loop over draws."""
         return self.fallback is None
 
+    @one_at_a_time()
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         arguments = Arguments(self.model, args, kwargs)
         if arguments.is_loader:
@@ -129,15 +140,14 @@ class FastPredictive(nn.Module):
         with fitted_params_of(self.guide, call):
             given = self.posterior_samples if self.guide is None else self.guide
             source = LatentSource(given, call, self.max_bytes)
-            mapper = DrawMapper(
-                lambda values: self._run(values, call), source.example, self.max_bytes
-            )
+            model = served(self.model, self.guide)
+            mapper = DrawMapper(partial(self._run, model, call), source.example, self.max_bytes)
             results = mapper(self.num_samples, source)
         self.fallback = mapper.fallback or (source.mapper.fallback if source.mapper else None)
         return results
 
-    def _run(self, values: Values, call: Call) -> Values:
-        model = poutine.mask(Bind(values, call, strict=False)(self.model), mask=False)
+    def _run(self, model: Model, call: Call, values: Values) -> Values:
+        model = poutine.mask(Bind(values, call, strict=False)(model), mask=False)
         trace = poutine.trace(model).get_trace(*call.args, **call.kwargs)
         sites = list(sample_sites(trace))
         dims = [f.dim for site in sites for f in site["cond_indep_stack"] if f.vectorized]

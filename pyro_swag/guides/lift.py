@@ -9,17 +9,18 @@ import torch
 from pyro import distributions as dist
 from pyro import poutine
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..core.checks import check_count, check_positive
 from ..core.errors import SWAGError
+from ..core.estimators import LABELS
+from ..core.private import tree_map_only
 from ..core.targets import match_shape
 from ..models.initialization import INITIAL_VALUE
 from ..models.sites import Latents, LatentSite
 from ..networks.batches import Batch, BatchParser, forward_of
 from ..networks.evaluation import DrawRunner
 from ..networks.likelihoods import Categorical, LikelihoodLike, as_likelihood
-from ..networks.posterior import Draw, NetworkPosterior, Tuning
+from ..networks.posterior import Draw, NetworkPosterior, Tuning, likelihood_for
 from ..networks.predict import check_posterior
 from .flat_guide import FixedGuide
 
@@ -48,6 +49,7 @@ class NetworkModel:
                 "likelihood='gaussian'), or pass likelihood=Gaussian(noise=...)."
             )
         self._runner = DrawRunner(self.weights.network, bn_data)
+        self._refreshed_layers = self.weights.stale_layers()
         self._parser = BatchParser(self.weights.network, labelled=False)
 
     def __call__(self, *inputs: Any, y: Tensor | None = None, **named_inputs: Any) -> Any:
@@ -61,7 +63,13 @@ class NetworkModel:
             if values[-1].numel() != start.numel():
                 raise SWAGError("A network takes one draw at a time. Use FastPredictive for many.")
         flat = torch.cat([value.reshape(-1) for value in values])
-        with self._runner.network(Draw(self.weights, flat, 1.0, self.tuning)) as network:
+        # A refresh has no gradient and costs a pass over bn_data, so training goes without.
+        is_training = flat.requires_grad and self._runner.bn_batches is not None
+        is_training = is_training and not batch.is_one_row()
+        draw = Draw(self.weights, flat, 1.0, self.tuning, needs_refresh=not is_training)
+        with self._runner.network(draw) as network:
+            for layer in self._refreshed_layers if is_training else ():
+                layer.training = True
             outputs = self.likelihood.select(forward_of(network)(batch))
         if self.likelihood.name in ("gaussian", "bernoulli"):
             outputs = tree_map_only(Tensor, lambda t: t.squeeze(-1) if t.dim() > 1 else t, outputs)
@@ -106,7 +114,7 @@ class NetworkModel:
 
 def lift(
     posterior: NetworkPosterior,
-    likelihood: LikelihoodLike = "categorical",
+    likelihood: LikelihoodLike | None = None,
     *,
     prior_scale: float = 1.0,
     bn_data: Any = None,
@@ -122,13 +130,15 @@ def lift(
     Args:
         likelihood: As for `predict`.
         prior_scale: The standard deviation of each weight's prior.
-        bn_data: As for `predict`.
+        bn_data: As for `predict`. While the weights are being trained, BatchNorm then uses each
+            batch's own statistics.
         num_rows: The size of the training set, to scale minibatches by in your own SVI loop.
     """
     check_posterior(posterior)
     distribution = posterior.posterior()
     for member in getattr(posterior, "members", ()):
         _check_shares_model(member, posterior, refreshes_buffers=bn_data is not None)
+    likelihood = likelihood_for(posterior, likelihood)
     model = NetworkModel(
         posterior, distribution.mean.clone(), likelihood, prior_scale, bn_data, num_rows
     )
@@ -139,7 +149,14 @@ def lift(
     ]
     guide = FixedGuide(model, Latents(sites, ["y"]), distribution)
     guide.moments = getattr(posterior, "moments", None)
+    guide.label = _label(posterior)
     return model, guide
+
+
+def _label(method: Any) -> str:
+    """The method's name in tables."""
+    variant = LABELS.get(getattr(method, "variant_name", ""))
+    return getattr(method, "label", None) or variant or type(method).__name__
 
 
 def _check_shares_model(
