@@ -1,4 +1,4 @@
-"""Prints pip constraints that pin each required package to its lower bound in pyproject.toml."""
+"""Prints requirements that pin each required package to its lower bound in pyproject.toml."""
 
 import tomllib
 from pathlib import Path
