@@ -16,6 +16,7 @@ GROUPS = (
     "sample",
     "training",
     "predict",
+    "serving",
     "guides",
     "memory",
     "growth",

@@ -19,11 +19,11 @@ def _times(swag: SWAG, images: int) -> list[float]:
         for batch in 30 * batches:
             net(batch)
 
-    return fastest(lambda: predict(swag, batches, num_samples=30), bare, repeats=8, warm_up=False)
+    return fastest(lambda: predict(swag, batches, num_samples=30), bare, repeats=3 if images > 250 else 15)
 
 
 def measure(images: int = 1000) -> Iterator[Row]:
     swag = filled(cnn())
-    for count, target in [(images, 1.1), (32, None)]:
+    for count, target in [(images, 1.1), (32, 1.5)]:
         work = f"`predict`, 30 draws, a CNN, {count:,} images"
         yield Row(work, *_times(swag, count), "30 bare forward passes", at_most=target)

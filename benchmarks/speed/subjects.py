@@ -21,6 +21,10 @@ def cnn() -> nn.Module:
     )
 
 
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
 def wide(size: int) -> nn.Module:
     """One layer of `size` weights, with 1,000 inputs."""
     return nn.Linear(1000, size // 1000, bias=False)

@@ -10,8 +10,13 @@ from .errors import SWAGError
 from .targets import as_tensor, class_labels, match_shape
 
 
+def _tensor(values: Any) -> Tensor:
+    """`torch.as_tensor` would move a tensor to the default device."""
+    return values if isinstance(values, Tensor) else as_tensor(values)
+
+
 def _on_cpu(values: Any) -> Tensor:
-    return as_tensor(values).detach().cpu()
+    return _tensor(values).detach().cpu()
 
 
 def _checked(probabilities: Any) -> Tensor:
@@ -34,7 +39,7 @@ def _table(probabilities: Any, labels: Any) -> tuple[Tensor, Tensor]:
 
 def entropy(probabilities: Any, dim: int = -1) -> Tensor:
     """−Σ p log p, in nats."""
-    probabilities = as_tensor(probabilities)
+    probabilities = _tensor(probabilities)
     tiny = torch.finfo(probabilities.dtype).tiny
     return -(probabilities * probabilities.clamp_min(tiny).log()).sum(dim)
 

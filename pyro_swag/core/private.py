@@ -123,3 +123,9 @@ def version(tensor: Tensor) -> int:
 def decomposition(name: str) -> Callable | None:
     """torch's own definition of an operation in terms of simpler ones."""
     return _find(f"torch._decomp.decompositions:{name}")
+
+
+def runs_as_written(network: nn.Module) -> bool:
+    """Whether calling it runs each class's own `forward`: no hook, compiler or stand-in."""
+    extras = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl", "forward", "_c")
+    return not any(any(map(vars(module).get, extras)) for module in network.modules())

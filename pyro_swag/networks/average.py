@@ -41,6 +41,27 @@ class Average:
             task, share, mean.clone(), torch.zeros_like(mean), variance, entropy, log_density
         )
 
+    @classmethod
+    def of_stack(
+        cls, distributions: Distribution, share: float, targets: Tensor | None
+    ) -> "Average":
+        """The average over the first batch dimension, in which each draw has `share`."""
+        task = task_of(distributions)
+        means, variances = mean_and_variance(distributions)
+        mean, count = means.mean(0), len(means)
+        log_density = None
+        if targets is not None:
+            log_density = distributions.log_prob(targets).logsumexp(0) - math.log(count)
+        return cls(
+            task,
+            share * count,
+            mean,
+            (means - mean).square().mean(0),
+            variances.mean(0),
+            entropy_from_moments(task, means, variances).mean(0),
+            log_density,
+        )
+
     def merge(self, other: "Average") -> "Average":
         share = self.share + other.share
         step = other.share / share

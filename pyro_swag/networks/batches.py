@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.checks import check_count, check_reiterable
 from ..core.errors import SWAGError, warn
 from ..core.loaders import check_sampler, is_loader
+from ..core.private import tree_leaves, tree_map, tree_map_only
 from ..core.targets import as_tensor, is_array
 from ..settings import networks as settings
 
@@ -36,14 +36,19 @@ class Batch:
 
     def tensors(self) -> list[Tensor]:
         """The input tensors."""
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return [
+            leaf
+            for value in (*self.args, *self.kwargs.values())
+            for leaf in ([value] if isinstance(value, Tensor) else tree_leaves(value))
+            if isinstance(leaf, Tensor)
+        ]
 
     def is_one_row(self) -> bool:
         return any(first.dim() > 1 and len(first) == 1 for first in self.tensors()[:1])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         parts = (self.args, self.kwargs, self.targets)
-        return Batch(*tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, parts))
+        return Batch(*tree_map_only(Tensor, function, parts))
 
     def to(self, like: Tensor, keep: Collection[torch.dtype] = ()) -> "Batch":
         """A copy on the device of `like`, with floating-point inputs in its dtype or in `keep`.
@@ -55,13 +60,16 @@ class Batch:
             if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
                 data, sizes, *orders = value
                 return PackedSequence(moved(data), sizes, *map(moved, orders))
+            if type(value) in (list, tuple):
+                return type(value)(map(moved, value))
+            if type(value) is dict:
+                return {key: moved(item) for key, item in value.items()}
             if not isinstance(value, Tensor):
-                return value
+                return tree_map_only(Tensor, moved, value)
             is_cast = value.is_floating_point() and value.dtype not in keep
             return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
 
-        args, kwargs = tree_map(moved, (self.args, self.kwargs), is_leaf=_is_packed)
-        return Batch(args, kwargs, self.targets)
+        return Batch(moved(self.args), moved(self.kwargs), self.targets)
 
 
 def forward_of(network: nn.Module) -> Callable[[Batch], Any]:

@@ -4,13 +4,14 @@ import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
+from ..core.private import BatchNorm
 from .batches import Batch, forward_of
 
 
@@ -19,7 +20,7 @@ def batchnorm_layers(network: nn.Module) -> list[nn.Module]:
     return [
         module
         for module in network.modules()
-        if (isinstance(module, _BatchNorm) or "BatchNorm" in _scripted_class(module))
+        if (isinstance(module, BatchNorm) or "BatchNorm" in _scripted_class(module))
         and getattr(module, "num_batches_tracked", None) is not None
     ]
 
@@ -35,7 +36,7 @@ class _Pooler:
     needs no second pass over the activations.
     """
 
-    def __init__(self, layer: _BatchNorm) -> None:
+    def __init__(self, layer: Any) -> None:
         assert layer.running_mean is not None and layer.running_var is not None
         self.running_mean, self.running_var = layer.running_mean, layer.running_var
         self.count = 0
@@ -62,6 +63,10 @@ class _Pooler:
             self.running_var.copy_(self.squares / (total - 1))
 
 
+def _unsynchronised(layer: Any, inputs: Tensor) -> Tensor:
+    return super(nn.SyncBatchNorm, layer).forward(inputs)
+
+
 @torch.no_grad()
 def refresh_batchnorm_(
     network: nn.Module, batches: Iterable[Batch], layers: Iterable[nn.Module] | None = None
@@ -75,14 +80,14 @@ def refresh_batchnorm_(
         if "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks added below.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in batchnorm_layers(network) if layers is None else layers:
-            if not isinstance(layer, _BatchNorm):
+            if not isinstance(layer, BatchNorm):
                 raise SWAGError(
                     "The BatchNorm layers of a scripted or traced network cannot be refreshed. "
                     "Collect from the network as it was before scripting, which shares its "
                     "weights, or pass bn_data=False to keep the statistics."
                 )
             if isinstance(layer, nn.SyncBatchNorm):  # Other processes hold other draws, or none.
-                vars(layer)["forward"] = partial(_BatchNorm.forward, layer)
+                vars(layer)["forward"] = partial(_unsynchronised, layer)
                 stack.callback(vars(layer).pop, "forward")
             poolers.append(pooler := _Pooler(layer))
             stack.callback(setattr, layer, "momentum", layer.momentum)

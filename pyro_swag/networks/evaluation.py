@@ -1,21 +1,21 @@
 """Running a network over batches, once for each draw of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..core.errors import warn
+from ..core.private import tree_map_only
 from .batches import Batch, Batches, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers, refresh_batchnorm_
 from .draws import Draw
 from .likelihoods import Likelihood
 from .misuse import warn_of_misuse
 from .modes import differentiable_recurrence
-from .weights import copy_network, named_tensors
+from .weights import NetworkWeights, copy_network, named_tensors
 
 
 class DrawRunner:
@@ -29,7 +29,11 @@ class DrawRunner:
     def __init__(self, network: nn.Module, bn_data: Any, unpack: Unpack | None = None) -> None:
         self.warn_if_stale = bn_data is None
         self.bn_batches = None
+        self._has_checked_outputs = False
         self._device: torch.device | None = None
+        # Finding these walks the network, which is slow beside a small forward pass.
+        self._stale: dict[NetworkWeights, list[nn.Module]] = {}
+        self._forwards: dict[nn.Module, tuple[Callable[[Batch], Any], torch.device]] = {}
         if bn_data is not None and bn_data is not False and batchnorm_layers(network):
             parser = BatchParser(network, labelled=False, unpack=unpack)
             self.bn_batches = Batches("bn_data", bn_data, parser, ordered=False)
@@ -62,27 +66,39 @@ class DrawRunner:
         self, network: nn.Module, batches: Batches, likelihood: Likelihood
     ) -> Iterator[tuple[Batch, Any]]:
         """Each batch, with the part of the readied network's outputs that `likelihood` reads."""
-        forward = forward_of(network)
-        for batch in batches:
-            selected = select(forward(batch), batch, likelihood)
-            yield batch, self.checked(selected, network, batch, likelihood)
+        return ((batch, self.output(network, batch, likelihood)) for batch in batches)
 
-    def checked(
+    def output(self, network: nn.Module, batch: Batch, likelihood: Likelihood) -> Any:
+        selected = select(self._forward(network)[0](batch), batch, likelihood)
+        self.check_outputs(selected, network, batch, likelihood)
+        return self.gathered(selected, network)
+
+    def check_outputs(
         self, selected: Any, network: nn.Module, batch: Batch, likelihood: Likelihood
-    ) -> Any:
-        """`selected` on the device of the first outputs, since members may live on several."""
-        device = next(network.parameters()).device
-        if self._device is None:
-            self._device = device
+    ) -> None:
+        if not self._has_checked_outputs:
+            self._has_checked_outputs = True
             warn_of_misuse(likelihood, network, batch, selected)
+
+    def gathered(self, selected: Any, network: nn.Module) -> Any:
+        """`selected` on the device of the first outputs, since members may live on several."""
+        device = self._forward(network)[1]
+        self._device = self._device or device
         if device == self._device:
             return selected
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), selected)
 
+    def _forward(self, network: nn.Module) -> tuple[Callable[[Batch], Any], torch.device]:
+        if network not in self._forwards:
+            self._forwards[network] = forward_of(network), next(network.parameters()).device
+        return self._forwards[network]
+
     def _refresh(self, network: nn.Module, draw: Draw) -> None:
         if self.bn_batches is None and not self.warn_if_stale:
             return
-        layers = draw.weights.stale_layers()
+        if draw.weights not in self._stale:
+            self._stale[draw.weights] = draw.weights.stale_layers()
+        layers = self._stale[draw.weights]
         if layers and self.bn_batches is not None:
             refresh_batchnorm_(network, self.bn_batches, layers)
         elif layers:

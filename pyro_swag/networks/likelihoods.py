@@ -1,7 +1,7 @@
 """Likelihoods: from a network's outputs to a distribution over targets."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -30,6 +30,10 @@ _UNSAVED = "<not saved>"
 USE_NETWORKS = (
     "For outputs that cannot be averaged, such as generated text or detected boxes, run the "
     "drawn networks yourself: for drawn in swag.networks(30)."
+)
+UNKNOWN_NOISE = (
+    "The observation noise is unknown. Estimate it with tune(validation_batches, "
+    "likelihood='gaussian'), or pass likelihood=Gaussian(noise=...)."
 )
 
 _NOISE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -68,6 +72,10 @@ class Likelihood:
 
     def distribution(self, selected: Any, spread: Any) -> Distribution:
         raise NotImplementedError
+
+    def stacked_distribution(self, stacked: Any, spread: Any) -> Distribution | None:
+        """For several draws' outputs, with draws first. None if each needs its own call."""
+        return self.distribution(stacked, spread)
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
         """Put a tensor shaped like the distribution's mean in the layout of the outputs."""
@@ -124,6 +132,10 @@ class Categorical(Likelihood):
                 "likelihood='bernoulli', and for regression likelihood='gaussian'."
             )
         return dist.Categorical(logits=logits / (spread or 1.0), validate_args=False)
+
+    def stacked_distribution(self, stacked: Tensor, spread: Any) -> Distribution:
+        dim = self.class_dim(stacked.dim() - 1)
+        return replace(self, dim=dim + (dim >= 0)).distribution(stacked, spread)
 
     def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
         assert isinstance(distribution, torch.distributions.Categorical)
@@ -225,6 +237,9 @@ class _Custom(Likelihood):
 
     def select(self, outputs: Any) -> Any:
         return outputs
+
+    def stacked_distribution(self, stacked: Any, spread: Any) -> None:
+        return None
 
     def distribution(self, selected: Any, spread: Any) -> Distribution:
         with validated():

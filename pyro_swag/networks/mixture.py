@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ class Mixture(Tunable):
     def _equal_draws(
         self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
     ) -> Iterator[Draw]:
-        counts = deal(count, len(self.members), generator)
+        counts = deal(count, [1] * len(self.members), generator)
         for member, own in zip(self.members, counts, strict=True):
             yield from member._equal_draws(own, generator, self._shared(tuning))
 
@@ -115,6 +115,12 @@ class MultiSWAG(Mixture, Persistent):
         mixture = self.posterior()
         assert isinstance(mixture, EqualMixture)
         return mixture.draw(check_count("The number of draws", n), generator)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves `to`, `cpu`, `double` and the like."""
+        for member in self._collectors:
+            member._apply(fn)
+        return self
 
     def _counts(self) -> list[int]:
         return [member.num_snapshots for member in self._collectors]

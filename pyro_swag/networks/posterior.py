@@ -1,6 +1,8 @@
 """What `predict` and `tune` need from any distribution over a network's weights."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -94,11 +96,12 @@ def agreed_likelihood(likelihoods: Iterable[Likelihood | None], owners: str) -> 
     return first
 
 
-def deal(count: int, among: int, generator: torch.Generator | None) -> list[int]:
-    """Divide `count` as evenly as possible. Chance decides who gets the remainder."""
-    each, extra = divmod(count, among)
-    if not extra:
-        return [each] * among
+def deal(count: int, shares: Sequence[float], generator: torch.Generator | None) -> list[int]:
+    """Divide `count` in proportion to `shares`, rounding at random so that none is favoured."""
+    if len(set(shares)) == 1 and count % len(shares) == 0:
+        return [count // len(shares)] * len(shares)
     device = "cpu" if generator is None else generator.device
-    order = torch.randperm(among, generator=generator, device=device).tolist()
-    return [each + (place < extra) for place in order]
+    offset = float(torch.rand((), generator=generator, device=device))
+    totals = list(accumulate(shares, initial=0.0))
+    edges = [math.floor(count * (total / totals[-1]) + offset) for total in totals]
+    return [end - start for start, end in pairwise(edges)]

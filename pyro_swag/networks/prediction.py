@@ -11,12 +11,15 @@ from ..core.checks import check_probability
 from ..core.errors import SWAGError
 from ..core.targets import as_tensor, match_shape
 from .average import Average
-from .likelihoods import Likelihood, entropy_from_moments
+from .conformal import Conformal, calibrate
+from .likelihoods import UNKNOWN_NOISE, Likelihood, entropy_from_moments
 
 
 def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
     """Concatenate batches, padding those of shorter sequences or smaller images with `fill`."""
     parts = [torch.atleast_1d(part) for part in parts]
+    if len(parts) == 1:
+        return parts[0]
     rank = max(part.dim() for part in parts)
     # A forward() that ends in squeeze() drops the row dimension of a one-row batch.
     parts = [part if part.dim() == rank else part[None] for part in parts]
@@ -38,7 +41,68 @@ class KeptDraws:
     shares: Tensor
 
 
-class Prediction:
+@dataclass(frozen=True)
+class Labels:
+    """The targets of all batches and their log densities, or why they have none."""
+
+    targets: Tensor | None = None
+    scored: Tensor | None = None
+    log_density: Tensor | None = None
+    unscorable: str | None = None
+
+
+class Scores:
+    """What `predict` returns with ``scores_only=True``: one number of each kind for each target.
+
+    Attributes:
+        targets: The targets, if any were given or found in the batches.
+        scored: Which entries of `log_density` count: all but ignored and padded ones.
+    """
+
+    def __init__(self, entropy: Tensor, draw_entropy: Tensor, labels: Labels) -> None:
+        self._entropy, self._draw_entropy, self._labels = entropy, draw_entropy, labels
+        self.targets, self.scored = labels.targets, labels.scored
+
+    def __repr__(self) -> str:
+        return f"Scores(shape={tuple(self._entropy.shape)})"
+
+    @property
+    def entropy(self) -> Tensor:
+        """The predictive entropy in nats; for regression, of a Gaussian with this variance."""
+        self._require_noise()
+        return self._entropy
+
+    @property
+    def mutual_information(self) -> Tensor:
+        """The part of `entropy` that is due to uncertainty about the weights."""
+        return (self.entropy - self._draw_entropy).clamp_min(0)
+
+    @property
+    def log_density(self) -> Tensor:
+        """The log predictive density of each target; zero for those not `scored`."""
+        density, scored = self._scored_density()
+        self._require_noise()
+        return density.masked_fill(~scored, 0.0)
+
+    @property
+    def nll(self) -> float:
+        """The mean negative log predictive density of the scored targets."""
+        # On the CPU, since not every device has float64.
+        return -self.log_density[self.scored].detach().cpu().double().mean().item()
+
+    def _scored_density(self) -> tuple[Tensor, Tensor]:
+        if self._labels.log_density is None or self.scored is None:
+            raise SWAGError(
+                self._labels.unscorable
+                or "There are no targets to score. Pass targets=, or batches that hold them."
+            )
+        return self._labels.log_density, self.scored
+
+    def _require_noise(self) -> None:
+        """Only a regression can lack it."""
+
+
+class Prediction(Scores):
     """The predictive distribution, averaged over weight draws.
 
     Attributes:
@@ -53,23 +117,22 @@ class Prediction:
         self,
         averages: Sequence[Average],
         likelihood: Likelihood,
-        targets: Tensor | None = None,
-        scored: Tensor | None = None,
+        labels: Labels,
         kept: KeptDraws | None = None,
-        unscorable: str | None = None,
     ) -> None:
         self.task = averages[0].task
-        self.likelihood = likelihood
-        self._mean, self._epistemic, self._aleatoric, self._draw_entropy = (
+        self.likelihood, self._kept = likelihood, kept
+        self._mean, self._epistemic, self._aleatoric, draw_entropy = (
             join_rows([getattr(average, name) for average in averages])
             for name in ("mean", "epistemic", "aleatoric", "draw_entropy")
         )
         self.mean = likelihood.restore_layout(self._mean)
         self.epistemic = likelihood.restore_layout(self._epistemic)
-        self.targets, self.scored = targets, scored
-        self._kept, self._unscorable = kept, unscorable
-        densities = [a.log_density for a in averages if a.log_density is not None]
-        self._log_density = join_rows(densities) if densities and not unscorable else None
+        entropies = [
+            entropy_from_moments(self.task, part.mean, part.epistemic + part.aleatoric)
+            for part in averages
+        ]
+        super().__init__(join_rows(entropies), draw_entropy, labels)
 
     def __repr__(self) -> str:
         return f"Prediction(task={self.task!r}, shape={tuple(self.mean.shape)})"
@@ -95,36 +158,6 @@ class Prediction:
         return self.epistemic + self.aleatoric
 
     @property
-    def entropy(self) -> Tensor:
-        """The predictive entropy in nats; for regression, of a Gaussian with this variance."""
-        self._require_noise()
-        return entropy_from_moments(self.task, self._mean, self._epistemic + self._aleatoric)
-
-    @property
-    def mutual_information(self) -> Tensor:
-        """The part of `entropy` that is due to uncertainty about the weights."""
-        return (self.entropy - self._draw_entropy).clamp_min(0)
-
-    @property
-    def log_density(self) -> Tensor:
-        """The log predictive density of each target; zero for those not `scored`."""
-        if self._log_density is None:
-            raise SWAGError(
-                self._unscorable
-                or "There are no targets to score. Pass targets=, or batches that hold them."
-            )
-        self._require_noise()
-        if self.scored is None:
-            return self._log_density
-        return self._log_density.masked_fill(~self.scored, 0.0)
-
-    @property
-    def nll(self) -> float:
-        """The mean negative log predictive density of the scored targets."""
-        density = self.log_density
-        return -(density if self.scored is None else density[self.scored]).double().mean().item()
-
-    @property
     def draws(self) -> Tensor:
         """Each draw's mean, draws first. Needs ``keep_draws=True``."""
         if self._kept is None:
@@ -134,7 +167,7 @@ class Prediction:
     def cdf(self, values: Any) -> Tensor:
         """The distribution function behind `interval`, at one value or one for each output."""
         means, scales, shares = self._components()
-        values = as_tensor(values).to(means)
+        values = as_tensor(values).to(means.dtype).to(means.device)
         if values.dim():
             values = match_shape(values, self.mean.shape)
         return (torch.special.ndtr((values - means) / scales) * shares).sum(0)
@@ -147,6 +180,16 @@ class Prediction:
         """
         tail = (1 - check_probability("level", level)) / 2
         return self._quantile(tail), self._quantile(1 - tail)
+
+    def conformal(self, level: float = 0.95) -> Conformal:
+        """Calibrate sets or intervals on this prediction's targets, by split conformal prediction.
+
+        The rows must be new to training and to `tune`. The rule then covers the targets of rows
+        like them with probability `level` or more, however wide or narrow the posterior is. Use
+        one `Predictor` here and later, so that all rows are scored by the same draws.
+        """
+        self._scored_density()
+        return calibrate(self, level, self._has_noise())
 
     def _quantile(self, probability: float) -> Tensor:
         means, scales, _ = self._components()
@@ -167,10 +210,9 @@ class Prediction:
         shares = self._kept.shares.reshape(-1, *[1] * self.mean.dim())
         return self._kept.means, self._kept.variances.sqrt(), shares
 
+    def _has_noise(self) -> bool:
+        return self.likelihood.spread_name != "noise" or not self._aleatoric.isnan().all()
+
     def _require_noise(self) -> None:
-        if self.likelihood.spread_name == "noise" and self._aleatoric.isnan().all():
-            raise SWAGError(
-                "The observation noise is unknown, so only mean and epistemic are available. "
-                "Estimate it with tune(validation_batches, likelihood='gaussian'), or pass "
-                "likelihood=Gaussian(noise=...)."
-            )
+        if not self._has_noise():
+            raise SWAGError(f"Only mean and epistemic are available. {UNKNOWN_NOISE}")

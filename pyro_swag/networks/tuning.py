@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..core.checks import check_count
 from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
+from ..core.private import tree_leaves, tree_map_only
 from ..core.scale_search import Scales, search_scales
 from ..settings import networks as settings
 from .batches import Batch, Batches, BatchParser, Unpack

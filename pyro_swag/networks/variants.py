@@ -135,7 +135,7 @@ class Variant(Tunable):
         if self.variant_name != "empirical":
             return super()._equal_draws(count, generator, tuning)
         every = self.draws(self.moments.filled, tuning=tuning)
-        repeats = deal(count, self.moments.filled, generator)
+        repeats = deal(count, [1] * self.moments.filled, generator)
         return (draw for draw, times in zip(every, repeats, strict=True) for _ in range(times))
 
     def _known_likelihood(self) -> Likelihood | None:

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.interrupts import uninterrupted
 from ..core.layout import FlatLayout
+from ..core.private import transforms_active
 from .batchnorm import batchnorm_layers
 from .modes import frozen_layers
 
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
 # Substitution edits the modules for a moment, so no other thread may read them meanwhile.
 _SUBSTITUTION_LOCK = threading.RLock()
@@ -77,15 +79,21 @@ def named_tensors(network: nn.Module) -> dict[str, Tensor]:
         }
 
 
-def _named_tensors(module: nn.Module, store: str, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Like `named_parameters` with duplicates kept, but without the wrappers' prefixes."""
-    for name, tensor in getattr(module, store).items():
-        if tensor is not None:
-            yield prefix + name, tensor
+def _prefixed(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
+    """Like `named_modules` with duplicates kept, but without the wrappers' prefixes."""
+    found, is_parallel = [(prefix, module)], isinstance(module, _PARALLEL_WRAPPERS)
     for name, child in module._modules.items():
         if child is not None:
-            is_wrapper = name in _WRAPPER_CHILDREN or isinstance(module, _PARALLEL_WRAPPERS)
-            yield from _named_tensors(child, store, prefix if is_wrapper else f"{prefix}{name}.")
+            is_wrapper = is_parallel or name in _WRAPPER_CHILDREN
+            found += _prefixed(child, prefix if is_wrapper else f"{prefix}{name}.")
+    return found
+
+
+def _named_tensors(network: nn.Module, store: str) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in _prefixed(network):
+        for name, tensor in getattr(module, store).items():
+            if tensor is not None:
+                yield prefix + name, tensor
 
 
 def _unique(named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -138,9 +146,12 @@ class NetworkWeights:
             Loading a saved collector puts them here, since it must not change the network.
         held_statistics: The BatchNorm layers that were frozen in eval mode at every snapshot, as
             the name and the value of each one's batch counter. None before the first snapshot.
+        is_plain: False if running a draw takes more than putting its values into a freshly made
+            network, as it does for sharded weights or a linearised network.
     """
 
     held_statistics: dict[str, int] | None = None
+    is_plain = True
 
     def __init__(self, network: nn.Module, params: str | Sequence[str] | None = None) -> None:
         if not isinstance(network, nn.Module):
@@ -157,7 +168,9 @@ class NetworkWeights:
     def tensors(self) -> list[Tensor]:
         """The network's current tensors, in layout order."""
         with _SUBSTITUTION_LOCK:
-            named = dict(_named_tensors(self.network, "_parameters"))
+            return self._chosen(dict(_named_tensors(self.network, "_parameters")))
+
+    def _chosen(self, named: Mapping[str, Tensor]) -> list[Tensor]:
         for name in self.layout.shapes:
             if name not in named:
                 raise SWAGError(f"The network no longer has '{name}'. Make a new collector.")
@@ -238,39 +251,42 @@ class NetworkWeights:
         """As `substituted`, with the chosen weights and any buffers given by name."""
         values = {**self.overrides, **values}
         with _SUBSTITUTION_LOCK:
-            self.layout.check_shapes(self.tensors())
-            stand_ins = {
-                id(live): _stand_in(live, values.get(name))
-                for name, live in named_tensors(self.network).items()
-            }
-            attributes = [(module, dict(vars(module))) for module in self.network.modules()]
-            for module, _ in attributes:
-                # These rewrite their own weights as they run.
-                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
-                    for weight in module.parameters():
-                        stand_ins[id(weight)] = stand_ins[id(weight)].clone()
+            modules = _prefixed(self.network)
             slots = [
-                (store, key, tensor)
-                for module, _ in attributes
+                (prefix + key, module, store, key, live)
+                for prefix, module in modules
                 for store in (module._parameters, module._buffers)
-                for key, tensor in store.items()
+                for key, live in store.items()
             ]
-            modes = [module.training for module, _ in attributes]
+            named = {name: live for name, _, _, _, live in slots if live is not None}
+            self.layout.check_shapes(self._chosen(named))
+            stand_ins: dict[int, Tensor] = {}
+            for name, live in named.items():
+                if id(live) not in stand_ins:
+                    stand_ins[id(live)] = _stand_in(live, values.get(name))
+            for _, module, _, _, live in slots:
+                # These rewrite their own weights as they run.
+                if isinstance(module, _EMBEDDINGS) and module.max_norm and live is not None:
+                    stand_ins[id(live)] = stand_ins[id(live)].clone()
+            saved = [(module, module.training, dict(vars(module))) for _, module in modules]
             try:
-                for store, key, tensor in slots:
-                    if tensor is not None:
-                        store[key] = stand_ins[id(tensor)]  # type: ignore[assignment]
-                for module, _ in attributes:
-                    module.training = False
+                for _, _, store, key, live in slots:
+                    store[key] = stand_ins.get(id(live))  # type: ignore[assignment]
+                for module, training, _ in saved:
+                    if training:
+                        module.training = False
                 yield self.network
             finally:
                 with uninterrupted():
-                    for store, key, tensor in slots:
-                        store[key] = tensor  # type: ignore[assignment]
-                    for (module, saved), training in zip(attributes, modes, strict=True):
-                        module.training = training  # Scripted modules keep it outside __dict__.
-                        vars(module).clear()
-                        vars(module).update(saved)
+                    for _, _, store, key, live in slots:
+                        store[key] = live  # type: ignore[assignment]
+                    for module, training, attributes in saved:
+                        # Never cleared, as another thread may be looking up a submodule.
+                        for added in vars(module).keys() - attributes.keys():
+                            del vars(module)[added]
+                        vars(module).update(attributes)
+                        if module.training != training:  # A scripted module's is not in __dict__.
+                            module.training = training
 
     def buffers(self) -> dict[str, Tensor]:
         """The network's buffers by name; inside `substituted`, their stand-ins."""
@@ -289,10 +305,6 @@ def _stand_in(live: Tensor, value: Tensor | None) -> Tensor:
     source = live.detach() if value is None else value.to(live)
     if not isinstance(live, nn.Parameter):
         return source.clone()
-    if (
-        live.dim() == 4
-        and not live.is_contiguous()
-        and not torch._C._are_functorch_transforms_active()
-    ):
+    if live.dim() == 4 and not live.is_contiguous() and not transforms_active():
         return source.contiguous(memory_format=torch.channels_last)
     return source

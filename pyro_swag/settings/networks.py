@@ -31,3 +31,14 @@ PROBABILITY_SUM_TOLERANCE = 5e-3
 #: A weak classifier's logits can all lie between 0 and 1. They are taken for probabilities only if
 #: there are this many, and they come within this margin of both ends, as logits then seldom do.
 MIN_SIGMOID_OUTPUTS, SIGMOID_MARGIN = 30, 0.2
+
+#: A `Predictor` runs as many draws at once as keep their largest tensor within this many bytes.
+#: Larger tensors fall out of the processor's cache, and then one draw at a time is as fast.
+GROUP_BYTES = 8 << 20
+
+#: With `scores_only`, batches share a pass over the draws until their probabilities reach this
+#: many bytes. More would take more memory; fewer would make the weights be drawn more often.
+SCORE_WINDOW_BYTES = 64 << 20
+
+#: With `scores_only`, logits are normalised in blocks of about this many, to keep copies small.
+SCORE_BLOCK = 1 << 20
