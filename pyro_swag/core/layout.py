@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .errors import StateError, SWAGError
+from .private import foreach_copy_
 
 
 class FlatLayout:
@@ -27,7 +28,7 @@ class FlatLayout:
         if out is None:
             out = tensors[0].new_empty(self.size)
         with torch.no_grad():
-            torch._foreach_copy_(list(self.unflatten(out).values()), list(tensors))
+            foreach_copy_(list(self.unflatten(out).values()), list(tensors))
         return out
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:

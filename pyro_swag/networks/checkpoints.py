@@ -12,20 +12,22 @@ from ..core.errors import DivergenceError, StateError, SWAGError, warn
 from ..core.moments import RunningMoments
 from .checkpoint_files import Checkpoint, read_checkpoints
 from .checkpoint_runs import RunCheck
+from .modes import frozen_layers
 from .weights import NetworkWeights, unwrap
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
-def absorb_checkpoints(
-    paths: Any, weights: NetworkWeights, moments: RunningMoments
-) -> dict[str, Tensor]:
-    """Add each checkpoint to `moments`, and return the network's other tensors as of the last."""
+def absorb_checkpoints(paths: Any, weights: NetworkWeights, moments: RunningMoments) -> None:
+    """Add each checkpoint to `moments`, and give `weights` the other tensors of the last."""
     names, run = _Names(weights), RunCheck(weights.layout)
-    values = None
+    frozen = frozen_layers(weights.network, weights.tensors())
+    counters = [name for name, layer in weights._batchnorm_layers().items() if layer in frozen]
+    values, counts = None, []
     for checkpoint in read_checkpoints(paths):
         values, unknown = names.match(checkpoint)
         snapshot = [values[name] for name in weights.layout.shapes]
+        counts.append({(name, int(values[name])) for name in counters if name in values})
         if run.add(checkpoint.label, checkpoint.progress, snapshot):
             try:
                 moments.update(snapshot)
@@ -45,7 +47,10 @@ def absorb_checkpoints(
             f"'{unknown[0]}'. They were ignored. Check that it has the same architecture."
         )
     run.warn_of_other_runs()
-    return {name: values.get(name, tensor) for name, tensor in weights.fixed().items()}
+    last = {name: values.get(name, tensor) for name, tensor in weights.fixed().items()}
+    weights.overrides = weights.differing(last)
+    # A BatchNorm layer whose batch counter never moved was frozen, and is not to be refreshed.
+    weights.held_statistics = dict(sorted(set.intersection(*counts))) if counts[1:] else {}
 
 
 def trained_weights(network: nn.Module) -> list[str] | None:

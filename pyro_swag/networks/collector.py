@@ -39,6 +39,7 @@ class Collector(Variant):
         """Add the network's current weights as a snapshot."""
         self.collection.cache.clear()
         self.moments.update(self.weights.tensors())
+        self.weights.note_snapshot()
         self.weights.overrides = {}
         if self.collection.tunings:
             self.collection.tunings.clear()
@@ -54,18 +55,21 @@ class Collector(Variant):
         """
         return self._variant_class(self.weights, self.collection, name)
 
-    def _choices(self) -> dict[str, Any]:
-        """The variant in use and every variant's tuning, as JSON values."""
+    def _notes(self) -> dict[str, Any]:
+        """What a collector saves besides its tensors, as JSON values."""
         tunings = {name: asdict(tuning) for name, tuning in self.collection.tunings.items()}
-        return {"variant": self.variant_name, "tunings": tunings}
+        held = self.weights.held_statistics
+        return {"variant": self.variant_name, "tunings": tunings, "held_statistics": held}
 
-    def _prepare_choices(self, state: dict[str, Any]) -> Callable[[], None]:
-        """Check what `_choices` saved, and return the step that takes it over."""
+    def _prepare_notes(self, state: dict[str, Any]) -> Callable[[], None]:
+        """Check what `_notes` saved, and return the step that takes it over."""
         tunings = {name: Tuning(**fields) for name, fields in state["tunings"].items()}
         variant_name = check_choice("variant", state["variant"], VARIANTS)
+        held = state.get("held_statistics", {})  # Format 1 refreshed every BatchNorm layer.
 
         def commit() -> None:
             self.collection.tunings, self.variant_name = tunings, variant_name
+            self.weights.held_statistics = held
             self.collection.cache.clear()
 
         return commit
@@ -150,9 +154,7 @@ class SWAG(Collector, Persistent):
             options: The other options of `SWAG`, such as ``variant``.
         """
         swag = cls(net, rank, trained_weights(net) if params is None else params, **options)
-        swag.weights.overrides = swag._differing(
-            absorb_checkpoints(paths, swag.weights, swag.moments)
-        )
+        absorb_checkpoints(paths, swag.weights, swag.moments)
         check_collected(swag.moments, swag.variant_name)
         return swag
 
@@ -170,7 +172,7 @@ class SWAG(Collector, Persistent):
 
     def _state(self) -> dict[str, Any]:
         return {
-            **self._choices(),
+            **self._notes(),
             "moments": self.moments.state(),
             "fixed": {**self.weights.fixed(), **self.weights.overrides}
             if self.save_fixed
@@ -179,30 +181,16 @@ class SWAG(Collector, Persistent):
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         self.weights.layout.check_same(FlatLayout.from_state(state["moments"]["layout"]))
-        overrides = {} if state["fixed"] is None else self._differing(state["fixed"])
+        overrides = {} if state["fixed"] is None else self.weights.differing(state["fixed"])
         storage = {**self._storage, "device": self.moments.device, "dtype": self.moments.dtype}
         saved = state["moments"]
         if saved["rows"].dtype != saved["mean"].dtype:
             storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
         moments = RunningMoments.from_state(saved, **storage)
-        commit_choices = self._prepare_choices(state)
+        commit_notes = self._prepare_notes(state)
 
         def commit() -> None:
             self.collection.moments, self.weights.overrides = moments, overrides
-            commit_choices()
+            commit_notes()
 
         return commit
-
-    def _differing(self, saved: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Copies of those saved fixed tensors that the live network does not already hold."""
-        live = self.weights.fixed()
-        here, there = (
-            FlatLayout({name: tensors[name].shape for name in sorted(tensors)})
-            for tensors in (live, saved)
-        )
-        here.check_same(there)
-        return {
-            name: tensor.to(live[name].device, copy=True)
-            for name, tensor in saved.items()
-            if not torch.equal(tensor.to(live[name]), live[name])
-        }

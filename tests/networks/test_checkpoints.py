@@ -145,6 +145,15 @@ def test_what_is_not_collected_comes_from_the_last_checkpoint(tmp_path):
     assert_same(SWAG(normalised(), params="3").load(tmp_path / "swag"), live)
 
 
+@pytest.mark.parametrize("was_frozen", [False, True])
+def test_only_batchnorm_statistics_that_training_moved_are_refreshed(watched, was_frozen):
+    first = {key: tensor for key, tensor in watched[1][0].items() if was_frozen and key[0] != "3"}
+    states = [{**state, **first} for state in watched[1]]
+    swag = SWAG.from_checkpoints(normalised(), states, params="3")
+    refreshed = swag.swa_network(bn_data=X + 5)[1].running_mean
+    assert torch.equal(refreshed, states[-1]["1.running_mean"]) == was_frozen
+
+
 def test_a_network_frozen_for_inference_is_collected_whole(watched):
     frozen = normalised().requires_grad_(False)
     assert_same(SWAG.from_checkpoints(frozen, watched[1], rank=3), watched[0])

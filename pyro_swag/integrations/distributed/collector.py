@@ -101,7 +101,7 @@ class ShardedSWAG(Collector, ShardedVariant):
             {
                 "layout": self.weights.whole_layout.state(),
                 "count": self.moments.count,
-                **self._choices(),
+                **self._notes(),
             },
         )
         return {self._header_key(): header, **self._statistics(distributed=True)}
@@ -117,7 +117,7 @@ class ShardedSWAG(Collector, ShardedVariant):
         records.check_header(header, _KIND)
         saved = records.join(header, {})
         self.weights.whole_layout.check_same(FlatLayout.from_state(saved["layout"]))
-        commit_choices = self._prepare_choices(saved)
+        commit_notes = self._prepare_notes(saved)
         own = self._statistics(distributed=False)
         for key, tensor in own.items():
             if key not in state or local(state[key]).shape != tensor.shape:
@@ -129,7 +129,7 @@ class ShardedSWAG(Collector, ShardedVariant):
             for key, tensor in own.items():
                 tensor.copy_(local(state[key]))
             self.moments.count, self.moments.filled = saved["count"], min(saved["count"], self.rank)
-            commit_choices()
+            commit_notes()
 
     def _header_key(self) -> str:
         # A checkpoint is matched by its keys before anything is overwritten, so they say enough.

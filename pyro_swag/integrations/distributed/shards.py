@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from ...core.errors import SWAGError
 from ...core.interrupts import uninterrupted
 from ...core.layout import FlatLayout
+from ...core.private import foreach_copy_
 from ...networks.weights import NetworkWeights
 from .ranks import Ranks
 
@@ -128,7 +129,7 @@ class ShardedWeights(NetworkWeights):
 
     def _overwrite(self, values: list[Tensor]) -> None:
         with uninterrupted(), torch.no_grad():
-            torch._foreach_copy_(self.tensors(), values)
+            foreach_copy_(self.tensors(), values)
 
     def _sharded(self) -> list[Tensor]:
         # After a forward pass with no backward, FSDP leaves whole weights in the modules.

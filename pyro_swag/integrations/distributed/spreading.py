@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_leaves
 
 from ...core.checks import check_choice, check_count
 from ...core.errors import SWAGError
+from ...core.private import tree_leaves
 from ...networks.average import Average
 from ...networks.batches import Batches, BatchParser, Unpack
 from ...networks.collector import SWAG
 from ...networks.evaluation import DrawRunner
-from ...networks.likelihoods import LikelihoodLike, as_likelihood
+from ...networks.likelihoods import LikelihoodLike
 from ...networks.mixture import Mixture, MultiSWAG
-from ...networks.posterior import Draw, NetworkPosterior
+from ...networks.posterior import Draw, NetworkPosterior, likelihood_for
 from ...networks.predict import Averager, check_posterior
 from ...networks.prediction import Prediction
 from ...networks.weights import copy_network
@@ -30,7 +30,7 @@ from .shards import ShardedWeights
 def predict_across_ranks(
     posterior: NetworkPosterior,
     inputs: Any,
-    likelihood: LikelihoodLike = "categorical",
+    likelihood: LikelihoodLike | None = None,
     num_samples: int = 30,
     bn_data: Any = None,
     generator: torch.Generator | None = None,
@@ -63,7 +63,7 @@ def predict_across_ranks(
         network = posterior.weights.network
         parser = BatchParser(network, labelled=False, unpack=unpack)
         batches = Batches("inputs", inputs, parser, batch_size=batch_size)
-        averager = Averager(batches, as_likelihood(likelihood), targets)
+        averager = Averager(batches, likelihood_for(posterior, likelihood), targets)
         runner = DrawRunner(network, bn_data, unpack)
         rows = [signature([*batch.tensors(), batch.targets]) for batch in batches]
         rows.append(signature([] if targets is None else [torch.as_tensor(targets)]))

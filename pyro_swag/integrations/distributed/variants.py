@@ -66,7 +66,7 @@ class ShardedVariant(Variant):
         return super().draws(num_samples, generator, antithetic, tuning)
 
     def tune(
-        self, batches: Any, likelihood: LikelihoodLike = "categorical", *args: Any, **options: Any
+        self, batches: Any, likelihood: LikelihoodLike | None = None, *args: Any, **options: Any
     ) -> Tuning:
         """As `SWAG.tune`, with the same validation batches and `bn_data` on every rank."""
         ranks = self.weights.ranks
@@ -94,6 +94,12 @@ class ShardedVariant(Variant):
         if self.weights.is_sharded:
             raise needs_whole_weights("A copy of the network")
         return super().swa_network(bn_data, unpack=unpack)
+
+    def networks(self, *args: Any, **options: Any) -> Iterator[nn.Module]:
+        """As `SWAG.networks`, once the statistics are loaded onto an unsharded network."""
+        if self.weights.is_sharded:
+            raise needs_whole_weights("A copy of the network")
+        return super().networks(*args, **options)
 
     def _check_ready(self) -> None:
         """One shard may be empty, or may never have moved, so long as another is ready."""
