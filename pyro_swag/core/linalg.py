@@ -1,6 +1,7 @@
 """Algebra on short, very wide matrices, a block of columns at a time."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,9 +15,19 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+@cache
+def has_float64(device: torch.device) -> bool:
+    """Whether `device` can hold float64. Apple's GPUs cannot."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 def precise(tensor: Tensor) -> Tensor:
-    """`tensor` in float64. Apple's GPUs have no such type, so there it moves to the CPU."""
-    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+    """`tensor` in float64, and on the CPU if its own device has no such type."""
+    return (tensor if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu()).double()
 
 
 def column_blocks(rows: Tensor) -> Iterator[slice]:
