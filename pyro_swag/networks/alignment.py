@@ -1,6 +1,6 @@
 """Lining up the targets of a prediction with its batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,14 +33,15 @@ class Targets:
         self._found: list[Tensor] = []
         self._unscorable: str | None = None
 
-    def of(self, number: int, batch: Batch, distribution: Distribution) -> Tensor | None:
-        """The targets of batch `number`, as one draw's `distribution` scores them."""
+    def of(
+        self, number: int, batch: Batch | None, distribution: Callable[[], Distribution]
+    ) -> Tensor | None:
+        """The targets of batch `number`, lined up with one draw's distribution at first."""
         if number == len(self._aligned):
-            self._aligned.append(self._align(batch, distribution))
+            assert batch is not None
+            exist = self._unused is not None or isinstance(batch.targets, Tensor)
+            self._aligned.append(self._align(batch, distribution()) if exist else (None, None))
         return self._aligned[number][0]
-
-    def exist_for(self, batch: Batch) -> bool:
-        return self._unused is not None or isinstance(batch.targets, Tensor)
 
     def check_all_used(self) -> None:
         if self._unused is not None and len(self._unused):
@@ -74,8 +75,6 @@ class Targets:
             targets, self._unused = self._unused[:rows], self._unused[rows:]
             self._found.append(targets)
             return self.likelihood.align(targets, distribution)
-        if not isinstance(batch.targets, Tensor):
-            return None, None
         self._found.append(batch.targets)
         try:
             return self.likelihood.align(batch.targets, distribution)

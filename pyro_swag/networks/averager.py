@@ -1,6 +1,7 @@
 """Averaging predictions over draws, batch by batch."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
-from ..core.private import tree_map_only
+from ..core.private import tree_map, tree_map_only
+from ..settings import networks as settings
 from .alignment import Targets
 from .average import Average
 from .batches import Batch, Batches
@@ -43,27 +45,36 @@ class Averager:
         self._kept_bytes = 0.0
 
     def add(self, draws: Iterable[Draw], runner: DrawRunner) -> None:
-        for draw in draws:
-            spread = draw.tuning.spread(self.likelihood)
-            with runner.network(draw) as network:
-                outputs = runner.outputs(network, self.batches, self.likelihood)
-                for number, (batch, selected) in enumerate(outputs):
-                    self.add_one(number, batch, selected, draw.share, spread)
-            self._targets.check_all_used()
+        for (share, spread), alike in groupby(draws, self._share_and_spread):
+            waiting: list[list[Any]] = []
+            for draw in alike:
+                room = self._room_to_wait()
+                with runner.network(draw) as network:
+                    outputs = runner.outputs(network, self.batches, self.likelihood)
+                    if room > 1:
+                        # Copies: outputs can be a view of weights that the next draw overwrites.
+                        waiting.append([tree_map(torch.clone, part) for _, part in outputs])
+                    else:
+                        for number, (batch, selected) in enumerate(outputs):
+                            self.add_one(number, batch, selected, share, spread)
+                        self._targets.check_all_used()
+                if len(waiting) >= room:
+                    self._add_waiting(waiting, share, spread)
+            self._add_waiting(waiting, share, spread)
 
     def add_one(
-        self, number: int, batch: Batch, selected: Any, share: float, spread: Spread
+        self, number: int, batch: Batch | None, selected: Any, share: float, spread: Spread
     ) -> None:
-        """Add one draw's selected outputs for batch `number`."""
+        """Add one draw's selected outputs for batch `number`. Only its first draw needs `batch`."""
         distribution = self.likelihood.distribution(selected, spread)
         self._check_shape(number, distribution.batch_shape)
-        part = Average.of(distribution, share, self._targets.of(number, batch, distribution))
+        part = Average.of(distribution, share, self._targets.of(number, batch, lambda: distribution))
         self._merge(number, part)
         if self.keep_draws:
             self._keep(number, [part.mean], [part.aleatoric], share)
 
     def add_stacked(
-        self, number: int, batch: Batch, stacked: Any, count: int, share: float, spread: Spread
+        self, number: int, batch: Batch | None, stacked: Any, count: int, share: float, spread: Spread
     ) -> None:
         """Add the outputs of `count` draws, stacked in a first dimension, each with `share`."""
 
@@ -76,10 +87,9 @@ class Averager:
                 self.add_one(number, batch, single(draw), share, spread)
             return
         self._check_shape(number, distributions.batch_shape[1:])
-        one = distributions
-        if self._targets.exist_for(batch):
-            one = self.likelihood.distribution(single(0), spread)
-        targets = self._targets.of(number, batch, one)
+        targets = self._targets.of(
+            number, batch, lambda: self.likelihood.distribution(single(0), spread)
+        )
         self._merge(number, Average.of_stack(distributions, share, targets))
         if self.keep_draws:
             self._keep(number, *mean_and_variance(distributions), share)
@@ -95,6 +105,19 @@ class Averager:
             shares = means.new_tensor([shares[0] for _, _, shares in by_draw])
             kept = KeptDraws(means, variances, shares)
         return Prediction(self.averages, self.likelihood, labels, kept)
+
+    def _share_and_spread(self, draw: Draw) -> tuple[float, Spread]:
+        return draw.share, draw.tuning.spread(self.likelihood)
+
+    def _room_to_wait(self) -> int:
+        """How many draws' outputs may be held back. The first draw shows how large they are."""
+        size = sum(average.mean.nbytes for average in self.averages)
+        return settings.WAITING_BYTES // size if size and self.likelihood.name != "custom" else 0
+
+    def _add_waiting(self, waiting: list, share: float, spread: Spread) -> None:
+        for number, parts in enumerate(zip(*waiting, strict=True)):
+            self.add_stacked(number, None, tree_map(_stacked, *parts), len(parts), share, spread)
+        waiting.clear()
 
     def _merge(self, number: int, part: Average) -> None:
         if number == len(self.averages):
@@ -124,6 +147,12 @@ class Averager:
             alternative = "Pass keep_draws=False, or fewer draws or inputs."
             check_memory(self._kept_bytes, means[0].device, "Keeping every draw", alternative)
         self._kept[number] += [(*pair, share) for pair in zip(means, variances, strict=True)]
+
+
+def _stacked(*tensors: Tensor) -> Tensor:
+    for tensor in tensors:
+        check_same_shape(tensors[0].shape, tensor.shape)
+    return torch.stack(tensors)
 
 
 def check_same_shape(first: torch.Size, other: torch.Size) -> None:

@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -150,7 +152,8 @@ class BatchParser:
         )
 
     def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
-        batch = tree_map(_as_tensor, dict(batch) if isinstance(batch, Mapping) else batch)
+        if not isinstance(batch, Tensor):
+            batch = tree_map(_as_tensor, dict(batch) if isinstance(batch, Mapping) else batch)
         if self.unpack is not None:
             inputs, targets = self.unpack(batch)
             if isinstance(inputs, Mapping):
@@ -332,6 +335,9 @@ def _fingerprint(batch: Batch) -> int:
 def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
     schema = getattr(network.forward, "schema", None)
     if schema is None:
+        method = getattr(network.forward, "__func__", None)
+        if method is not None:
+            return _method_parameters(method)
         return list(inspect.signature(network.forward).parameters.values())
     return [  # Scripted and traced modules have a schema in place of a signature.
         inspect.Parameter(
@@ -341,6 +347,12 @@ def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
         )
         for argument in schema.arguments[1:]
     ]
+
+
+@lru_cache
+def _method_parameters(method: Callable) -> list[inspect.Parameter]:
+    """Cached, because reading a signature takes longer than a small network's forward pass."""
+    return list(inspect.signature(MethodType(method, object())).parameters.values())
 
 
 def _is_encoder_decoder(module: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Likelihoods: from a network's outputs to a distribution over targets."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -125,17 +125,20 @@ class Categorical(Likelihood):
         return self.dim if self.dim is not None else (1 if rank > 3 else -1)
 
     def distribution(self, selected: Tensor, spread: Any) -> Distribution:
-        logits = selected.movedim(self.class_dim(selected.dim()), -1)
+        return self._over(selected, self.class_dim(selected.dim()), spread)
+
+    def stacked_distribution(self, stacked: Tensor, spread: Any) -> Distribution:
+        dim = self.class_dim(stacked.dim() - 1)
+        return self._over(stacked, dim + (dim >= 0), spread)
+
+    def _over(self, outputs: Tensor, dim: int, spread: Any) -> Distribution:
+        logits = outputs if dim == -1 else outputs.movedim(dim, -1)
         if logits.shape[-1] < 2:
             raise SWAGError(
                 "A categorical likelihood needs two or more outputs per row. For one logit use "
                 "likelihood='bernoulli', and for regression likelihood='gaussian'."
             )
-        return dist.Categorical(logits=logits / (spread or 1.0), validate_args=False)
-
-    def stacked_distribution(self, stacked: Tensor, spread: Any) -> Distribution:
-        dim = self.class_dim(stacked.dim() - 1)
-        return replace(self, dim=dim + (dim >= 0)).distribution(stacked, spread)
+        return dist.Categorical(logits=logits / spread if spread else logits, validate_args=False)
 
     def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
         assert isinstance(distribution, torch.distributions.Categorical)
@@ -151,7 +154,8 @@ class Categorical(Likelihood):
         return super().align(targets, distribution)
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
-        return per_class.movedim(-1, self.class_dim(per_class.dim()))
+        dim = self.class_dim(per_class.dim())
+        return per_class if dim == -1 else per_class.movedim(-1, dim)
 
 
 @dataclass(frozen=True)

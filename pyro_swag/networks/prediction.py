@@ -17,9 +17,9 @@ from .likelihoods import UNKNOWN_NOISE, Likelihood, entropy_from_moments
 
 def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
     """Concatenate batches, padding those of shorter sequences or smaller images with `fill`."""
-    parts = [torch.atleast_1d(part) for part in parts]
-    if len(parts) == 1:
+    if len(parts) == 1 and parts[0].dim():
         return parts[0]
+    parts = [torch.atleast_1d(part) for part in parts]
     rank = max(part.dim() for part in parts)
     # A forward() that ends in squeeze() drops the row dimension of a one-row batch.
     parts = [part if part.dim() == rank else part[None] for part in parts]

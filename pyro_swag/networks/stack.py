@@ -139,9 +139,12 @@ class DrawStack:
 
     def _together(self, draws: slice, batch: Batch, likelihood: Likelihood) -> Any:
         """The stacked outputs, or None if `vmap` cannot run this network, as for an LSTM."""
-        run = torch.vmap(lambda values: self._run(values, batch, likelihood))
+
+        def run(*values: Tensor) -> Any:
+            return self._run(dict(zip(self.stacked, values, strict=True)), batch, likelihood)
+
         with suppress(RuntimeError, ValueError, TypeError), quiet_vmap():
-            return run(self.own_values(draws))
+            return torch.vmap(run)(*self.own_values(draws).values())
         return None
 
     def _group_size(self, batch: Batch, likelihood: Likelihood, runner: DrawRunner) -> int:

@@ -101,7 +101,7 @@ class _Running:
     def _start(self, table: Tensor, shape: torch.Size) -> torch.Size:
         # Aligning targets needs only a distribution's shape, which an expanded row has for free.
         one_row = replace(self.likelihood, dim=-1).distribution(table.new_zeros(shape[-1]), None)
-        labels = self.targets.of(self.number, self.batch, one_row.expand(shape[:-1]))
+        labels = self.targets.of(self.number, self.batch, lambda: one_row.expand(shape[:-1]))
         self.labels = None if labels is None else labels.reshape(-1, 1)
         self.probabilities = torch.zeros_like(table)
         self.draw_entropy = table.new_zeros(len(table))

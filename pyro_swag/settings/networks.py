@@ -42,3 +42,7 @@ SCORE_WINDOW_BYTES = 64 << 20
 
 #: With `scores_only`, logits are normalised in blocks of about this many, to keep copies small.
 SCORE_BLOCK = 1 << 20
+
+#: `predict` holds back up to this many bytes of outputs, and averages them together. For outputs
+#: this small, averaging each draw alone would take longer than the arithmetic itself.
+WAITING_BYTES = 128 << 10
