@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import warn
-from ..core.private import tree_map_only
+from ..core.private import tree_leaves, tree_map_only
 from .batches import Batch, Batches, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers, refresh_batchnorm_
 from .draws import Draw
@@ -33,7 +33,7 @@ class DrawRunner:
         self._device: torch.device | None = None
         # Finding these walks the network, which is slow beside a small forward pass.
         self._stale: dict[NetworkWeights, list[nn.Module]] = {}
-        self._forwards: dict[nn.Module, tuple[Callable[[Batch], Any], torch.device]] = {}
+        self._forwards: dict[nn.Module, Callable[[Batch], Any]] = {}
         if bn_data is not None and bn_data is not False and batchnorm_layers(network):
             parser = BatchParser(network, labelled=False, unpack=unpack)
             self.bn_batches = Batches("bn_data", bn_data, parser, ordered=False)
@@ -69,9 +69,11 @@ class DrawRunner:
         return ((batch, self.output(network, batch, likelihood)) for batch in batches)
 
     def output(self, network: nn.Module, batch: Batch, likelihood: Likelihood) -> Any:
-        selected = select(self._forward(network)[0](batch), batch, likelihood)
+        if network not in self._forwards:
+            self._forwards[network] = forward_of(network)
+        selected = select(self._forwards[network](batch), batch, likelihood)
         self.check_outputs(selected, network, batch, likelihood)
-        return self.gathered(selected, network)
+        return self.gathered(selected)
 
     def check_outputs(
         self, selected: Any, network: nn.Module, batch: Batch, likelihood: Likelihood
@@ -80,18 +82,14 @@ class DrawRunner:
             self._has_checked_outputs = True
             warn_of_misuse(likelihood, network, batch, selected)
 
-    def gathered(self, selected: Any, network: nn.Module) -> Any:
+    def gathered(self, selected: Any) -> Any:
         """`selected` on the device of the first outputs, since members may live on several."""
-        device = self._forward(network)[1]
+        leaves = [selected] if isinstance(selected, Tensor) else tree_leaves(selected)
+        device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), self._device)
         self._device = self._device or device
         if device == self._device:
             return selected
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._device), selected)
-
-    def _forward(self, network: nn.Module) -> tuple[Callable[[Batch], Any], torch.device]:
-        if network not in self._forwards:
-            self._forwards[network] = forward_of(network), next(network.parameters()).device
-        return self._forwards[network]
 
     def _refresh(self, network: nn.Module, draw: Draw) -> None:
         if self.bn_batches is None and not self.warn_if_stale:

@@ -59,17 +59,17 @@ class Scores:
         scored: Which entries of `log_density` count: all but ignored and padded ones.
     """
 
-    def __init__(self, entropy: Tensor, draw_entropy: Tensor, labels: Labels) -> None:
+    def __init__(self, draw_entropy: Tensor, labels: Labels, entropy: Tensor | None = None) -> None:
         self._entropy, self._draw_entropy, self._labels = entropy, draw_entropy, labels
         self.targets, self.scored = labels.targets, labels.scored
 
     def __repr__(self) -> str:
-        return f"Scores(shape={tuple(self._entropy.shape)})"
+        return f"Scores(shape={tuple(self._draw_entropy.shape)})"
 
     @property
     def entropy(self) -> Tensor:
-        """The predictive entropy in nats; for regression, of a Gaussian with this variance."""
-        self._require_noise()
+        """The predictive entropy in nats."""
+        assert self._entropy is not None
         return self._entropy
 
     @property
@@ -128,11 +128,7 @@ class Prediction(Scores):
         )
         self.mean = likelihood.restore_layout(self._mean)
         self.epistemic = likelihood.restore_layout(self._epistemic)
-        entropies = [
-            entropy_from_moments(self.task, part.mean, part.epistemic + part.aleatoric)
-            for part in averages
-        ]
-        super().__init__(join_rows(entropies), draw_entropy, labels)
+        super().__init__(draw_entropy, labels)
 
     def __repr__(self) -> str:
         return f"Prediction(task={self.task!r}, shape={tuple(self.mean.shape)})"
@@ -156,6 +152,12 @@ class Prediction(Scores):
     def variance(self) -> Tensor:
         """The predictive variance: `epistemic` plus `aleatoric`."""
         return self.epistemic + self.aleatoric
+
+    @property
+    def entropy(self) -> Tensor:
+        """The predictive entropy in nats; for regression, of a Gaussian with this variance."""
+        self._require_noise()
+        return entropy_from_moments(self.task, self._mean, self._epistemic + self._aleatoric)
 
     @property
     def draws(self) -> Tensor:

@@ -54,6 +54,8 @@ class DrawStack:
         return Draw(self.weights, flat, self.share, self.tuning, False, buffers, self.train_modules)
 
     def own_values(self, draws: int | slice) -> dict[str, Tensor]:
+        if draws == slice(0, len(self)):
+            return self.stacked
         return {name: values[draws] for name, values in self.stacked.items()}
 
     def check_portable(self, action: str) -> None:
@@ -83,13 +85,13 @@ class DrawStack:
                 stacked = self._together(slice(done, done + count), batch, likelihood)
                 if stacked is None:
                     break
-                stacked = runner.gathered(stacked, network)
+                stacked = runner.gathered(stacked)
                 averager.add_stacked(number, batch, stacked, count, self.share, spread)
                 done += count
             for draw in range(done, len(self)):
                 selected = self._run(self.own_values(draw), batch, likelihood)
                 averager.add_one(
-                    number, batch, runner.gathered(selected, network), self.share, spread
+                    number, batch, runner.gathered(selected), self.share, spread
                 )
             if not done:  # Reached only if the inputs are sound, so `vmap` was at fault.
                 self._group_sizes[key] = 1

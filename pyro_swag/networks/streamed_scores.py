@@ -61,7 +61,7 @@ def streamed_scores(
     entropies, draw_entropies, densities = zip(*finished, strict=True)
     if not all(entropy.isfinite().all() for entropy in entropies):
         raise DivergenceError(NOT_FINITE)
-    return Scores(join_rows(entropies), join_rows(draw_entropies), targets.joined(densities))
+    return Scores(join_rows(draw_entropies), targets.joined(densities), join_rows(entropies))
 
 
 class _Running:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import SWAGError
-from ..core.interrupts import uninterrupted
 from ..core.layout import FlatLayout
 from ..core.private import transforms_active
 from .batchnorm import batchnorm_layers
@@ -269,6 +268,18 @@ class NetworkWeights:
                 if isinstance(module, _EMBEDDINGS) and module.max_norm and live is not None:
                     stand_ins[id(live)] = stand_ins[id(live)].clone()
             saved = [(module, module.training, dict(vars(module))) for _, module in modules]
+
+            def restore() -> None:
+                for _, _, store, key, live in slots:
+                    store[key] = live  # type: ignore[assignment]
+                for module, training, attributes in saved:
+                    # Never cleared, as another thread may be looking up a submodule.
+                    for added in vars(module).keys() - attributes.keys():
+                        del vars(module)[added]
+                    vars(module).update(attributes)
+                    if module.training != training:  # A scripted module's is not in __dict__.
+                        module.training = training
+
             try:
                 for _, _, store, key, live in slots:
                     store[key] = stand_ins.get(id(live))  # type: ignore[assignment]
@@ -277,16 +288,11 @@ class NetworkWeights:
                         module.training = False
                 yield self.network
             finally:
-                with uninterrupted():
-                    for _, _, store, key, live in slots:
-                        store[key] = live  # type: ignore[assignment]
-                    for module, training, attributes in saved:
-                        # Never cleared, as another thread may be looking up a submodule.
-                        for added in vars(module).keys() - attributes.keys():
-                            del vars(module)[added]
-                        vars(module).update(attributes)
-                        if module.training != training:  # A scripted module's is not in __dict__.
-                            module.training = training
+                try:
+                    restore()
+                except KeyboardInterrupt:  # Holding the signal back would slow every small call.
+                    restore()
+                    raise
 
     def buffers(self) -> dict[str, Tensor]:
         """The network's buffers by name; inside `substituted`, their stand-ins."""
