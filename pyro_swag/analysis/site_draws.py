@@ -1,36 +1,44 @@
 """Running a model over posterior draws and all its data, and collecting each site's values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyro
 import torch
-from pyro import distributions as dist
 from pyro import poutine
 from pyro.infer import MCMC
 from torch import Tensor
 
 from ..core.errors import ModelError, SWAGError
+from ..guides.fast_predictive import served
 from ..models.calls import Arguments, Call
-from ..models.data import drawn_plates, row_blocks
 from ..models.log_joint import Bind, trace_at
+from ..models.modules import kept_buffers
+from ..models.observations import counted, counted_entries, full_shape, plate_axes
+from ..models.plates import Plate, covering_calls, drawn_plates, enlarged
+from ..models.probing import Probe
+from ..models.row_sites import Changes, RowSites
 from ..models.sites import (
     Message,
     Model,
     check_not_broadcast,
     is_data,
-    is_derived,
     sample_sites,
     scored_shape,
     unblocked,
 )
 from ..models.vectorize import DrawMapper, Values
 from ..networks.posterior import NetworkPosterior
+from ..settings.data import DRAW_BYTES
 
-#: Gives the tensors to collect from one site, by label.
+#: Gives the tensors to collect from one site, by label. Their leading dimensions are the site's.
 Reader = Callable[[Message], Mapping[str, Tensor]]
+#: A label and a site.
+Key = tuple[str, str]
+
+_SHARED = "shared"
 
 
 def model_of(method: Any, model: Model | None) -> Model:
@@ -51,8 +59,13 @@ def model_of(method: Any, model: Model | None) -> Model:
 
 
 def latents_of(method: Any) -> Any:
-    """What `LatentSource` draws from: an MCMC run's samples, or else the guide itself."""
-    return method.get_samples() if isinstance(method, MCMC) else method
+    """What `LatentSource` draws from: the samples of Markov chains, or else the guide itself."""
+    return method.get_samples() if has_chains(method) else method
+
+
+def has_chains(method: Any) -> bool:
+    """Whether `method` is an MCMC run or a corrected guide."""
+    return isinstance(method, MCMC) or hasattr(method, "sample_stats")
 
 
 def replicate(site: Message) -> Tensor:
@@ -60,131 +73,153 @@ def replicate(site: Message) -> Tensor:
     return pyro.sample(f"{site['name']} replicate", site["fn"].expand(scored_shape(site)))
 
 
-def counted(site: Message) -> Tensor:
-    """Which entries of an observed site are not masked."""
-    mask = torch.ones(scored_shape(site), dtype=torch.bool, device=site["value"].device)
-    masks = [
-        site["mask"],
-        site["fn"]._mask if isinstance(site["fn"], dist.MaskedDistribution) else None,
-    ]
-    for part in masks:
-        mask = mask if part is None else mask & part
-    return mask
+def read_observations(site: Message) -> dict[str, Tensor]:
+    """An observed site's value, and which of its entries and log probabilities count."""
+    if not is_data(site):
+        return {}
+    value = site["value"].expand(full_shape(site))
+    return {"value": value, "counted": counted(site), "entries": counted_entries(site)}
 
 
-def log_likelihood(site: Message) -> Tensor:
-    """Pointwise and unscaled; zero where masked."""
-    return site["fn"].log_prob(site["value"]).where(counted(site), 0.0)
-
-
-@dataclass(frozen=True)
-class _Part:
-    """A call, and how many of its rows are not padding."""
-
-    call: Call
-    rows: int | None = None
+def chunks(count: int, one_draw: Iterable[Tensor]) -> Iterator[slice]:
+    """Runs of draws that fit in a bounded memory, given the tensors that one draw needs."""
+    step = max(1, DRAW_BYTES // max(sum(tensor.nbytes for tensor in one_draw), 1))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 class SiteDraws:
     """The model's sites over all its data, whether in one call, a subsampled plate or a loader.
 
+    Args:
+        example: One draw of the latents. Those that it lacks are drawn from the prior.
+        guide: Says how a network is to be run.
+
     Attributes:
         sites: One trace's sites by name, for their kinds, plates and shapes.
     """
 
-    def __init__(self, model: Model, arguments: Arguments, example: Values) -> None:
-        self.model, self.example = model, example
-        calls = list(arguments)
-        self.sites = {site["name"]: site for site in sample_sites(self._trace(calls[0]))}
+    def __init__(self, model: Model, arguments: Arguments, example: Values, guide: Any) -> None:
+        self.model, self.example = served(model, guide), example
+        self._probe = Probe(model, example)
+        #: The axis along which each site's parts join, or None if only their entries can.
+        self._axes: Mapping[str, int | None] = {}
+        self._flattened: set[Key] = set()
+        self._calls = list(arguments)
+        if len(self._calls) > 1:
+            self._join_batches(arguments)
+        else:
+            trace = self._trace(self._calls[0])
+            plates, self._calls[0] = drawn_plates(self._probe, self._calls[0], trace)
+            self.sites = {site["name"]: site for site in sample_sites(trace)}
+            if plates:
+                self._cover(list(plates.values()))
         for site in filter(is_data, self.sites.values()):
             check_not_broadcast(site)
-        self._plate: str | None = None
-        self._parts = [_Part(call) for call in calls]
-        plates = drawn_plates(self._trace, calls[0])
-        if len(plates) > 1 or (plates and len(calls) > 1):
-            raise ModelError(
-                "The model subsamples in more than one way, so its rows cannot be lined up. Pass "
-                "model=, with a version of it that does not subsample."
-            )
-        if plates:
-            self._plate = plates[0]["name"]
-            self._parts = [
-                _Part(replace(calls[0], indices={self._plate: indices}), int(valid.sum()))
-                for indices, valid in row_blocks(plates[0], shuffle=False)
-            ]
 
-    def collect(self, read: Reader, draws: Values, count: int) -> dict[tuple[str, str], Tensor]:
-        """What `read` gives for each site, keyed by (label, site), with the draws first."""
-        pieces: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        for part in self._parts:
+    def collect(self, read: Reader, draws: Values, count: int) -> dict[Key, Tensor]:
+        """What `read` gives for each site, over all the rows and with the draws first."""
+        pieces: dict[Key, list[Tensor]] = defaultdict(list)
+        ranks: dict[str, int] = {}
+        draws, example = dict(draws), dict(self.example)
+        for call in self._calls:
 
-            def program(values: Values, call: Call = part.call) -> Values:
+            def program(values: Values, call: Call = call) -> Values:
                 bound = Bind(values, call, strict=False)(self.model)
-                trace = poutine.trace(bound).get_trace(*call.args, **call.kwargs)
-                return {
-                    (label, site["name"]): tensor
-                    for site in sample_sites(trace)
-                    for label, tensor in read(site).items()
-                }
+                found = {}
+                for site in sample_sites(poutine.trace(bound).get_trace(*call.args, **call.kwargs)):
+                    name = site["name"]
+                    ranks[name] = len(full_shape(site))
+                    found.update({(label, name): tensor for label, tensor in read(site).items()})
+                    is_drawn = not site["is_observed"] and name not in values
+                    if is_drawn and name not in self._axes and len(self._calls) > 1:
+                        found[_SHARED, name] = site["value"]
+                return found
 
-            mapper = DrawMapper(program, self.example)
-            results = mapper(count, lambda rows: {name: v[rows] for name, v in draws.items()})
-            for key, tensor in results.items():
-                axis = self._row_axis(key[1])
-                if axis is not None and part.rows is not None:
-                    tensor = tensor.narrow(axis, 0, part.rows)  # Without the padding.
-                pieces[key].append(tensor)
-        return {
-            key: whole for key in pieces if (whole := self._joined(key[1], pieces[key])) is not None
-        }
+            with kept_buffers():
+                mapper = DrawMapper(program, example)
+                results = mapper(count, lambda rows: {name: v[rows] for name, v in draws.items()})
+            for (label, name), tensor in results.items():
+                if label == _SHARED:  # Drawn from the prior once, for all the parts.
+                    draws[name], example[name] = tensor, tensor[0]
+                else:
+                    pieces[label, name].append(self._without_padding(tensor, name, call))
+        joined = {key: self._joined(key, parts, ranks[key[1]]) for key, parts in pieces.items()}
+        return {key: whole for key, whole in joined.items() if whole is not None}
 
-    def fixed(self, read: Reader) -> dict[tuple[str, str], Tensor]:
+    def fixed(self, read: Reader) -> dict[Key, Tensor]:
         """The same for values that no draw changes, without a dimension for draws."""
         one = {name: value[None] for name, value in self.example.items()}
         return {key: tensor[0] for key, tensor in self.collect(read, one, 1).items()}
 
-    def plate_names(self, name: str) -> list[str | None]:
-        """The plate, if any, along each dimension of a site's value."""
-        site = self.sites[name]
-        shape, event_dim = site["value"].shape, len(site["fn"].event_shape)
-        names: list[str | None] = [None] * len(shape)
-        frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
-        if is_derived(site) and event_dim == len(shape):
-            # By default pyro.deterministic counts its plates' dimensions as event dimensions.
-            event_dim = max(0, len(shape) + min((frame.dim for frame in frames), default=0))
-        for frame in frames:
-            axis = len(shape) - event_dim + frame.dim
-            if 0 <= axis < len(shape) and shape[axis] == frame.size:
-                names[axis] = frame.name
-        return names
+    def plate_names(self, key: Key) -> dict[int, str]:
+        """The plate along each axis that has one, in what `collect` gave for this key."""
+        if key in self._flattened or key[1] not in self.sites:
+            return {}
+        return {axis: plate for plate, axis in plate_axes(self.sites[key[1]]).items()}
 
-    def _row_axis(self, name: str) -> int | None:
-        """The dimension, counting the draws', along which the parts of a site join."""
-        if len(self._parts) == 1 or name not in self.sites:
-            return None
-        if self._plate is None:
-            rows = self._parts[0].call.rows
-            shape = list(self.sites[name]["value"].shape)
-            return 1 + shape.index(rows) if rows in shape and name not in self.example else None
-        names = self.plate_names(name)
-        return 1 + names.index(self._plate) if self._plate in names else None
+    def _join_batches(self, arguments: Arguments) -> None:
+        changes = Changes(self._calls[0])
+        for call in self._calls:
+            changes.note(call)
+        rows = RowSites(self._probe, changes, arguments.loader)
+        self.sites, self._axes, cut = rows.run.sites, rows.axes, rows.cut
+        if cut is not None and rows.is_separable and self._probe.is_at_rest(changes.first):
+            observed = (name for name in cut.sites if is_data(self.sites[name]))
+            if all(cut.sites[name] < len(scored_shape(self.sites[name])) for name in observed):
+                size = max(cut.most_rows, *map(cut.length, self._calls))
+                self._calls = list(cut.regroup(self._calls, size))
+        self._calls = [replace(call, indices=rows.indices) for call in self._calls]
 
-    def _joined(self, name: str, pieces: list[Tensor]) -> Tensor | None:
-        axis = self._row_axis(name)
-        if axis is not None and axis < pieces[0].dim():
-            return torch.cat(pieces, dim=axis)
-        if axis is not None:  # One log probability for each whole batch.
-            return torch.stack(pieces, dim=1)
-        is_shared = all(
-            p.shape == pieces[0].shape and torch.equal(p, pieces[0]) for p in pieces[1:]
-        )
-        # A value that changes with the batch, but has no rows, belongs to no whole.
-        return (
-            pieces[0]
-            if is_shared or is_data(self.sites.get(name, {"is_observed": False}))
-            else None
-        )
+    def _cover(self, plates: list[Plate]) -> None:
+        for name, site in self.sites.items():
+            inside = [plate.name for plate in plates if plate.name in plate_axes(site)]
+            if inside and name in self.example and not site["is_observed"]:
+                raise ModelError(
+                    f"'{name}' is a latent inside the subsampled plate '{inside[0]}', so the guide "
+                    "has draws of it for only some rows. Call the model without subsampling."
+                )
+        plates = enlarged(self._probe, self._calls[0], plates)
+        # A plate that can be resized is taken whole if another one has to be taken in blocks.
+        plates.sort(key=lambda plate: (plate.most_rows is not None, -plate.size))
+        main, *others = plates
+        if any(plate.most_rows is None for plate in others):
+            raise ModelError(
+                "The model subsamples in more than one way, so its rows cannot be lined up. Pass "
+                "model=, with a version of it that does not subsample."
+            )
+        plates = [main, *(replace(plate, most_rows=plate.size) for plate in others)]
+        self._calls = list(covering_calls(self._calls[0], plates, self._probe.device))
+        along = {name: plate_axes(site).get(main.name) for name, site in self.sites.items()}
+        self._axes = {name: axis for name, axis in along.items() if axis is not None}
+
+    def _without_padding(self, tensor: Tensor, name: str, call: Call) -> Tensor:
+        axis = self._axes.get(name)
+        for valid in call.masks.values() if axis is not None else ():
+            tensor = tensor.narrow(1 + axis, 0, int(valid.sum()))  # type: ignore[operator]
+        return tensor
+
+    def _joined(self, key: Key, pieces: list[Tensor], rank: int) -> Tensor | None:
+        first, name = pieces[0], key[1]
+        if len(pieces) == 1:
+            return first
+        if name not in self._axes:
+            is_shared = name not in self.sites or is_data(self.sites[name])
+            # A value that changes with the batch, but has no rows, belongs to no whole.
+            return first if is_shared or all(_is_equal(p, first) for p in pieces[1:]) else None
+        axis, rank = self._axes[name], min(rank, first.dim() - 1)
+        if axis is not None and axis < rank:
+            others = {(piece.shape[: 1 + axis], piece.shape[2 + axis :]) for piece in pieces}
+            if len(others) == 1:
+                return torch.cat(pieces, 1 + axis)
+        # The batches are ragged, or each has one log probability, or their rows have no axis.
+        self._flattened.add(key)
+        return torch.cat([piece.unsqueeze(1).flatten(1, 1 + rank) for piece in pieces], 1)
 
     @torch.no_grad()
     def _trace(self, call: Call) -> Any:
-        return trace_at(self.model, self.example, call)
+        with kept_buffers():
+            return trace_at(self.model, self.example, call)
+
+
+def _is_equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)

@@ -1,22 +1,21 @@
-"""One call of a model, and telling a loader from the model's own arguments."""
+"""One call of a model, and the calls that the user's arguments or loader stand for."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
-from pyro import poutine
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, default_collate
 
 from ..core.checks import check_reiterable
 from ..core.errors import SWAGError
-from ..core.validation import unvalidated
-from .contexts import forked_rng
-from .sites import Model, unblocked
+from ..core.loaders import check_sampler, is_loader
+from ..core.private import tree_leaves, tree_map, tree_map_only
+from ..core.targets import is_array
+from .arrays import Converter, try_model
+from .sites import Model, is_derived, unblocked
 
 
 @dataclass(frozen=True)
@@ -24,112 +23,132 @@ class Call:
     """Arguments for the model, and how the result counts toward the full-data log density.
 
     Attributes:
-        indices: Subsample indices, by plate.
-        masks: Which entries count, by site.
-        scales: Extra factors on the log probability, by site.
+        indices: Subsample indices, by plate. None for a plate whose indices the model never reads.
+        masks: Which entries count, by site; or which rows, by plate.
+        scales: Extra factors on the log probability, by site or by plate.
         weight: The weight of this call in a pass over the data.
         seed: Fixes any other randomness in the model.
     """
 
     args: tuple
     kwargs: dict[str, Any]
-    indices: dict[str, Tensor] = field(default_factory=dict)
+    indices: dict[str, Tensor | None] = field(default_factory=dict)
     masks: dict[str, Tensor] = field(default_factory=dict)
     scales: dict[str, float] = field(default_factory=dict)
     weight: float = 1.0
     seed: int | None = None
 
+    def leaves(self) -> list[Any]:
+        return tree_leaves((self.args, self.kwargs))
+
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Call":
+        """This call with other tensors, in the order of `tensors()`."""
+        given = iter(tensors)
+        args, kwargs = tree_map_only(Tensor, lambda _: next(given), (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     @property
-    def rows(self) -> int:
-        return next((len(tensor) for tensor in self.tensors() if tensor.dim()), 1)
+    def nbytes(self) -> int:
+        return sum(getattr(leaf, "nbytes", 0) for leaf in self.leaves())
 
 
 class Arguments:
-    """What the user passed: the arguments of one call, or a loader of such arguments."""
+    """What the user passed: the arguments of one call, or a loader of such arguments.
+
+    Attributes:
+        loader: The loader, or None.
+    """
 
     def __init__(self, model: Model, args: tuple, kwargs: Mapping[str, Any]) -> None:
-        self.is_loader = len(args) == 1 and _is_loader(unblocked(model), args[0])
-        self._model, self._args, self._kwargs = model, args, dict(kwargs)
-        self._wants_arrays: bool | None = None
-        held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-        floats = (t for t in Call(args, self._kwargs).tensors() + held if t.is_floating_point())
-        self._dtype = next((tensor.dtype for tensor in floats), torch.get_default_dtype())
+        self._model, self._args, self._kwargs = unblocked(model), args, dict(kwargs)
+        self._convert = Converter(self._model)
+        self._first: Call | None = None
+        self.is_loader = len(args) == 1 and is_loader(args[0], self._holds_batches)
+        self.loader = args[0] if self.is_loader else None
         if self.is_loader:
-            check_reiterable("The loader", args[0])
+            check_reiterable("The loader", self.loader)
+            check_sampler("The loader", self.loader)
 
     def __iter__(self) -> Iterator[Call]:
         """One pass over the data."""
-        if not self.is_loader:
-            yield self._call(self._args, {})
-            return
+        return self.read(self.loader) if self.is_loader else iter([self.first()])
+
+    def first(self) -> Call:
+        if self._first is None:
+            self._first = next(iter(self)) if self.is_loader else self._call(self._args, {})
+        return self._first
+
+    def read(self, loader: Iterable[Any]) -> Iterator[Call]:
+        """The calls for a loader's batches. Each stays valid after the next one is read."""
+        may_refill = not isinstance(loader, list | tuple) and not is_collated(loader)
         is_empty = True
-        for batch in self._args[0]:
+        for batch in loader:
             is_empty = False
-            yield self._call(*_as_arguments(batch))
+            given = _as_arguments(batch)
+            yield self._call(*(tree_map(_copied, given) if may_refill else given))
         if is_empty:
             raise SWAGError("The loader is empty: it gave no batches.")
 
-    def first(self) -> Call:
-        return next(iter(self))
-
-    def dropped_rows(self) -> int:
-        """How many rows a `DataLoader` with `drop_last` leaves out of each pass."""
-        loader = self._args[0] if self.is_loader else None
-        if not isinstance(loader, DataLoader) or not loader.drop_last or not loader.batch_size:
-            return 0
-        return len(loader.sampler) % loader.batch_size if isinstance(loader.sampler, Sized) else 0
-
     def _call(self, args: tuple, kwargs: Mapping[str, Any]) -> Call:
-        def convert(array: np.ndarray) -> Any:
-            if array.dtype.kind not in "fiub":
-                return array
-            return torch.tensor(
-                array.copy(), dtype=self._dtype if array.dtype.kind == "f" else None
-            )
+        return Call(*self._convert(args, {**kwargs, **self._kwargs}))
 
-        given = args, {**kwargs, **self._kwargs}
-        if self._wants_arrays or not any(isinstance(x, np.ndarray) for x in tree_leaves(given)):
-            return Call(*given)
-        converted = tree_map_only(np.ndarray, convert, given)
-        if self._wants_arrays is None:  # A model may call torch.from_numpy itself.
-            self._wants_arrays = not _runs(self._model, *converted) and _runs(self._model, *given)
-        return Call(*(given if self._wants_arrays else converted))
-
-
-def _runs(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> bool:
-    try:
-        with poutine.block(), unvalidated(), forked_rng(torch.device("cpu")):
-            model(*args, **kwargs)
-    except Exception:  # If it fails both ways, the real call reports why.
-        return False
-    return True
-
-
-def _as_arguments(batch: Any) -> tuple[tuple, Mapping[str, Any]]:
-    if isinstance(batch, Mapping):
-        return (), batch
-    return (tuple(batch) if isinstance(batch, list | tuple) else (batch,)), {}
-
-
-def _is_loader(model: Model, value: Any) -> bool:
-    if isinstance(value, DataLoader | IterableDataset | Iterator):
+    def _holds_batches(self, items: Iterable[Any]) -> bool:
+        """Whether the model takes each item as its arguments, and not the whole as one of them."""
+        batch = next(iter(items), ())
+        if _is_numeric(batch):
+            return self._holds_bare_batches(items, batch)
+        if not isinstance(batch, list | tuple | Mapping):
+            return False
+        args, kwargs = _as_arguments(batch)
+        leaves = tree_leaves((args, kwargs))
+        if leaves and not any(map(_is_numeric, leaves)):
+            return False
+        function = self._model.forward if isinstance(self._model, nn.Module) else self._model
+        try:
+            inspect.signature(function).bind_partial(*args, **kwargs)
+        except (TypeError, ValueError):
+            return False
         return True
-    if not isinstance(value, Iterable) or isinstance(value, Tensor | np.ndarray | Mapping | str):
-        return False
-    # A list of batches, unless the model takes the whole list as its one argument.
-    batch = next(iter(value), ())
-    if not isinstance(batch, list | tuple | Mapping):
-        return False
-    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    if leaves and not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves):
-        return False
-    args, kwargs = _as_arguments(batch)
-    try:
-        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
-        signature.bind_partial(*args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True
+
+    def _holds_bare_batches(self, items: Iterable[Any], first: Any) -> bool:
+        def attempt(argument: Any) -> Any:
+            return try_model(self._model, *Converter(self._model)((argument,), self._kwargs))
+
+        if not isinstance(error := attempt(items), Exception):
+            return False
+        sites = attempt(first)
+        observes = not isinstance(sites, Exception) and any(
+            site["is_observed"] and not is_derived(site) for site in sites
+        )
+        if not observes:
+            raise SWAGError(
+                f"The model fails on this {type(items).__name__} of tensors as one argument "
+                f"({error}), and cannot score its first item as a batch. If the tensors are the "
+                "model's arguments, pass them one by one, as in fit(x, y). If they are batches, "
+                "make each a tuple of all the arguments, as in list(zip(xs, ys))."
+            ) from error
+        return True
+
+
+def is_collated(loader: Any) -> bool:
+    """Whether torch stacks the loader's rows, so that each tensor is new and has them first."""
+    return isinstance(loader, DataLoader) and loader.collate_fn is default_collate
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_array(value)
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _as_arguments(batch: Any) -> tuple[tuple, dict[str, Any]]:
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return (tuple(batch) if isinstance(batch, list | tuple) else (batch,)), {}

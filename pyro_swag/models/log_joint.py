@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.infer.traceenum_elbo import _compute_model_factors
 from pyro.ops.contract import contract_tensor_tree
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites, site_is_subsample
@@ -14,15 +13,19 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..core.errors import ModelError
+from ..core.private import compute_model_factors
 from .calls import Call
 from .sites import (
     Latents,
     Message,
     Model,
     changed_structure,
+    is_derived,
     is_enumerated,
     sample_sites,
+    unwrapped,
 )
+from .subsamples import subsample
 
 
 class Bind(Messenger):
@@ -34,21 +37,23 @@ class Bind(Messenger):
         self.unseen = set(values)
         #: For each latent that `obs_mask` made, which entries stand for missing data.
         self.missing: dict[str, Tensor] = {}
+        #: The factor on the first latent, which can change with the batch.
+        self.prior_scale: Any = None
 
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
         if site_is_subsample(msg):
             if msg["value"] is None and name in self.call.indices:
-                msg["value"] = self.call.indices[name]
+                msg["value"] = subsample(self.call.indices[name], msg["fn"].subsample_size)
             return
-        if name in self.call.scales:
-            msg["scale"] = msg["scale"] * self.call.scales[name]
-        if name in self.call.masks and msg["mask"] is not False:
-            mask = self.call.masks[name]
-            msg["mask"] = mask & msg["mask"] if isinstance(msg["mask"], Tensor) else mask
+        if self.call.scales or self.call.masks:
+            self._adjust(msg)
         if msg["is_observed"]:
+            _cast_labels(msg)
             return
         if name in self.values:
+            if self.prior_scale is None:
+                self.prior_scale = _own_scale(msg)
             value, shape = self.values[name], msg["fn"].shape()
             if self.strict and value.shape != shape:
                 raise changed_structure(name)
@@ -61,6 +66,29 @@ class Bind(Messenger):
                 self.missing[name] = msg["mask"]
         elif self.strict and not is_enumerated(msg):
             raise changed_structure(name)
+
+    def _adjust(self, msg: Message) -> None:
+        """Apply the call's scales and masks for this site and for its plates."""
+        masks, frames = self.call.masks, msg["cond_indep_stack"]
+        for name in (msg["name"], *(frame.name for frame in frames)):
+            if name in self.call.scales:
+                msg["scale"] = msg["scale"] * self.call.scales[name]
+        found = [masks[msg["name"]]] if msg["name"] in masks else []
+        for frame in frames:
+            if (rows := masks.get(frame.name)) is not None:
+                along = (..., *[None] * (-frame.dim - 1)) if frame.vectorized else frame.counter - 1
+                found.append(rows[along])
+        for mask in found if msg["mask"] is not False else ():
+            msg["mask"] = mask & msg["mask"] if isinstance(msg["mask"], Tensor) else mask
+
+
+def _cast_labels(msg: Message) -> None:
+    """`Bernoulli` scores only floats, and a column of labels usually holds integers or booleans."""
+    value = msg["value"]
+    if isinstance(value, Tensor) and not value.is_floating_point():
+        base = unwrapped(msg["fn"])
+        if isinstance(base, torch.distributions.Bernoulli):
+            msg["value"] = value.to(base.logits.dtype)
 
 
 class _Unroll(Messenger):
@@ -101,9 +129,12 @@ def _total(terms: Tensor) -> Tensor:
 
 def trace_at(model: Model, values: Mapping[str, Tensor], call: Call) -> Any:
     """A trace of the model with its latents at `values`, hidden from outer handlers."""
+    return trace_with(Bind(values, call, strict=False), model)
+
+
+def trace_with(bind: Bind, model: Model) -> Any:
     with poutine.block():
-        bound = Bind(values, call, strict=False)(model)
-        return poutine.trace(bound).get_trace(*call.args, **call.kwargs)
+        return poutine.trace(bind(model)).get_trace(*bind.call.args, **bind.call.kwargs)
 
 
 class LogJoint:
@@ -117,7 +148,7 @@ class LogJoint:
     def __init__(self, model: Model, latents: Latents, trace: Any) -> None:
         self.model, self.latents = model, latents
         sites = list(sample_sites(trace))
-        self.overall_scale = _overall_scale(sites)
+        self.overall_scale = overall_scale(sites)
         frames = [frame for site in sites for frame in site["cond_indep_stack"]]
         self.plate_nesting = -min((frame.dim for frame in frames if frame.vectorized), default=0)
         self.loops = {frame.name for frame in frames if not frame.vectorized}
@@ -153,7 +184,7 @@ class LogJoint:
             terms.append(_masked(normal, ~missing, batch_dim))
             if name in jacobians:
                 jacobians[name] = _masked(jacobians[name], missing, batch_dim)
-        density = density if self.overall_scale == 1 else density / self.overall_scale
+        density = density if self.overall_scale == 1 else density / bind.prior_scale
         return sum(map(_total, [*terms, *jacobians.values()]), density)
 
 
@@ -166,15 +197,21 @@ def declared_scale(site: Message) -> float:
     return math.prod((f.full_size or f.size) / f.size for f in site["cond_indep_stack"] if f.size)
 
 
-def _overall_scale(sites: list[Message]) -> float:
-    """The factor that every latent shares, if the data's sites carry a factor too."""
-    if any(isinstance(site["scale"], Tensor) for site in sites):
+def overall_scale(sites: list[Message]) -> float:
+    """The factor that every latent shares, unless some observed site is plainly without it."""
+    priors = [_own_scale(s) for s in sites if not s["is_observed"] and not is_enumerated(s)]
+    if not priors or any(isinstance(scale, Tensor) and scale.dim() for scale in priors):
         return 1.0
-    own = [(site["is_observed"], site["scale"] / declared_scale(site)) for site in sites]
-    priors = [scale for is_observed, scale in own if not is_observed]
-    is_shared = all(math.isclose(scale, priors[0]) for scale in priors)
-    is_everywhere = not any(math.isclose(scale, 1) for _, scale in own)
-    return priors[0] if is_shared and is_everywhere else 1.0
+    factor = float(priors[0])
+    if math.isclose(factor, 1) or not all(math.isclose(scale, factor) for scale in priors):
+        return 1.0
+    observed = [_own_scale(s) for s in sites if s["is_observed"] and not is_derived(s)]
+    is_bare = any(not isinstance(s, Tensor) and math.isclose(s, 1) for s in observed)
+    return 1.0 if is_bare else factor
+
+
+def _own_scale(site: Message) -> Any:
+    return site["scale"] / declared_scale(site)
 
 
 def _summed_out(trace: Any) -> list[Tensor]:
@@ -185,7 +222,7 @@ def _summed_out(trace: Any) -> list[Tensor]:
     for site in sample_sites(trace):
         if is_enumerated(site) and "_enumerate_dim" not in site["infer"]:
             raise ModelError(f"'{site['name']}' needs infer={{'enumerate': 'parallel'}}.")
-    costs, factors, _, dims, scale = _compute_model_factors(trace, poutine.Trace())
+    costs, factors, _, dims, scale = compute_model_factors(trace, poutine.Trace())
     contracted = contract_tensor_tree(factors, dims)
     terms = [_total(term) for group in costs.values() for term in group]
     return terms + [_total(term) * scale for group in contracted.values() for term in group]

@@ -1,0 +1,192 @@
+"""Which sites hold a loader's rows, and who scales them, is read from the model."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from torch.utils.data import IterableDataset
+
+from pyro_swag import SWAGError, SWAGWarning
+from pyro_swag.settings import data as settings
+from tests.models.potentials import (
+    assert_close,
+    linear,
+    linear_losses,
+    loader,
+    losses,
+    rows,
+    target_of,
+    weights,
+)
+
+X, Y = rows()
+
+
+def scaled(factor):
+    def model(x, y):
+        w = weights()
+        with pyro.plate("rows", len(x)), poutine.scale(scale=factor(x)):
+            pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+    return model
+
+
+def declared(x, y):
+    w = weights()
+    with pyro.plate("rows", 60, subsample_size=len(x)):
+        pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+
+def without_plate(x, y):
+    pyro.sample("y", dist.Normal(x @ weights(), 1.0).to_event(1), obs=y)
+
+
+def scaled_inside_a_factor(x, y):
+    terms = dist.Normal(x @ weights(), 1.0).log_prob(y)
+    with pyro.plate("rows", len(x)):
+        pyro.factor("y", terms * 60 / len(x))
+
+
+def summed_and_scaled(x, y):
+    terms = dist.Normal(x @ weights(), 1.0).log_prob(y)
+    with poutine.scale(scale=60 / len(x)):
+        pyro.factor("y", terms.sum())
+
+
+def fixed_length(x, y):
+    linear(x.view(15, 2), y.view(15))
+
+
+def fixed_subsample(x, y):
+    declared(x.view(15, 2), y)
+
+
+MODELS = [linear, declared, without_plate, scaled_inside_a_factor, summed_and_scaled]
+
+
+@pytest.mark.parametrize("model", [*MODELS, fixed_length, fixed_subsample])
+def test_the_exact_pass_and_the_stream_stand_for_all_the_rows(model):
+    data = target_of(model, loader(X, Y, size=15, shuffle=True)).data
+    stream = data.stream()
+    assert_close(losses(data), linear_losses(X, Y))
+    assert_close(losses(data, [next(stream) for _ in range(4)]), linear_losses(X, Y))
+    assert (data.num_rows, data.num_batches, data.share_seen()) == (60, 4, 1)
+
+
+@pytest.mark.parametrize("factor", [0.5, 2.0])
+def test_a_fixed_factor_too_small_to_be_the_batch_scale_is_a_weight(factor):
+    data = target_of(scaled(lambda x: factor), loader(X, Y)).data
+    assert_close(losses(data), linear_losses(X, Y, factor))
+
+
+def test_a_fixed_factor_that_could_be_either_is_never_taken_silently():
+    with pytest.warns(SWAGWarning, match="taken to be the batch scale"):
+        data = target_of(scaled(lambda x: 60 / 16), loader(X, Y)).data
+    assert_close(losses(data), linear_losses(X, Y))
+    with pytest.raises(SWAGError, match="could be a weight.*pyro.plate"):
+        target_of(scaled(lambda x: 9.0), loader(X, Y))
+    with pytest.raises(SWAGError, match="Normalise any row weights"):
+        target_of(scaled(lambda x: x[:, 0].softmax(0)), loader(X, Y))
+
+
+@pytest.mark.parametrize("inner", [linear, declared])
+@pytest.mark.parametrize("gaps", [[0, 1, 40], [40, 41, 59]])
+def test_a_model_that_drops_its_missing_rows(inner, gaps):
+    y = Y.clone().index_fill(0, torch.tensor(gaps), torch.nan)
+    kept = ~y.isnan()
+    data = target_of(lambda x, y: inner(x[y == y], y[y == y]), loader(X, y)).data
+    assert_close(losses(data), linear_losses(X[kept], y[kept], 1 if inner is linear else 60 / 57))
+
+
+def test_two_data_sets_batched_together_and_labels_that_rarely_change():
+    def model(x, y, other_x, other_y):
+        w = weights()
+        pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=y)
+        with pyro.plate("other", len(other_x)):
+            pyro.sample("z", dist.Normal(other_x @ w, 1.0), obs=other_y)
+
+    y = (torch.arange(60) >= 58).float()
+    batches = list(
+        zip(X[:48].split(12), Y[:48].split(12), X[48:].split(3), y[48:].split(3), strict=True)
+    )
+    assert_close(
+        losses(target_of(model, batches).data), linear_losses(X, torch.cat([Y[:48], y[48:]]))
+    )
+
+
+def test_a_prior_that_depends_on_the_batch_is_refused():
+    def model(y):
+        w = pyro.sample("w", dist.Normal(y.mean(), 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(w, 1.0), obs=y)
+
+    with pytest.raises(SWAGError, match="'w' depends on the batch"):
+        target_of(model, loader(Y))
+
+
+def test_a_plate_that_subsamples_a_batch_is_refused():
+    def model(x, y):
+        w = weights()
+        with pyro.plate("rows", len(x), subsample_size=4) as chosen:
+            pyro.sample("y", dist.Normal(x[chosen] @ w, 1.0), obs=y[chosen])
+
+    with pytest.raises(SWAGError, match="subsamples within the loader's batches"):
+        target_of(model, loader(X, Y))
+
+
+def test_statistics_of_a_batch_get_a_warning_and_a_series_does_not():
+    with pytest.warns(SWAGWarning, match="other rows in its batch"):
+        target_of(lambda x, y: linear(x - x.mean(0), y), loader(X, Y))
+    data = target_of(lambda x, y: linear(x.cumsum(0), y), loader(X, Y)).data
+    assert_close(losses(data), linear_losses(torch.cat([x.cumsum(0) for x in X.split(16)]), Y))
+
+
+def test_batches_from_a_reused_buffer_are_copied():
+    def fill():
+        x, y = np.empty((10, 2), np.float32), torch.empty(10)
+        for start in range(0, 60, 10):
+            x[:] = X[start : start + 10]
+            yield x, y.copy_(Y[start : start + 10])
+
+    class Reused:
+        __iter__ = staticmethod(fill)
+
+    data = target_of(linear, Reused()).data
+    stream = data.stream()
+    assert_close(losses(data), linear_losses(X, Y))
+    assert_close(losses(data, [next(stream) for _ in range(6)]), linear_losses(X, Y))
+
+
+def test_a_loader_too_large_to_keep_is_read_for_each_pass(monkeypatch):
+    class Counted(IterableDataset):
+        passes, rows = 0, 60
+
+        def __iter__(self):
+            self.passes += 1
+            return ((X[part], Y[part]) for part in torch.randperm(self.rows).split(8))
+
+    monkeypatch.setattr(settings, "CACHE_BYTES", 100)
+    source = Counted()
+    data = target_of(linear, source).data
+    before = source.passes
+    assert_close(losses(data), linear_losses(X, Y))
+    assert_close(losses(data), linear_losses(X, Y))
+    assert source.passes == before + 2
+    source.rows = 50
+    with pytest.raises(SWAGError, match="60 rows in one pass and 50"):
+        losses(data)
+
+
+def test_a_list_of_bare_tensors_is_a_loader_unless_the_model_takes_it_whole():
+    def one(table):
+        linear(table[:, :2], table[:, 2])
+
+    parts = list(torch.cat([X, Y[:, None]], 1).split(25))
+    for model, is_loader in [(one, True), (lambda parts: one(torch.cat(parts)), False)]:
+        data = target_of(model, parts).data
+        assert data.arguments.is_loader == is_loader
+        assert_close(losses(data), linear_losses(X, Y))
+    with pytest.raises(SWAGError, match=r"one by one, as in fit\(x, y\)"):
+        target_of(linear, [X, Y])

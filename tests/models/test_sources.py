@@ -1,0 +1,226 @@
+"""Minibatches, held-out rows and fingerprints, for every way of passing the data."""
+
+import copy
+import json
+from itertools import islice
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from pyro_swag import SWAGWarning
+from pyro_swag.models.log_joint import trace_at
+from pyro_swag.models.observations import counted, held_out_terms
+from pyro_swag.settings import data as settings
+from tests.models.potentials import (
+    POINTS,
+    assert_close,
+    linear,
+    linear_losses,
+    loader,
+    losses,
+    rows,
+    target_of,
+    weights,
+)
+
+X, Y = rows()
+
+
+def subsampled(x, y):
+    w = weights()
+    with pyro.plate("rows", len(x), subsample_size=16) as chosen:
+        pyro.sample("y", dist.Normal(x[chosen] @ w, 1.0), obs=y[chosen])
+
+
+def full_blocks_only(x, y):
+    w = weights()
+    with pyro.plate("rows", len(x), subsample_size=16) as chosen:
+        pyro.sample("y", dist.Normal(x[chosen].view(16, 2) @ w, 1.0), obs=y[chosen])
+
+
+def declared(x, y):
+    w = weights()
+    with pyro.plate("rows", 60, subsample_size=len(x)):
+        pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+
+class Augmented(Dataset):
+    """Adds a column of noise that the model ignores."""
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        return torch.cat([self.x[row], torch.rand(1)]), self.y[row]
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y, shuffles):
+        self.x, self.y, self.shuffles = x, y, shuffles
+        self.generator = torch.Generator().manual_seed(1)
+
+    def __iter__(self):
+        order = torch.randperm(60, generator=self.generator) if self.shuffles else torch.arange(60)
+        return ((self.x[part], self.y[part]) for part in order.split(16))
+
+
+def ignoring_noise(x, y):
+    linear(x[:, :2], y)
+
+
+def with_names(x, y, names):
+    linear(x, y)
+
+
+WAYS = {
+    "tensors": lambda x, y: (linear, x, y),
+    "declared": lambda x, y: (declared, x, y),
+    "closed over": lambda x, y: (lambda: linear(x, y),),
+    "plate": lambda x, y: (subsampled, x, y),
+    "padded plate": lambda x, y: (full_blocks_only, x, y),
+    "shuffling": lambda x, y: (linear, loader(x, y, shuffle=True)),
+    "declared loader": lambda x, y: (declared, loader(x, y, shuffle=True)),
+    "augmenting": lambda x, y: (ignoring_noise, DataLoader(Augmented(x, y), 16, shuffle=True)),
+    "list": lambda x, y: (linear, list(loader(x, y))),
+    "whole batches": lambda x, y: (
+        with_names,
+        [(*batch, f"file {n}") for n, batch in enumerate(loader(x, y, size=12))],
+    ),
+    "stream": lambda x, y: (linear, Stream(x, y, shuffles=False)),
+    "shuffling stream": lambda x, y: (linear, Stream(x, y, shuffles=True)),
+}
+
+
+def observed(data, calls):
+    """Which of the rows some calls score."""
+    traces = (trace_at(data.log_joint.model, {"w": POINTS[0]}, call) for call in calls)
+    values = [t.nodes["y"]["value"][counted(t.nodes["y"])] for t in traces]
+    return torch.isin(Y, torch.cat(values))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_held_out_rows_stay_out_and_the_rest_stand_for_themselves(way):
+    whole = target_of(*WAYS[way](X, Y)).data
+    assert_close(losses(whole), linear_losses(X, Y))
+    whole = whole.in_batches(16)
+    training, calls = whole.hold_out(0.5, 12, torch.Generator().manual_seed(3))
+    is_held = observed(whole, calls)
+    assert (whole.num_rows, is_held.sum(), training.num_rows) == (60, 12, 48)
+    expected = linear_losses(X[~is_held], Y[~is_held])
+    assert_close(losses(training), expected)
+    batches = list(islice(training.stream(), 20 * training.num_batches))
+    assert observed(whole, batches).equal(~is_held)
+    assert torch.allclose(
+        losses(training, batches), expected, rtol=0.08 if "plate" in way else 1e-5
+    )
+    assert training.num_batches == {"closed over": 1, "whole batches": 4}.get(way, 3)
+    terms = torch.cat(
+        [held_out_terms(trace_at(whole.log_joint.model, {"w": POINTS[0]}, c)) for c in calls]
+    )
+    assert_close(terms.sum(), dist.Normal(X @ POINTS[0], 1.0).log_prob(Y)[is_held].sum())
+    if way != "shuffling stream":
+        _, again = whole.hold_out(0.5, 12, torch.Generator().manual_seed(3))
+        assert observed(whole, again).equal(is_held)
+
+
+def test_rows_that_cannot_be_recognised_are_not_held_out():
+    class Jittered(IterableDataset):
+        def __iter__(self):
+            return ((X[p] + torch.randn(()), Y[p]) for p in torch.randperm(60).split(16))
+
+    assert target_of(linear, Jittered()).data.hold_out(0.2, 100) is None
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_fingerprint_tells_other_data_of_the_same_length(way):
+    def fingerprint(x, y):
+        return json.loads(json.dumps(target_of(*WAYS[way](x, y)).data.fingerprint()))
+
+    nudged = X.clone()
+    nudged[37, 1] += 1e-3
+    found = [fingerprint(x, y) for x, y in [(X, Y), (X, Y), (X, -Y), (X, Y.flip(0)), (nudged, Y)]]
+    assert found[0] == found[1] and found[0] not in found[2 : 4 if way == "closed over" else 5]
+
+
+def test_a_fingerprint_ignores_the_order_of_the_rows():
+    loaders = loader(X, Y), loader(X, Y, shuffle=True, generator=torch.Generator().manual_seed(5))
+    first, second = (target_of(linear, each).data.fingerprint() for each in loaders)
+    assert first == second
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_tensors_that_are_as_long_as_the_rows_by_chance_are_not_cut(is_noisy):
+    def model(table, codes, y):
+        linear(table[codes] + 1e-3 * is_noisy * torch.randn(2), y)
+
+    codes = torch.randint(3, (60,))
+    data = target_of(model, X, codes, Y).data.in_batches(20)
+    calls = list(islice(data.stream(), 3))
+    assert [len(tensor) for tensor in calls[0].tensors()] == [60, 20, 20]
+    assert torch.allclose(losses(data, calls), linear_losses(X[codes], Y), rtol=1e-2)
+
+
+def test_rows_along_the_last_axis_are_cut_there():
+    data = target_of(lambda x, y: linear(x.T, y), X.T, Y).data.in_batches(25)
+    assert next(data.stream()).args[0].shape == (2, 25)
+    assert_close(losses(data), linear_losses(X, Y))
+
+
+def test_rows_that_depend_on_each_other_are_not_cut():
+    data = target_of(lambda x, y: linear(x.cumsum(0), y), X, Y).data
+    assert data.in_batches(20) is data
+
+
+@pytest.mark.parametrize("merged_bytes", [1, 1500, 1 << 22])
+def test_an_exact_pass_takes_as_many_rows_at_a_time_as_it_can_afford(merged_bytes, monkeypatch):
+    monkeypatch.setattr(settings, "MERGED_BYTES", merged_bytes)
+    for given in [(subsampled, X, Y), (linear, loader(X, Y, size=4))]:
+        data = target_of(*given).data
+        assert_close(losses(data), linear_losses(X, Y))
+        assert (len(data.epoch) == 1) == (merged_bytes > 1500)
+        assert (len(data.epoch) == data.num_batches) == (merged_bytes == 1)
+
+
+@pytest.mark.parametrize("merged_bytes", [1, 1 << 22])
+def test_nested_and_sequential_subsampled_plates(merged_bytes, monkeypatch):
+    def nested(x, y):
+        w = weights()
+        with pyro.plate("a", 6, 4, dim=-2) as a, pyro.plate("b", 10, 3, dim=-1) as b:
+            chosen = 10 * a[:, None] + b
+            pyro.sample("y", dist.Normal(x[chosen] @ w, 1.0), obs=y[chosen])
+
+    def sequential(x, y):
+        w = weights()
+        for group in pyro.plate("groups", 5, subsample_size=2):
+            part = slice(12 * group, 12 * group + 12)
+            pyro.sample(f"y{group}", dist.Normal(x[part] @ w, 1.0).to_event(1), obs=y[part])
+
+    monkeypatch.setattr(settings, "MERGED_BYTES", merged_bytes)
+    for model in (nested, sequential):
+        assert_close(losses(target_of(model, X, Y).data), linear_losses(X, Y))
+
+
+def test_one_batch_of_a_declared_plate_is_not_mistaken_for_all_the_rows():
+    data = target_of(declared, X[:16], Y[:16]).data
+    assert data.share_seen() == pytest.approx(16 / 60)
+    assert_close(losses(data), linear_losses(X[:16], Y[:16], 60 / 16))
+
+
+@pytest.mark.parametrize("given", [(X, Y), (loader(X, Y, shuffle=True),)])
+def test_dropout_and_batchnorm_are_batched_quietly_and_left_as_they_were(given):
+    net = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
+    before = copy.deepcopy(net.state_dict())
+    data = target_of(lambda x, y: linear(net(x), y), *given).data.in_batches(16)
+    training, _ = data.hold_out(0.2, 11)
+    assert min(len(call.args[0]) for call in islice(training.stream(), 8)) >= 16
+    assert training.is_random and net.training
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    with pytest.warns(SWAGWarning, match="random"):
+        assert len(training.epoch) >= settings.FEWEST_RUNS
