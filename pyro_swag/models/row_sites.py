@@ -73,7 +73,8 @@ class RowSites:
     def __init__(self, probe: Probe, changes: Changes, loader: Any) -> None:
         self.probe, self.changes = probe, changes
         self.run = probe.run(changes.first)
-        if is_collated(loader):  # Every tensor was stacked from rows, even if all are alike.
+        # A collated tensor was stacked from rows, even if they are all alike.
+        if is_collated(loader) or not changes.witnesses:
             changes.tensors = set(range(len(changes.first.tensors())))
         cuts = (try_cut(probe, changes.first, self.run, axes) for axes in self._candidates(loader))
         self.cut = cut = next(filter(self._is_plausible, itertools.islice(cuts, MOST_TRIALS)), None)
