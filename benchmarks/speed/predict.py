@@ -19,7 +19,9 @@ def _times(swag: SWAG, images: int) -> list[float]:
         for batch in 30 * batches:
             net(batch)
 
-    return fastest(lambda: predict(swag, batches, num_samples=30), bare, repeats=3 if images > 250 else 15)
+    return fastest(
+        lambda: predict(swag, batches, num_samples=30), bare, repeats=3 if images > 250 else 15
+    )
 
 
 def measure(images: int = 1000) -> Iterator[Row]:

@@ -68,13 +68,21 @@ class Averager:
         """Add one draw's selected outputs for batch `number`. Only its first draw needs `batch`."""
         distribution = self.likelihood.distribution(selected, spread)
         self._check_shape(number, distribution.batch_shape)
-        part = Average.of(distribution, share, self._targets.of(number, batch, lambda: distribution))
+        part = Average.of(
+            distribution, share, self._targets.of(number, batch, lambda: distribution)
+        )
         self._merge(number, part)
         if self.keep_draws:
             self._keep(number, [part.mean], [part.aleatoric], share)
 
     def add_stacked(
-        self, number: int, batch: Batch | None, stacked: Any, count: int, share: float, spread: Spread
+        self,
+        number: int,
+        batch: Batch | None,
+        stacked: Any,
+        count: int,
+        share: float,
+        spread: Spread,
     ) -> None:
         """Add the outputs of `count` draws, stacked in a first dimension, each with `share`."""
 

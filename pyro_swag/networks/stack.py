@@ -90,9 +90,7 @@ class DrawStack:
                 done += count
             for draw in range(done, len(self)):
                 selected = self._run(self.own_values(draw), batch, likelihood)
-                averager.add_one(
-                    number, batch, runner.gathered(selected), self.share, spread
-                )
+                averager.add_one(number, batch, runner.gathered(selected), self.share, spread)
             if not done:  # Reached only if the inputs are sound, so `vmap` was at fault.
                 self._group_sizes[key] = 1
 

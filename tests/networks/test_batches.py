@@ -4,9 +4,16 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
-from pyro_swag import SWAGError, SWAGWarning, predict
+from pyro_swag import SWAGError, SWAGWarning, compare, predict
 from pyro_swag.settings import networks as settings
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Masked, Tokens, collected, mlp, plain_outputs, rows
@@ -151,3 +158,77 @@ def test_labels_of_unseen_classes_fail_only_when_scored():
     assert_close(prediction.entropy, run(swag, X).entropy)
     with pytest.raises(SWAGError, match="Label 5 is out of range"):
         _ = prediction.nll
+
+
+def test_a_loader_that_refills_one_buffer():
+    class Refilling:
+        def __iter__(self):
+            x, y = X[:3].clone(), Y[:3].clone()
+            yield x, y
+            yield x.copy_(X[3:6]), y.copy_(Y[:3].flip(0))
+
+    swag = collected(mlp())
+    expected = run(swag, (X[:6], torch.cat([Y[:3], Y[:3].flip(0)])))
+    assert_close(run(swag, Refilling()).log_density, expected.log_density)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 3, "drop_last": True}, "drops its last 1"),
+        ({"batch_size": 3, "sampler": WeightedRandomSampler(range(1, 8), 7)}, "repeats rows"),
+        ({"batch_size": 3, "sampler": DistributedSampler(DATASET, 2, 0)}, "drops rows"),
+    ],
+)
+def test_samplers_that_change_the_rows_are_noticed(options, message):
+    swag, loader = collected(mlp()), DataLoader(DATASET, **options)
+    for call in (
+        lambda: run(swag, loader),
+        lambda: swag.tune(loader, num_samples=2, scales=False),
+        lambda: compare([swag], loader, num_samples=2),
+    ):
+        with pytest.warns(SWAGWarning, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_sampler": [[4, 5, 6], [0, 1, 2, 3]]},
+        {"batch_size": 3, "sampler": DistributedSampler(DATASET, 1, 0)},
+        {"batch_size": None, "sampler": BatchSampler(RandomSampler(X), 3, False)},
+    ],
+)
+def test_separate_targets_are_refused_for_any_reordering(options):
+    with pytest.raises(SWAGError, match="would not line up"):
+        run(collected(mlp()), DataLoader(TensorDataset(X), **options), targets=Y)
+
+
+def test_separate_targets_follow_a_list_of_chosen_rows():
+    swag, loader = collected(mlp()), DataLoader(TensorDataset(X), 2, sampler=[5, 1, 3])
+    expected = run(swag, (X, Y)).log_density[[5, 1, 3]]
+    assert_close(run(swag, loader, targets=Y[[5, 1, 3]]).log_density, expected)
+
+
+def test_dummy_columns_and_categorical_targets():
+    table = pd.get_dummies(
+        pd.DataFrame({"size": X[:, 0].double().numpy(), "kind": list("abcabca")})
+    )
+    names, swag = pd.Series(list("uvwuvwu"), dtype="category"), collected(mlp())
+    expected = run(swag, (torch.cat([X[:, :1], torch.eye(3)[Y]], 1), Y)).log_density
+    for targets in (names, names.cat.codes):
+        assert_close(run(swag, table, targets=targets).log_density, expected)
+        assert_close(run(swag, (table, targets)).log_density, expected)
+
+
+def test_an_encoder_decoder_gets_its_labels():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=20, d_model=16, **sizes)
+    swa = collected(transformers.BartForConditionalGeneration(config)).variant("swa")
+    tokens = torch.randint(3, 20, (2, 5), generator=rng())
+    labels = tokens.index_fill(1, torch.tensor([4]), -100)
+    expected = swa.swa_network()(input_ids=tokens, labels=labels).loss.item()
+    for batch in ({"input_ids": tokens, "labels": labels}, ({"input_ids": tokens}, labels)):
+        for options in ({}, {"scores_only": True, "batch_size": 1}):
+            assert run(swa, batch, **options).nll == pytest.approx(expected, rel=1e-5)

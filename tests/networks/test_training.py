@@ -7,9 +7,10 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from pyro_swag import SWAGError, SWAGWarning, fit_swag, swa_schedule
+from pyro_swag import SWAG, SWAGError, SWAGWarning, fit_swag, predict, swa_schedule
 from pyro_swag.core.errors import DivergenceError
-from tests.networks.scenarios import Masked, fingerprint, mlp, rows
+from tests.core.scenarios import rng
+from tests.networks.scenarios import Masked, fingerprint, mlp, normalised, rows, wander
 
 X, Y = rows(9, 4), torch.arange(9) % 3
 LOADER = list(zip(X.split(4), Y.split(4), strict=True))
@@ -108,3 +109,46 @@ def test_ctrl_c_and_divergence_keep_what_was_collected():
 def test_bad_arguments(options, message):
     with pytest.raises(SWAGError, match=message):
         fit(mlp(), **options)
+
+
+def with_frozen_backbone(whole):
+    net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 6))
+    net.extend([nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 3)])
+    net[:3].requires_grad_(False)
+    (net if whole else net[:3]).eval()
+    return net
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_frozen_layers_keep_their_mode_and_their_statistics(whole):
+    net, modes = with_frozen_backbone(whole), set()
+    net.register_forward_pre_hook(lambda own, _: modes.add(tuple(m.training for m in own)))
+    swag = fit(net, LOADER[:2])
+    assert modes == {(False,) * 3 + (True,) * 4}
+    loaded = SWAG(with_frozen_backbone(whole).train())
+    loaded.load_state_dict(swag.state_dict())
+    for drawn in (swag.swa_network(X + 5), next(loaded.networks(1, X + 5))):
+        assert torch.equal(drawn[1].running_mean, net[1].running_mean)
+        assert_close(drawn[4].running_mean, drawn[:4](X + 5).mean(0))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_eval_mode_at_a_snapshot_holds_only_statistics_that_never_moved(trains):
+    net = normalised()
+    swag = SWAG(net, params="0")
+    for _ in range(3):
+        net.train(trains)(X)
+        net.eval()
+        wander(swag, 1)
+    drawn = swag.swa_network(X + 5)
+    assert torch.equal(drawn[1].running_mean, net[1].running_mean) != trains
+
+
+def test_recurrent_layers_are_differentiated_in_training_mode_without_dropout():
+    net, seen = nn.Sequential(nn.Linear(4, 4), nn.GRU(4, 3, 2, dropout=0.5)).eval(), set()
+    net[1].register_forward_hook(lambda layer, *_: seen.add((layer.training, layer.dropout)))
+    swag = fit(net, loss=lambda outputs, y: cross_entropy(outputs[0], y), params="0")
+    found = predict(swag, X, num_samples=2, generator=rng(), differentiable=True).mean
+    assert seen == {(True, 0.0)}
+    assert_close(found, predict(swag, X, num_samples=2, generator=rng()).mean)
+    assert (False, 0.5) in seen

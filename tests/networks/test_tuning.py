@@ -1,3 +1,5 @@
+import copy
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -5,8 +7,8 @@ import torch
 from torch import nn
 from torch.distributions import Normal
 
-from pyro_swag import SWAG, MultiSWAG, SWAGError, SWAGWarning, metrics, predict
-from pyro_swag.networks.likelihoods import Gaussian
+from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, SWAGWarning, compare, metrics, predict
+from pyro_swag.networks.likelihoods import Gaussian, as_likelihood
 from pyro_swag.networks.posterior import Tuning
 from tests.core.scenarios import rng
 from tests.networks.scenarios import collected, mlp, rows, wander
@@ -117,3 +119,52 @@ def test_a_custom_likelihood_tunes_its_scales_alone():
     custom = swag.tune(likelihood=lambda out: Normal(out, 0.5), generator=rng(), **options)
     known = swag.tune(likelihood=Gaussian(0.5), generator=rng(), **options)
     assert custom == replace(known, likelihood="custom") and custom.noise is None
+
+
+@pytest.mark.parametrize(
+    "likelihood", ["gaussian", "multilabel", Gaussian([0.5, 2.0]), Gaussian("log_scale")]
+)
+def test_the_tuned_likelihood_is_the_default_everywhere(likelihood, tmp_path):
+    swag, width = collected(mlp(2)), 1 if likelihood == Gaussian("log_scale") else 2
+    batch = (X[:50], (X[:50, :width] > 0).float())
+    swag.tune(batch, likelihood, 2, scales=False)
+    swag.tune(batch, num_samples=2, scales=False)
+    swag.save(tmp_path / "swag")
+    loaded, unpickled = SWAG(mlp(2)).load(tmp_path / "swag"), pickle.loads(pickle.dumps(swag))
+    mixture = MultiSWAG([collected(mlp(2)), swag])
+    for posterior in (swag, loaded, unpickled, swag.variant("swa"), mixture, Predictor(swag)):
+        assert predict(posterior, X[:2], num_samples=2).likelihood == as_likelihood(likelihood)
+    assert "nll" in compare([swag], batch, num_samples=2)
+    assert predict(swag, X[:2], "categorical").task == "categorical"
+
+
+def test_a_likelihood_that_cannot_be_known_is_asked_for():
+    swag, other, batch = collected(mlp(1)), collected(mlp()), (X[:50], X[:50, 0])
+    swag.tune(batch, lambda out: Normal(out, 0.5), 2, scales=False)
+    swag.tuning = replace(swag.tuning, diagonal_scale=1.0)
+    assert predict(copy.deepcopy(swag), batch).aleatoric.unique().tolist() == [0.25]
+    other.tune(LABELLED, num_samples=2, scales=False)
+    with pytest.raises(SWAGError, match="different likelihoods"):
+        predict(MultiSWAG([swag, other]), X)
+    swag.load_state_dict(pickle.loads(pickle.dumps(swag)).state_dict())
+    other.tuning = Tuning(temperature=2, likelihood="gaussian")  # As in a file of format 1.
+    for posterior in (swag, other):
+        with pytest.raises(SWAGError, match="Pass the same likelihood"):
+            predict(posterior, X)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", range(4))
+def test_a_width_that_the_data_cannot_see_is_not_erased(seed):
+    swag = collected(nn.Linear(4, 1), step=0.004)
+    y = swag.swa_network()(X[:600]) + 0.3 * rows(600, seed=seed + 1)[:, None]
+    tuning = swag.tune((X[:600], y), "gaussian", 6, generator=rng(seed))
+    assert min(tuning.diagonal_scale, tuning.low_rank_scale) >= 0.5
+
+
+@torch.no_grad()
+def test_data_that_want_no_width_get_a_warning():
+    swag = collected(nn.Linear(4, 1), step=0.3)
+    y = swag.swa_network()(X) + 0.1 * rows(2000, 1, seed=1)
+    with pytest.warns(SWAGWarning, match="scales=False"):
+        assert swag.tune((X, y), Gaussian(0.1), 6, generator=rng()).diagonal_scale < 0.01
