@@ -1,0 +1,1 @@
+"""The stages of the network recipe, and what they share."""
