@@ -5,10 +5,12 @@ missing, and the package still imports.
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import pyro
 from torch import Tensor, nn
 
 from . import trees
@@ -72,6 +74,30 @@ def _cannot_enumerate(*_: Any) -> Any:
 
 
 compute_model_factors = _find("pyro.infer.traceenum_elbo:_compute_model_factors", _cannot_enumerate)
+
+
+def resize_plate(indices: Tensor) -> None:
+    """Make the plate that is being constructed use `indices`, however many there are.
+
+    A plate insists on its own `subsample_size`, and shows itself to no handler, so it is found on
+    the call stack. Only that one object changes. Callers verify the result through the model,
+    and do without it if this fails.
+    """
+    frame: Any = sys._getframe()
+    while type(plate := frame.f_locals.get("self")) is not pyro.plate:
+        frame = frame.f_back
+    plate.__class__, plate.given = _ResizedPlate, indices
+
+
+class _ResizedPlate(pyro.plate):
+    subsample_size = property(lambda self: len(self.given), lambda self, _: None)
+    _indices = property(lambda self: self.given, lambda self, _: None)
+
+
+def mask_of(masked: Any) -> Tensor | bool:
+    """The mask of a distribution that `mask()` made."""
+    return masked._mask
+
 
 #: The attribute in which a distribution keeps its `validate_args`.
 OWN_VALIDATION_SWITCH = "_validate_args"

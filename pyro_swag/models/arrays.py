@@ -8,6 +8,7 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
+from ..core.errors import SWAGError
 from ..core.private import tree_leaves, tree_map
 from ..core.targets import as_tensor, is_array, is_table
 from ..core.validation import unvalidated
@@ -42,7 +43,7 @@ def _float_matrices(value: Any, tensor: Callable) -> Any:
 class Converter:
     """Turns arrays into tensors, unless the model works on them as they are.
 
-    The form is settled by running the model on the first call. pandas objects are first offered
+    The form is settled by running the model on the first call. A table is first offered
     unchanged, since `table[0]` and `table.mean()` mean something else for a tensor.
     """
 
@@ -69,12 +70,13 @@ class Converter:
             return tree_map(lambda x: form(x, tensor) if _is_convertible(x) else x, (args, kwargs))
 
         def runs(form: Form) -> bool:
-            return not isinstance(try_model(self._model, *converted(form)), Exception)
+            try:
+                return not isinstance(try_model(self._model, *converted(form)), Exception)
+            except SWAGError:  # Text, which the model may yet take as it is.
+                return False
 
         if self._form is None:
-            forms = [_pandas_unchanged, _unchanged, _float_matrices]
-            if not all(isinstance(array, np.ndarray) for array in arrays):
-                forms[2:2] = [_tables_unchanged, _tensors]
+            forms = [_tables_unchanged, _pandas_unchanged, _unchanged, _tensors, _float_matrices]
             # If it fails in every form, the real call reports why.
             self._form = next(filter(runs, forms), _tensors)
         return converted(self._form)

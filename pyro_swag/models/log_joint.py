@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from ..core.errors import ModelError
+from ..core.linalg import has_float64
 from ..core.private import compute_model_factors
 from .calls import Call
 from .sites import (
@@ -124,7 +125,7 @@ class _Sum(Messenger):
 
 def _total(terms: Tensor) -> Tensor:
     # In float32 a sum over thousands of rows hides the last steps toward the mode.
-    return terms.sum(dtype=None if terms.device.type == "mps" else torch.float64)
+    return terms.sum(dtype=torch.float64 if has_float64(terms.device) else None)
 
 
 def trace_at(model: Model, values: Mapping[str, Tensor], call: Call) -> Any:

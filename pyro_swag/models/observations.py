@@ -6,6 +6,7 @@ import torch
 from pyro import distributions as dist
 from torch import Tensor
 
+from ..core.private import mask_of
 from .sites import Message, is_data, is_derived, is_factor, sample_sites, scored_shape
 
 
@@ -28,7 +29,7 @@ def masks_of(site: Message) -> list[Tensor | bool]:
         found.append((site["scale"] != 0, event_dim))
     while fn is not None:
         if isinstance(fn, dist.MaskedDistribution):
-            found.append((fn._mask, len(fn.event_shape)))
+            found.append((mask_of(fn), len(fn.event_shape)))
         fn = getattr(fn, "base_dist", None)
     unit = is_factor(site)  # Its one event dimension is empty, and not part of its shape.
     return [
