@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .linalg import column_blocks, precise_gram
+from .linalg import column_blocks, precise, precise_gram
 
 
 def shrink_(rows: Tensor, keep: int) -> None:
@@ -18,4 +18,4 @@ def shrink_(rows: Tensor, keep: int) -> None:
     shrinkage = ((kept - squares[keep]) / kept.clamp_min(torch.finfo(kept.dtype).tiny)).sqrt()
     mixing = shrinkage[:, None] * vectors[:, :keep].T
     for block in column_blocks(rows):
-        rows[:keep, block] = (mixing @ rows[:, block].to(mixing)).to(rows)
+        rows[:keep, block] = (mixing @ precise(rows[:, block])).to(rows)
