@@ -3,19 +3,30 @@
 `pyro_swag.plots` and `pyro_swag.integrations` are imported on request.
 """
 
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from . import likelihoods, metrics
-from .core.errors import SWAGError, SWAGWarning
+from .core.errors import (
+    DivergenceError,
+    ModelError,
+    NotFittedError,
+    StateError,
+    SWAGError,
+    SWAGWarning,
+    TooLargeError,
+)
+from .fitting.report import FitReport
 from .guides.auto_swag import AutoSWAG
 from .guides.fast_predictive import FastPredictive
 from .guides.inference import SWAGInference
 from .guides.lift import lift
 from .guides.mixture import AutoMultiSWAG
 from .networks.collector import SWAG
+from .networks.draws import Tuning
 from .networks.mixture import MultiSWAG
 from .networks.predict import predict
+from .networks.prediction import Prediction
 from .networks.predictor import Predictor
 from .networks.training import fit_swag, swa_schedule
 
@@ -31,12 +42,20 @@ __all__ = [
     "SWAG",
     "AutoMultiSWAG",
     "AutoSWAG",
+    "DivergenceError",
     "FastPredictive",
+    "FitReport",
+    "ModelError",
     "MultiSWAG",
+    "NotFittedError",
+    "Prediction",
     "Predictor",
     "SWAGError",
     "SWAGInference",
     "SWAGWarning",
+    "StateError",
+    "TooLargeError",
+    "Tuning",
     "baselines",
     "compare",
     "confidence_intervals",
@@ -63,6 +82,8 @@ _LAZY_FUNCTIONS = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return metadata.version("pyro-swag")
     if name in _LAZY_MODULES:
         return import_module(f".{name}", __name__)
     if name in _LAZY_FUNCTIONS:

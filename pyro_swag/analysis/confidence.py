@@ -17,17 +17,18 @@ from tqdm.auto import tqdm
 from ..core.checks import check_choice, check_count, check_probability
 from ..core.errors import DivergenceError, ModelError, SWAGError
 from ..core.linalg import precise
-from ..core.validation import unvalidated
+from ..core.noise import spawn_generator
+from ..core.threads import one_at_a_time
+from ..fitting.monitor import Monitor
 from ..fitting.options import FitOptions
-from ..fitting.problem import Problem
-from ..fitting.trajectory import Trajectory
+from ..fitting.recipes import to_mode
 from ..models.calls import Call
 from ..models.domain import check_point
 from ..models.initialization import init_near_prior
-from ..models.log_joint import declared_scale, trace_at
-from ..models.potential import Potential
+from ..models.log_joint import declared_scale
 from ..models.sites import Latents, Model, is_data, sample_sites, scored_shape, unblocked
 from ..models.supports import is_elementwise
+from ..models.target import Target
 
 _BATCH_SHARE = 0.2
 _STEPS_TO_FORGET = 20
@@ -71,6 +72,7 @@ class ConfidenceIntervals:
         }
 
 
+@one_at_a_time()
 def confidence_intervals(
     model: Model,
     *args: Any,
@@ -90,33 +92,33 @@ def confidence_intervals(
         num_batches: How many stretches of the run the batch means come from.
     """
     check_count("num_batches", num_batches, 2)
-    potential = Problem.of(unblocked(model), init_loc_fn, args, kwargs).potential
-    potential.check_hessian_size()
-    if potential.data.arguments.is_loader or potential.data.is_random:
+    target = Target.of(unblocked(model), init_loc_fn, args, kwargs)
+    target.check_hessian_size()
+    if target.data.arguments.is_loader or target.data.is_random:
         raise SWAGError(
             "Batch means need minibatches that are drawn independently. Pass all the rows at once, "
             "and subsample, if at all, with pyro.plate(subsample_size=...)."
         )
-    if potential.params or potential.log_joint.is_enumerated:
+    if target.params_size or target.log_joint.is_enumerated:
         raise ModelError(
             "Confidence intervals need a model without pyro.param or enumerated sites."
         )
-    with tqdm(disable=not progress) as bar, unvalidated():
-        trajectory = Trajectory(potential, FitOptions(rank=1, warmup_steps=100))
-        trajectory.warm_up(bar)
-        mode = trajectory.progress.point
-        root, failed = torch.linalg.cholesky_ex(potential.hessian(mode))
-        if failed or not trajectory.progress.reached_mode:
+    with tqdm(disable=not progress) as bar:
+        monitor = Monitor(bar)
+        state = to_mode(target, FitOptions(warmup_steps=100), spawn_generator(), monitor)
+        mode = state.point
+        root, failed = torch.linalg.cholesky_ex(target.hessian(mode, state.params))
+        if failed or not state.reached_mode:
             raise DivergenceError(
                 "No isolated optimum was found, so the coefficients are not identified. Drop "
                 "redundant ones, or give them a prior."
             )
         bread = torch.cholesky_inverse(root)
-        calls, noise_ratio = _minibatches(potential, mode)
-        means, length = _batch_means(potential, calls, mode, bread, noise_ratio, num_batches, bar)
+        calls, noise_ratio = _minibatches(target, mode)
+        means, length = _batch_means(target, calls, mode, bread, noise_ratio, num_batches, monitor)
         estimate = means.mean(0).to(mode)
-        scores = _scores(potential, estimate)
-    check_point(potential, estimate)
+        scores = _scores(target, estimate)
+    check_point(target, estimate)
     scores = scores - scores.mean(0)
     # Minibatch noise is noise_ratio times that of the data, and the run's own share is added on.
     inflation = 1 + noise_ratio / (length * num_batches)
@@ -125,11 +127,11 @@ def confidence_intervals(
         "batch_means": torch.atleast_2d(means.T.cov()) * length / noise_ratio * inflation,
     }
     covariances = {name: matrix.to(mode) for name, matrix in covariances.items()}
-    return ConfidenceIntervals(potential.latents, estimate, covariances, num_batches)
+    return ConfidenceIntervals(target.latents, estimate, covariances, num_batches)
 
 
-def _data_sites(potential: Potential, point: Tensor, call: Call) -> list[dict[str, Any]]:
-    trace = trace_at(potential.log_joint.model, potential.latents.constrain(point), call)
+def _data_sites(target: Target, point: Tensor, call: Call) -> list[dict[str, Any]]:
+    trace = target.trace(point, target.params, call)
     sites = list(filter(is_data, sample_sites(trace)))
     if len({scored_shape(site) for site in sites}) != 1 or len(scored_shape(sites[0])) != 1:
         raise ModelError(
@@ -139,12 +141,12 @@ def _data_sites(potential: Potential, point: Tensor, call: Call) -> list[dict[st
     return sites
 
 
-def _minibatches(potential: Potential, point: Tensor) -> tuple[Iterator[Call], float]:
+def _minibatches(target: Target, point: Tensor) -> tuple[Iterator[Call], float]:
     """Independent minibatches, and their gradient's variance relative to Σ gᵢgᵢᵀ: N/B − 1."""
-    call = next(potential.data.stream())
-    sites = _data_sites(potential, point, call)
-    if potential.data.is_minibatch:
-        return potential.data.stream(), declared_scale(sites[0]) - 1
+    call = next(target.data.stream())
+    sites = _data_sites(target, point, call)
+    if target.data.is_minibatch:
+        return target.data.stream(), declared_scale(sites[0]) - 1
     names, rows = [site["name"] for site in sites], scored_shape(sites[0])[0]
     size = max(1, round(_BATCH_SHARE * rows))
 
@@ -159,41 +161,38 @@ def _minibatches(potential: Potential, point: Tensor) -> tuple[Iterator[Call], f
 
 @torch.no_grad()
 def _batch_means(
-    potential: Potential,
+    target: Target,
     calls: Iterator[Call],
     start: Tensor,
     inverse_hessian: Tensor,
     noise_ratio: float,
     num_batches: int,
-    bar: tqdm,
+    monitor: Monitor,
 ) -> tuple[Tensor, int]:
     """The iterates' mean over each stretch of preconditioned SGD, and the stretches' length."""
     rate = min(0.5, 2 / noise_ratio)
     length = math.ceil(_STEPS_TO_FORGET / rate)
     point, means = precise(start).clone(), inverse_hessian.new_zeros(num_batches, len(start))
-    bar.reset(num_batches)
-    bar.set_description("averaging")
+    monitor.begin("averaging", num_batches)
     for mean in means:
         for _ in range(length):
-            gradient = potential.gradient(point.to(start), next(calls))
+            gradient = target.gradient(point.to(start), target.params, next(calls))
             point.addmv_(inverse_hessian, gradient.to(point), alpha=-rate)
             mean.add_(point, alpha=1 / length)
-        bar.update()
+        monitor.advance()
     if not means.isfinite().all():
         raise DivergenceError("SGD diverged: the data are too few for this many coefficients.")
     return means, length
 
 
-def _scores(potential: Potential, point: Tensor) -> Tensor:
+def _scores(target: Target, point: Tensor) -> Tensor:
     """Each row's log-likelihood gradient, by one backward pass for each coefficient."""
     parts = []
-    for call in potential.data.epoch:
+    for call in target.data.epoch:
         with torch.enable_grad():
             variable = point.detach().requires_grad_()
-            sites = _data_sites(potential, variable, call)
-            terms = torch.stack([_weighted_log_prob(site, potential, call) for site in sites]).sum(
-                0
-            )
+            sites = _data_sites(target, variable, call)
+            terms = torch.stack([_weighted_log_prob(site, target, call) for site in sites]).sum(0)
             weights = torch.ones_like(terms, requires_grad=True)
             (total,) = torch.autograd.grad(terms @ weights, variable, create_graph=True)
             columns = [torch.autograd.grad(entry, weights, retain_graph=True)[0] for entry in total]
@@ -202,7 +201,7 @@ def _scores(potential: Potential, point: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def _weighted_log_prob(site: dict[str, Any], potential: Potential, call: Call) -> Tensor:
-    weight = site["scale"] * call.weight / potential.log_joint.overall_scale
+def _weighted_log_prob(site: dict[str, Any], target: Target, call: Call) -> Tensor:
+    weight = site["scale"] * call.weight / target.log_joint.overall_scale
     log_prob = site["fn"].log_prob(site["value"]) * weight
     return log_prob if site["mask"] is None else log_prob.where(torch.as_tensor(site["mask"]), 0.0)

@@ -28,12 +28,7 @@ def write_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
     header, tensors = records.split(kind, state)
     tensors = _unshared({key: tensor.cpu().contiguous() for key, tensor in tensors.items()})
     metadata = {"format": _FORMAT, "header": header, "crc32": _checksum(header, tensors)}
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: create the folder {target.parent} first.")
-    if target.exists() and not target.is_file():
-        raise OSError(f"Cannot save {path}: it is a folder or a device. Give the path of a file.")
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+    target, partial = _paths(path)
     try:
         partial.touch()
         mode = partial.stat().st_mode
@@ -48,6 +43,28 @@ def write_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
         raise OSError(f"Could not save {path}; any earlier file is untouched. {error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise now the `OSError` that saving to `path` would meet, unless the disk fills up."""
+    partial = _paths(path)[1]
+    try:
+        partial.touch()
+    except OSError as error:
+        raise type(error)(
+            f"Cannot save {path} ({error.strerror}). Choose another folder."
+        ) from None
+    partial.unlink()
+
+
+def _paths(path: PathLike) -> tuple[Path, Path]:
+    """The file to replace, and a new one beside it to write first."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: create the folder {target.parent} first.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot save {path}: it is a folder or a device. Give the path of a file.")
+    return target, target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
 
 
 def read_state(path: PathLike, kind: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .errors import StateError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TENSOR = "$tensor"
 
 

@@ -1,1 +1,1 @@
-"""Fitting a Gaussian to a potential: warm-up, collection and calibration."""
+"""The stages of a fit, one to a file, and the recipes that list them."""

@@ -1,52 +1,39 @@
 """Calibration's width updates for small models: the whole covariance matrix."""
 
+import math
+
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from ..core.gaussian import LowRankGaussian
+from ..core.noise import noise_like
+from ..settings import statistical as settings
 from .cloud import Cloud
-from .roots import DenseRoot, Root
-
-_MAX_GROWTH, _MAX_SHRINKAGE = 10.0, 30.0
-_MAX_SCALE = 1e12
 
 
 class DenseWidths:
-    def __init__(self, root: Root) -> None:
-        self.root = root if isinstance(root, DenseRoot) else root.dense()
+    """Regresses the whitened gradients on the whitened draws. See `ascent.Widths`."""
 
-    def noise(self, precise: bool) -> Tensor:
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+
+    def noise(self, like: Tensor, is_averaged: bool) -> Tensor:
         """Standard normal rows, adjusted to have exactly the identity as second moment."""
-        size = len(self.root.matrix)
-        count = max(size + size // 2, 128 if precise else 32)
-        draws = torch.randn(count, size).to(self.root.matrix)
-        left, _, right = torch.linalg.svd(draws, full_matrices=False)
-        return count**0.5 * left @ right
+        fewest = settings.AVERAGED_PAIRS if is_averaged else settings.PAIRS
+        count = max(math.ceil(settings.PAIRS_PER_LATENT * len(like)), fewest)
+        draws = noise_like(like, count, len(like), generator=self.generator)
+        return count**0.5 * torch.linalg.qr(draws).Q
 
-    def shrink(self) -> None:
-        self.root = DenseRoot(self.root.matrix / 4)
+    def measure(self, cloud: Cloud) -> tuple[Tensor, float]:
+        slopes, (count, size) = cloud.gaussian.whiten_gradient(cloud.slopes), cloud.noise.shape
+        hessian = cloud.noise.T @ slopes / count
+        residual = (slopes - cloud.noise @ hessian).square().mean().item() / (count - size)
+        precisions, self._directions = torch.linalg.eigh((hessian + hessian.T) / 2)
+        self._gaussian = cloud.gaussian
+        return precisions, math.sqrt(residual + cloud.nonlinearity / count)
 
-    def match_scatter(self, cloud: Cloud, step: float, is_gaussian: bool) -> float:
-        """Step toward precision G^½. Returns the largest log ratio of new to old width."""
-        slopes = self.root.whiten_gradient(cloud.slopes) / len(cloud.noise) ** 0.5
-        _, precisions, directions = torch.linalg.svd(slopes, full_matrices=False)
-        growth = _MAX_GROWTH if is_gaussian else 2.0
-        ratios = precisions.rsqrt().clamp(1 / _MAX_SHRINKAGE, growth)
-        self._rescale(directions.T, ratios**step)
-        return precisions.log().abs().max().item() / 2
-
-    def regress(self, cloud: Cloud, share: float) -> None:
-        """Average in the mean Hessian, which by Stein's lemma is the slope of gradient on draw."""
-        hessian = cloud.noise.T @ self.root.whiten_gradient(cloud.slopes) / len(cloud.noise)
-        values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-        self._rescale(vectors, (1 + share * (values - 1)).clamp(0.5, 4).rsqrt())
-
-    def widened(self, gaussian: LowRankGaussian) -> LowRankGaussian:
-        """A dense covariance lacks no correlation, so its marginals are already right."""
-        return gaussian
-
-    def _rescale(self, vectors: Tensor, ratios: Tensor) -> None:
-        # The symmetric update leaves a fixed cloud's draws where they were, as far as it can.
-        matrix = self.root.matrix @ (vectors * ratios) @ vectors.T
-        if matrix.abs().max() < _MAX_SCALE:
-            self.root = DenseRoot(matrix)
+    def rescaled(self, precisions: Tensor) -> LowRankGaussian:
+        root = self._gaussian.root @ self._directions * precisions.rsqrt()
+        if root.abs().max() > settings.WIDEST:
+            return self._gaussian
+        return LowRankGaussian.from_root(self._gaussian.loc, root)

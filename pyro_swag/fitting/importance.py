@@ -4,22 +4,30 @@ import math
 
 import torch
 from pyro.ops.stats import fit_generalized_pareto
-from torch import Tensor
+from torch import Generator, Tensor
 
 from ..core.gaussian import LowRankGaussian
-from ..models.potential import Potential
+from ..core.linalg import precise
+from ..core.noise import noise_like
+from ..models.target import Target
+from ..settings import statistical as settings
 
-_BLOCK = 64
+_BLOCK_ELEMENTS = 1 << 20
 
 
-def log_weights(potential: Potential, gaussian: LowRankGaussian, count: int) -> Tensor:
+def log_weights(
+    target: Target, gaussian: LowRankGaussian, params: Tensor, count: int, generator: Generator
+) -> Tensor:
     """log p(z, data) − log q(z) at `count` draws from q. Their mean estimates the ELBO."""
-    block = max(_BLOCK, (1 << 18) // potential.size)
-    parts = []
+    block, parts = max(1, _BLOCK_ELEMENTS // target.size), []
     for start in range(0, count, block):
-        draws = gaussian.draw(min(block, count - start))
-        losses = potential.full(draws)[0]
-        parts.append(-losses - gaussian.log_prob(draws).to(losses))
+        noise = noise_like(
+            gaussian.axes.scale, min(block, count - start), target.size, generator=generator
+        )
+        # The model sees the draws rounded to its own precision, so the Gaussian must too.
+        draws = gaussian.colour(noise).to(target.start)
+        losses = target.value(draws, params)
+        parts.append(-losses - gaussian.log_prob(precise(draws)).to(losses))
     return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf).cpu()
 
 
@@ -34,7 +42,7 @@ def pareto_k(weights: Tensor) -> float:
     tail = (weights.sort().values[-length - 1 :] - weights.max()).exp()
     if not tail.isfinite().all() or tail[0] == 0:
         return math.inf
-    if tail[0] > 0.95:
+    if tail[0] > settings.FLAT_TAIL:
         return 0.0  # The ratios are all but equal, and their tail is rounding error.
     excess = tail[1:] - tail[0]
     return float(fit_generalized_pareto(excess[excess > 0])[0])

@@ -37,11 +37,12 @@ class Monitor:
         if self._bar is not None:
             self._bar.update(count)
 
-    def keep(self, state: FitState) -> None:
-        """Offer a state from which the fit could go on."""
+    def keep(self, state: FitState, is_due: bool = False) -> None:
+        """Offer a state from which the fit could go on. With `is_due`, it is saved at once."""
         if self.latest is None:
             self._saved_step = state.step
         self.latest = state
-        if self._save is not None and state.step - self._saved_step >= self._save_every:
+        is_due = is_due or state.step - self._saved_step >= self._save_every
+        if self._save is not None and is_due:
             self._save(state)
             self._saved_step = state.step

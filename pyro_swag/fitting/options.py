@@ -11,6 +11,7 @@ from ..core.checks import check_choice, check_count, check_positive
 from ..core.errors import SWAGError
 from ..core.estimators import VARIANTS
 from ..core.files import PathLike
+from ..settings.statistical import INITIAL_SCALE
 
 #: The least value of each count that a recipe chooses if it is None.
 _OPTIONAL_COUNTS = {"warmup_steps": 0, "num_snapshots": 2, "every": 1, "epochs": 1, "batch_size": 1}
@@ -23,6 +24,7 @@ class FitOptions:
     rank: int = 20
     recipe: str = "auto"
     calibrate: bool = True
+    init_scale: float = INITIAL_SCALE
     variant: str = "swag"
     scale: float = 1.0
     sketch: bool = False
@@ -34,7 +36,7 @@ class FitOptions:
     find_mode: bool = True
     num_snapshots: int | None = None
     every: int | None = None
-    calibration_passes: int = 40
+    calibration_passes: int = 80
     check: bool = True
     epochs: int | None = None
     batch_size: int | None = None
@@ -43,6 +45,8 @@ class FitOptions:
     checkpoint: PathLike | None = None
     checkpoint_every: int = 1000
     progress: bool = True
+    #: Whether the user chose the start, which the network recipe then keeps.
+    keeps_start: bool = False
 
     def __post_init__(self) -> None:
         for name in ("rank", "calibration_passes", "checkpoint_every"):
@@ -53,6 +57,7 @@ class FitOptions:
         check_choice("recipe", self.recipe, ("auto", "statistical", "network"))
         check_choice("variant", self.variant, VARIANTS)
         check_positive("scale", self.scale)
+        check_positive("init_scale", self.init_scale)
         if self.lr is not None:
             check_positive("lr", self.lr)
         if self.calibrate and (self.variant != "swag" or self.scale != 1):

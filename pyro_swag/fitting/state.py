@@ -30,6 +30,7 @@ class FitState:
         gaussian: The best Gaussian so far. If it is None at the end of a recipe, the guide is the
             published estimator of `moments`.
         serving: For a network, how its dropout and BatchNorm layers are to predict.
+        plan: For a network, the minibatches and held-out rows that its stages share.
     """
 
     point: Tensor
@@ -40,6 +41,7 @@ class FitState:
     memo: Mapping[str, Any] = field(default_factory=dict)
     gaussian: LowRankGaussian | None = None
     serving: Any = None
+    plan: Any = None
 
     def state(self) -> dict[str, Any]:
         return {

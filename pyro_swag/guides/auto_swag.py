@@ -8,70 +8,83 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, Self
 
-import pyro
 import torch
-from pyro import distributions as dist
 from torch import Tensor
 
 from ..core.errors import NotFittedError, SWAGError, warn
 from ..core.estimators import LABELS, estimate
-from ..core.files import PathLike
-from ..core.gaussian import LowRankGaussian
+from ..core.files import PathLike, check_writable, read_state
+from ..core.interrupts import uninterrupted
 from ..core.moments import RunningMoments
 from ..core.persistent import Persistent
+from ..core.threads import one_at_a_time
+from ..fitting.caveats import caveat, check_all_rows_seen
 from ..fitting.options import FitOptions
-from ..fitting.problem import Problem
+from ..fitting.recipes import CALIBRATION, recipe_for
 from ..fitting.report import FitReport
-from ..models.initialization import init_near_prior
+from ..fitting.result import Result
+from ..fitting.run import Run
+from ..fitting.state import FitState
+from ..models.initialization import init_near_prior, is_users_choice
 from ..models.params import FittedParams
-from ..models.sites import Model, init_to_known
-from .estimate import Estimate
-from .fit_run import FitRun
+from ..models.serving import Serving
+from ..models.sites import Model, init_to_known, unblocked
+from ..models.target import Target
+from ..settings.statistical import INITIAL_SCALE
 from .flat_guide import picklable_or_none
-from .refinable import RefinableGuide
+from .iterate import Iterate
+from .learner import Learner
+from .migration import upgraded
+from .trainable import TrainableGuide
 
-_UNFITTED_SCALE = 0.1
 _SAVED_OPTIONS = ("rank", "calibrate", "variant", "scale", "sketch")
 
 
-class AutoSWAG(RefinableGuide, Persistent):
-    """A Gaussian guide fitted to the iterates of SGD, with its width calibrated from gradients.
+class AutoSWAG(TrainableGuide, Persistent):
+    """A Gaussian guide fitted to the iterates of SGD, with a calibrated width.
 
-    ``AutoSWAG(model).fit(*args)`` needs no options. The posterior is a
-    `LowRankMultivariateNormal` over the flat unconstrained latents.
+    ``AutoSWAG(model).fit(*args)`` needs no options. The guide also learns under stock `SVI`, in
+    place of `AutoNormal`. Its posterior is a `LowRankMultivariateNormal` over the flat
+    unconstrained latents.
 
     Args:
         model: A Pyro model with continuous latents of fixed shapes.
         rank: How many deviations to keep. Calibration gives a model with up to 256 latents, or up
             to `rank`, all its correlations; up to 768, it does so where that helps.
+        recipe: ``"statistical"`` sets the width from gradients, and ``"network"`` chooses it on
+            held-out rows. ``"auto"`` looks at what the model computes.
         calibrate: False gives the published estimator, whose width depends on the learning rate.
             True by default, unless `variant` or `scale` asks for a published estimator.
         init_loc_fn: Where to start; any of Pyro's initialisation strategies.
+        init_scale: The standard deviation that the guide starts with.
         variant: ``"swag"``, ``"diagonal"``, ``"low_rank"``, ``"swa"`` or ``"empirical"``.
         scale: Multiplies the published estimator's covariance.
         sketch: Summarise the whole trajectory by Frequent Directions, in ``2 * rank`` rows.
-        lr: Run Adam, or `optim`, at this rate. By default the warm-up is Adam, and collection
-            is SGD at the constant rates of Mandt, Hoffman and Blei (2017).
+        lr: Run Adam, or `optim`, at this rate. By default the recipe chooses its own rates.
         optim: A Pyro optimiser or scheduler, or a function from a list of parameters to a torch
             optimiser.
         schedule: Maps the step number, warm-up included, to a factor on the learning rate.
-        precondition: Whether the automatic rate is one for each whitened coordinate, or a single
-            rate for the latents as they are.
-        warmup_steps: SGD steps before the search for the mode.
-        find_mode: Whether to end the warm-up with L-BFGS on all the data.
-        num_snapshots: How many snapshots to collect.
-        every: Steps between snapshots; by default 5 to 25, more for slower rates.
-        calibration_passes: The most passes that calibration may take to settle.
+        precondition: Whether the statistical recipe has a rate for each whitened coordinate, or
+            a single rate for the latents as they are.
+        warmup_steps: SGD steps before collection; 500 in the statistical recipe.
+        find_mode: Whether the statistical recipe ends its warm-up with L-BFGS on all the data.
+        num_snapshots: How many snapshots to collect; 200 in the statistical recipe.
+        every: Steps between snapshots; 5 to 25 in the statistical recipe.
+        calibration_passes: The most passes that calibration may take to converge.
+        check: Whether the statistical recipe checks its error bars with short Markov chains.
+        epochs: The network recipe's budget, in passes over the training rows.
+        batch_size: The rows in each minibatch that the network recipe cuts from whole tensors.
+        validation: The model's arguments as a tuple, or a loader of them, on which the network
+            recipe chooses the width. By default it holds out some of the training rows.
         compile: Compile the gradient with torch's inductor. That takes tens of seconds, and pays
             for long runs.
         checkpoint: A file to save to during `fit`, and to continue from if it holds an
-            unfinished fit.
+            unfinished fit of the same data.
         checkpoint_every: Steps between checkpoints.
         progress: Whether to show a progress bar.
     """
 
     _kind = "AutoSWAG"
-    _shared_by_copies = (*RefinableGuide._shared_by_copies, "options")
 
     def __init__(
         self,
@@ -81,6 +94,7 @@ class AutoSWAG(RefinableGuide, Persistent):
         recipe: str = "auto",
         calibrate: bool | None = None,
         init_loc_fn: Callable = init_near_prior,
+        init_scale: float = INITIAL_SCALE,
         variant: str = "swag",
         scale: float = 1.0,
         sketch: bool = False,
@@ -88,11 +102,11 @@ class AutoSWAG(RefinableGuide, Persistent):
         optim: Any = None,
         schedule: Callable[[int], float] | None = None,
         precondition: bool = True,
-        warmup_steps: int = 500,
+        warmup_steps: int | None = None,
         find_mode: bool = True,
-        num_snapshots: int = 200,
+        num_snapshots: int | None = None,
         every: int | None = None,
-        calibration_passes: int = 40,
+        calibration_passes: int = 80,
         check: bool = True,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -104,32 +118,39 @@ class AutoSWAG(RefinableGuide, Persistent):
     ) -> None:
         if calibrate is None:
             calibrate = variant == "swag" and scale == 1
-        given = locals()
+        given = {**locals(), "keeps_start": is_users_choice(init_loc_fn)}
         options = FitOptions(**{field.name: given[field.name] for field in fields(FitOptions)})
-        super().__init__(model, init_loc_fn)
-        self.options = options
-        self.estimate = Estimate()
-        self._published: Any = None
-        self._last_warning = ""
-        #: While True, the guide is a point mass at the iterate, for `SWAGInference` to move.
-        self.is_stepping = False
+        super().__init__(model, init_loc_fn, options)
 
     @property
     def moments(self) -> RunningMoments | None:
-        return self.estimate.moments
+        return self.result.moments
 
     @property
     def num_snapshots(self) -> int:
-        return self.moments.count if self.moments else 0
+        return self.result.num_snapshots
 
     @property
     def report(self) -> FitReport | None:
-        """What the last `fit` or `calibrate` did; None before either."""
-        return self.estimate.report
+        """What the last `fit`, `calibrate` or SVI loop did; None before any."""
+        return self.result.report
+
+    @property
+    def serving(self) -> Serving | None:
+        """For a network with dropout or BatchNorm, how those layers are to predict."""
+        return self._result.serving
+
+    @property
+    def model(self) -> Model:
+        """The model. A network's runs in eval mode, with BatchNorm refreshed for each draw."""
+        model = self._source[0]
+        return (
+            model if self.serving is None or model is None else self.serving.wrap(unblocked(model))
+        )
 
     @property
     def fit_seconds(self) -> float | None:
-        return self.report.seconds if self.report else None
+        return (self.report.seconds or None) if self.report else None
 
     @property
     def label(self) -> str:
@@ -139,8 +160,9 @@ class AutoSWAG(RefinableGuide, Persistent):
             return f"SWAG (calibrated{f', T={temperature:g}' * (temperature != 1)})"
         return f"{LABELS[self.options.variant]} (uncalibrated)"
 
+    @one_at_a_time()
     def fit(self, *args: Any, **kwargs: Any) -> Self:
-        """Warm up, collect snapshots and calibrate. Returns the guide.
+        """Warm up, collect snapshots, set the width and check it. Returns the guide.
 
         Takes the model's arguments, or one loader or list of them. If the model treats each of
         a loader's batches as all the data, its likelihood is scaled up to the loader's size.
@@ -148,47 +170,33 @@ class AutoSWAG(RefinableGuide, Persistent):
         Ctrl-C keeps the snapshots so far, and the next call continues from them. An error leaves
         the guide as it was.
         """
-        began, path = time.perf_counter(), self.options.checkpoint
+        began, options, earlier = time.perf_counter(), self.options, self.result
+        if (path := options.checkpoint) is not None:
+            check_writable(path)
+            if os.path.exists(path):
+                saved = upgraded(read_state(path, self._kind))
+                earlier = Result.from_state(saved) if saved.get("unfinished") else earlier
         model, init = self._source
-        problem = Problem.of(model, init, args, kwargs, self.options.compile)
-        resumed = self.estimate.progress
-        if path is not None and os.path.exists(path):
-            resumed = AutoSWAG(model).load(path).estimate.progress or resumed
-        if resumed is not None:
-            problem.potential.latents.layout.check_same(resumed.moments.layout)
+        target = Target.of(model, init, args, kwargs, options.compile)
 
-        def checkpoint(unfinished: Estimate) -> None:
-            if path is not None:
-                twin = AutoSWAG(model)
-                twin.options = self.options
-                twin._commit(problem, unfinished)
-                twin.save(path)
+        def checkpoint(result: Result, params: Tensor) -> None:
+            twin = AutoSWAG(model)
+            twin.options = options
+            twin._take(target, result, params)
+            twin._save_checkpoint()
 
-        run = FitRun(problem, self.options, began)
-        self._commit(problem, run.fit(copy.deepcopy(resumed), checkpoint))
-        if path is not None:
-            self.save(path)
+        run = Run(recipe_for(target, options), target, options, began, path and checkpoint)
+        self._finish(target, *run(run.start(earlier)), keeps_iterate=False)
+        self._save_checkpoint()
+        self._warn_of_result(options)
         return self
 
     def calibrate(self, *args: Any, **kwargs: Any) -> Self:
-        """Set the mean and width from gradients, starting from the snapshots' Gaussian.
+        """Set the mean and width from gradients, starting from what a loop has learnt.
 
         Takes what `fit` takes, and needs all the data. Returns the guide.
         """
-        began = time.perf_counter()
-        if self.moments is None or self.latents is None:
-            raise NotFittedError("There are no snapshots to calibrate. Run SWAGInference first.")
-        iterates = estimate(self.moments, "swag")
-        model, init = self._source
-        problem = Problem.of(model, init_to_known(self._neighbours(), init), args, kwargs)
-        problem.latents.layout.check_same(self.latents.layout)
-        options = replace(self.options, calibrate=True, variant="swag", scale=1.0)
-        report = FitReport(False, num_snapshots=self.num_snapshots, steps=self.estimate.steps)
-        if self.report is not None:
-            report.seconds, report.steps = self.report.seconds, self.report.steps
-        gaussian = FitRun(problem, options, began).calibrate(iterates, report)
-        self._commit(problem, replace(self.estimate, gaussian=gaussian, report=report))
-        return self
+        return self._calibrate(self._source[0], args, kwargs)
 
     def variant(self, name: str, scale: float = 1.0) -> "AutoSWAG":
         """A new guide that reads the same snapshots as a published estimator, uncalibrated."""
@@ -196,143 +204,141 @@ class AutoSWAG(RefinableGuide, Persistent):
             raise NotFittedError("There are no snapshots yet. Call fit() first.")
         options = replace(self.options, calibrate=False, variant=name, scale=scale, checkpoint=None)
         twin = copy.deepcopy(self)
-        twin.options = options
+        twin.options, twin.iterate = options, None
         report = self.report and FitReport(
-            bool(self.report.reached_mode),
+            bool(self.report.reached_mode) or self.report.recipe != "statistical",
             self.report.reached_mode,
             num_snapshots=self.num_snapshots,
             steps=self.report.steps,
             seconds=self.report.collection_seconds or self.report.seconds,
+            recipe=self.report.recipe,
+            epochs=self.report.epochs,
         )
-        twin._replace_estimate(Estimate(twin.moments, report=report))
+        twin._replace_result(Result(twin.moments, report=report, serving=twin.serving))
         return twin
 
     def potential(self, *args: Any, **kwargs: Any) -> Callable[[Tensor], Tensor]:
         """The negative log joint on these data, as a function of the flat unconstrained latents."""
-        model, init = self._source
-        problem = Problem.of(model, init_to_known(self._neighbours(), init), args, kwargs)
-        rest = problem.potential.start[problem.latents.layout.size :]
-        return lambda point: problem.potential.value(torch.cat([point.to(rest), rest]))
+        target = self._target(self._source[0], args, kwargs)
+        rest = target.start[target.visible.layout.size :]
+        return lambda point: target.differentiable(torch.cat([point.to(rest), rest]), target.params)
 
-    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        if not self.is_stepping:
-            return super().sample_latent(*args, **kwargs)
-        assert self.estimate.iterate is not None
-        self._declare("iterate", self.estimate.iterate)
-        point = dist.Delta(self.estimate.iterate, event_dim=1)
-        return pyro.sample(f"_{self._pyro_name}_latent", point, infer={"is_auxiliary": True})
+    @one_at_a_time()
+    def _calibrate(self, model: Model, args: tuple, kwargs: dict[str, Any]) -> Self:
+        began, earlier = time.perf_counter(), self.result
+        if earlier.is_empty or self.latents is None:
+            raise NotFittedError(
+                "There is nothing to calibrate yet. Call fit(), or first train the guide with SVI "
+                "or SWAGInference."
+            )
+        start = earlier.gaussian or estimate(earlier.moments, "swag")
+        target = self._target(model, args, kwargs)
+        target.visible.layout.check_same(self.latents.layout)
+        check_all_rows_seen(target)
+        options = replace(self.options, calibrate=True, variant="swag", scale=1.0)
+        steps = self.iterate.steps if self.iterate else earlier.report and earlier.report.steps
+        state = FitState(target.start, target.params, steps or 0, gaussian=target.widened(start))
+        began -= self.fit_seconds or 0.0
+        result, params = Run(CALIBRATION, target, options, began)(state)
+        assert result.report is not None
+        if result.report.interrupted:
+            raise KeyboardInterrupt  # The guide is as it was, and there is nothing to resume.
+        report = replace(result.report, num_snapshots=earlier.num_snapshots)
+        result = replace(earlier, gaussian=result.gaussian, report=report, unfinished=None)
+        self._finish(target, result, params, keeps_iterate=True)
+        self._warn_of_result(options)
+        return self
 
-    def start_stepping(self, *args: Any, **kwargs: Any) -> None:
-        """Give `SWAGInference` an iterate to move: the current one, else the mean or the start."""
-        if self.moments is None and self.estimate.iterate is None:
-            self._setup_prototype(*args, **kwargs)  # An earlier call may have left out the data.
-            self._replace_estimate(Estimate())
-        latents = self.prepare(*args, **kwargs)
-        if self.estimate.iterate is None:
-            start = self.loc if self.num_snapshots > 1 else latents.initial()
-            moments = RunningMoments(latents.layout, self.options.rank, sketch=self.options.sketch)
-            moments.check_memory(start)
-            self._replace_estimate(Estimate(moments, iterate=start.requires_grad_()))
-
-    def collect(self) -> None:
-        """Add the iterate of a `SWAGInference` loop as a snapshot."""
-        if self.estimate.iterate is None or self.moments is None:
-            raise NotFittedError("There is no iterate to collect. Take a SWAGInference step first.")
-        self._published = None
-        self.moments.update(
-            [*self.moments.layout.unflatten(self.estimate.iterate.detach()).values()]
-        )
-        if self.estimate.gaussian is not None or self._parameters or self.report:
-            self._replace_estimate(replace(self.estimate, gaussian=None, report=None))
-
-    def _base_posterior(self) -> Any:
-        if self.estimate.gaussian is not None:
-            return self.estimate.gaussian
-        if self._published is None:
-            self._published = self._from_snapshots()
-        return self._published
-
-    def _from_snapshots(self) -> Any:
-        assert self.latents is not None
-        options = self.options
-        if self.moments is not None and self.moments.count:
-            published = estimate(self.moments, options.variant, options.scale)
-            if options.calibrate and self.report is None:
-                self._warn_once(
-                    "The guide's width is that of the iterates, which depends on the learning rate "
-                    "and can be far too narrow. Call calibrate() with the data, or make the guide "
-                    "with calibrate=False to keep the published estimator."
-                )
-            return published
-        self._warn_once(
-            "This AutoSWAG guide is not fitted, so its draws are not from the posterior. Call "
-            "guide.fit(*args), or train it with SWAGInference past its start step."
-        )
-        iterate = self.estimate.iterate
-        loc = self.latents.initial() if iterate is None else iterate.detach().clone()
-        rows = loc.new_zeros(min(options.rank, len(loc)), len(loc))
-        return LowRankGaussian(loc, rows, torch.full_like(loc, _UNFITTED_SCALE**2))
-
-    def _warn_once(self, message: str) -> None:
-        if self._last_warning != message:
-            warn(message)
-            self._last_warning = message
-
-    def _check_params(self) -> None:
-        if not self.is_stepping:
-            super()._check_params()
-
-    def _neighbours(self) -> dict[str, Tensor]:
-        """The medians of the other parts of an `AutoGuideList`, where they have any."""
+    def _target(self, model: Model, args: tuple, kwargs: dict[str, Any]) -> Target:
+        """With the other parts of an `AutoGuideList` starting at their medians."""
+        if self._is_unchecked:
+            self._meet(args, kwargs)  # A loaded guide puts its parameters in the model.
         values: dict[str, Tensor] = {}
         master: Any = self.master
         for part in master() if master is not None else ():
             if part is not self and part.prototype_trace is not None and hasattr(part, "median"):
                 with suppress(NotImplementedError, TypeError, SWAGError):
                     values.update(part.median())
-        return values
+        return Target.of(model, init_to_known(values, self._source[1]), args, kwargs)
 
-    def _commit(self, problem: Problem, result: Estimate) -> None:
-        self._adopt(problem.latents)
-        self.fitted_params, self._is_unchecked = FittedParams(problem.potential.params), False
-        self._replace_estimate(result)
+    def _take(self, target: Target, result: Result, params: Tensor) -> None:
+        self._adopt(target.visible)
+        self.fitted_params = FittedParams(target.live_params, target.named_params(params))
+        self._is_unchecked = False
+        self._replace_result(result)
 
-    def _replace_estimate(self, result: Estimate) -> None:
-        self._forget_refinement()
-        self.estimate, self._published, self._last_warning = result, None, ""
+    def _finish(self, target: Target, result: Result, params: Tensor, keeps_iterate: bool) -> None:
+        """Hold the result, and leave the model with what training would have left in it."""
+        with uninterrupted():
+            self._take(target, result, params)
+            self.iterate = self.iterate if keeps_iterate else None
+            self.fitted_params.restore()
+            if result.serving is not None:
+                result.serving.install(unblocked(self._source[0]))
 
-    def _follow(self, like: Tensor) -> None:
-        self.estimate.move_to(like)
-        self._replace_estimate(self.estimate)
+    def _warn_of_result(self, options: FitOptions) -> None:
+        assert self.latents is not None
+        if (message := caveat(self._result, options, self.latents.layout)) is not None:
+            warn(message)
+
+    def _save_checkpoint(self) -> None:
+        if (path := self.options.checkpoint) is None:
+            return
+        try:
+            self.save(path)
+        except OSError as error:
+            warn(
+                f"The checkpoint could not be written ({error}). The fit is not lost: when it has "
+                "ended, free some space or choose another path, and call guide.save()."
+            )
 
     def _state(self) -> dict[str, Any]:
         if self.latents is None:
             return {"latents": None}
-        current = self.estimate
-        if self._parameters and self.get_posterior() is not self._base_posterior():
-            current = replace(current, gaussian=self.get_posterior())
+        result, trainee = self.result, self._trainee
         return {
             "latents": self.latents.state(),
             "params": self.fitted_params.state(),
             "options": {name: getattr(self.options, name) for name in _SAVED_OPTIONS},
-            **current.state(),
+            **result.state(),
+            "iterate": self.iterate and self.iterate.state(),
+            "learner": trainee.state() if isinstance(trainee, Learner) else None,
         }
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         if state["latents"] is None:
-            return lambda: self._replace_estimate(Estimate())
+            return lambda: self._replace_result(Result())
+        state = upgraded(state)
         commit_latents = self._load_latents(state, torch.device("cpu"))
-        loaded, options = Estimate.from_state(state), replace(self.options, **state["options"])
+        result, options = Result.from_state(state), replace(self.options, **state["options"])
+        iterate = state["iterate"] and Iterate(moments=result.moments, **state["iterate"])
+        learner = state["learner"] and Learner.from_state(state["learner"], options)
+        if result.unfinished is not None:
+            warn(
+                f"This is the checkpoint of an unfinished fit, with {result.num_snapshots} "
+                "snapshots, so do not trust its error bars. Call fit() on the same data to finish."
+            )
 
         def commit() -> None:
             commit_latents()
-            self.options = options
-            self._replace_estimate(loaded)
+            self.options, self.iterate = options, iterate
+            if learner and isinstance(self._trainee, Learner):
+                self._trainee.load(learner.state())  # An optimiser may hold its parameters.
+                self._hold(result)
+            else:
+                self._replace_result(result)
+                self._train_with(learner)
 
         return commit
+
+    def _check_loaded(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        super()._check_loaded(args, kwargs)
+        if self.serving is not None:
+            self.serving.install(unblocked(self._source[0]))
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {
             name: picklable_or_none(getattr(self.options, name)) for name in ("optim", "schedule")
         }
-        return {**super().__getstate__(), "options": replace(self.options, **kept)}
+        options = replace(self.options, validation=None, **kept)
+        return {**super().__getstate__(), "options": options}

@@ -2,24 +2,37 @@
 
 import copy
 import pickle
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, Self
 
+import pyro
 import torch
 from pyro import distributions as dist
 from pyro import poutine
 from pyro.infer.autoguide import AutoContinuous
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from ..core.checks import check_count
-from ..core.errors import StateError, SWAGError
+from ..core.errors import SWAGError
 from ..core.gaussian import Colouring, LowRankGaussian
 from ..core.mixture import EqualMixture
+from ..core.private import tree_leaves
+from ..core.threads import one_at_a_time
 from ..models.calls import Arguments
+from ..models.contexts import forked_rng
 from ..models.initialization import init_near_prior
+from ..models.modules import kept_buffers
 from ..models.params import FittedParams, live_params
 from ..models.sites import Latents, Model, find_latents, init_to_known, trace_model, unblocked
+from .model_check import check_same, check_shapes
+from .points import KeepJacobians
 from .quantiles import repeatable_draws, site_quantiles
+from .summary import summarise
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class FlatGuide(AutoContinuous):
@@ -41,21 +54,52 @@ class FlatGuide(AutoContinuous):
         self._source: tuple[Any, Callable] = (model, init_loc_fn)
         self.latents: Latents | None = None
         self.fitted_params = FittedParams()
+        self.plates: dict[str, Any] = {}
         self._is_unchecked = False
+        self._checked_arguments: list | None = None
 
+    @one_at_a_time()
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self.prepare(*args, **kwargs)
+        # `Predictive` masks the guide. Others, such as a forecaster, may mean a plate to grow.
+        if poutine.get_mask() is False:
+            self.prepare(*args, **kwargs)
+        else:
+            self._meet(args, kwargs)
         self._check_params()
-        return super().forward(*args, **kwargs)
+        with KeepJacobians() if am_i_wrapped() else nullcontext():
+            return super().forward(*args, **kwargs)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Latents:
-        """Meet the model, if that has not happened yet, and return its latents."""
-        if self.latents is None:
-            self._setup_prototype(*args, **kwargs)
-        elif self._is_unchecked:
-            self._check_loaded(args, kwargs)
-        assert self.latents is not None
-        return self.latents
+        """The model's latents, after checking that these arguments leave their shapes unchanged."""
+        is_new, (model, init) = self.latents is None, self._source
+        latents = self._meet(args, kwargs)
+        key = [(id(leaf), getattr(leaf, "shape", None)) for leaf in tree_leaves((args, kwargs))]
+        if not is_new and model is not None and key != self._checked_arguments:
+            with self.fitted_params.applied(), forked_rng(latents.initial().device), kept_buffers():
+                check_shapes(model, init, latents, Arguments(model, args, kwargs).first())
+        self._checked_arguments = key
+        return latents
+
+    @torch.no_grad()
+    def sample(self, num_samples: int = 1000) -> dict[str, Tensor]:
+        """Draws of each latent site, in its own support, with the draws as the first dimension."""
+        latents = self._known_latents((), {})
+        count = check_count("num_samples", num_samples)
+        return latents.constrain(self.get_posterior().sample((count,)))
+
+    @torch.no_grad()
+    def summary(self, sites: str | Sequence[str] | None = None) -> "DataFrame":
+        """ArviZ's table of each latent's mean, sd and interval.
+
+        Its column ``suspect`` marks the sites whose error bars failed the fit's check.
+
+        Args:
+            sites: The names of the sites to show. By default, all.
+        """
+        report = getattr(self, "report", None)
+        names = [sites] if isinstance(sites, str) else sites
+        suspects = getattr(report, "suspect_sites", ())
+        return summarise(self.get_posterior(), self._known_latents((), {}), names, suspects)
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -101,9 +145,18 @@ class FlatGuide(AutoContinuous):
     def _check_params(self) -> None:
         self.fitted_params.check()
 
+    def _meet(self, args: tuple, kwargs: dict[str, Any]) -> Latents:
+        """Run the model, if that has not happened yet, and return its latents."""
+        if self.latents is None:
+            self._setup_prototype(*args, **kwargs)
+        elif self._is_unchecked:
+            self._check_loaded(args, kwargs)
+        assert self.latents is not None
+        return self.latents
+
     def _known_latents(self, args: tuple, kwargs: dict[str, Any]) -> Latents:
         if args or kwargs:
-            return self.prepare(*args, **kwargs)
+            return self._meet(args, kwargs)
         if self.latents is None:
             try:
                 return self.prepare()
@@ -116,7 +169,8 @@ class FlatGuide(AutoContinuous):
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         model, init = self._source
         call = Arguments(model, args, kwargs).first()
-        self._adopt(find_latents(model, init, call.args, call.kwargs))
+        with kept_buffers():
+            self._adopt(find_latents(model, init, call.args, call.kwargs))
 
     def _adopt(self, latents: Latents) -> None:
         """Fill in the attributes that `AutoContinuous` reads."""
@@ -124,6 +178,12 @@ class FlatGuide(AutoContinuous):
         self._unconstrained_shapes = {n: s.unconstrained_shape for n, s in latents.sites.items()}
         self._cond_indep_stacks = {name: site.frames for name, site in latents.sites.items()}
         self._prototype_frames = {f.name: f for s in latents.sites.values() for f in s.frames}
+        self._checked_arguments = None
+        with poutine.block():  # NeuTra reads the plates, perhaps before the guide is first called.
+            self.plates = {
+                name: pyro.plate(name, frame.size, dim=frame.dim)
+                for name, frame in self._prototype_frames.items()
+            }
         self.prototype_trace = poutine.Trace()
         for name, site in latents.sites.items():
             split = site.value.dim() - site.event_dim
@@ -147,7 +207,7 @@ class FlatGuide(AutoContinuous):
         params = FittedParams.from_state(state["params"], device)
         if self.latents is not None:
             ours = [site for name, site in self.latents.sites.items() if name not in latents.others]
-            _check_same(Latents(ours), latents)
+            check_same(Latents(ours), latents)
 
         def commit() -> None:
             self._adopt(latents)
@@ -161,9 +221,10 @@ class FlatGuide(AutoContinuous):
         model, init = self._source
         call = Arguments(model, args, kwargs).first()
         saved = self.latents
-        with torch.random.fork_rng(devices=[]):
-            found = find_latents(model, init, call.args, call.kwargs, saved.others)
-            _check_same(found, saved)
+        with torch.random.fork_rng(devices=[]), kept_buffers():
+            # As in any prediction, sites that the guide does not know are left to their prior.
+            found = find_latents(model, init, call.args, call.kwargs, only=saved.sites)
+            check_same(found, saved)
             if self.fitted_params.values:
                 init = init_to_known({name: site.value for name, site in found.sites.items()}, init)
                 trace = trace_model(unblocked(model), init, call.args, call.kwargs)
@@ -174,6 +235,15 @@ class FlatGuide(AutoContinuous):
 
     def _follow(self, like: Tensor) -> None:
         """Move the posterior to the device and dtype that the model works in."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, `cpu` and `double`. The model is the user's to move."""
+        if self.latents is not None:
+            before, moved = self.latents, self.latents.converted(fn)
+            if any(moved.sites[n].value is not site.value for n, site in before.sites.items()):
+                self._follow(moved.initial())
+                self._adopt(moved)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         # Pyro's own version strips the model from the original, not from the copy.
@@ -209,6 +279,17 @@ class FixedGuide(FlatGuide):
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
         return self._posterior
 
+    def _follow(self, like: Tensor) -> None:
+        self._posterior = _moved(self._posterior, like)
+
+
+def _moved(posterior: Any, like: Tensor) -> Any:
+    if isinstance(posterior, EqualMixture):
+        return EqualMixture([_moved(part, like) for part in posterior.components])
+    if isinstance(posterior, dist.Delta):
+        return dist.Delta(posterior.v.to(like), event_dim=1)
+    return posterior.to(like)
+
 
 def picklable_or_none(value: Any) -> Any:
     """Local functions and lambdas cannot be pickled, and a fitted guide draws without them."""
@@ -217,15 +298,3 @@ def picklable_or_none(value: Any) -> Any:
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
     return value
-
-
-def _check_same(found: Latents, saved: Latents) -> None:
-    found.layout.check_same(saved.layout)
-    probe = saved.initial() + 0.25
-    ours, theirs = found.constrain(probe.to(found.initial())), saved.constrain(probe)
-    for name, value in theirs.items():
-        if not torch.allclose(ours[name].to(value), value, rtol=1e-4):
-            raise StateError(
-                f"The saved state is for a different model: '{name}' has support "
-                f"{saved.sites[name].support} there and {found.sites[name].support} here."
-            )

@@ -5,25 +5,41 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
+from pyro import poutine
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoGuide
 from pyro.optim import PyroOptim
 
 from ..core.checks import check_count
 from ..core.errors import DivergenceError, SWAGError
+from ..core.threads import one_at_a_time
 from ..core.validation import validated
+from ..models.amortised import with_locals_from
+from ..models.calls import Arguments
+from ..models.initialization import init_near_prior
+from ..models.modules import kept_buffers
 from ..models.params import FittedParams, live_params
-from ..models.sites import Model, check_observations, check_static, trace_model
+from ..models.sites import (
+    Model,
+    check_observations,
+    check_static,
+    is_enumerated,
+    is_local,
+    sample_sites,
+    trace_model,
+)
 from .auto_swag import AutoSWAG
+from .iterate import Iterate, stepping
 
 
 class SWAGInference(SVI):
     """`SVI`'s interface, with the guide held at a point that SGD moves and SWAG records.
 
-    After the loop, call `calibrate` with all the data. Other parts of an `AutoGuideList` are
-    trained by SVI as usual.
+    After the loop, call `calibrate` with all the data. Any other parts of the guide are trained by
+    SVI as usual.
 
     Args:
-        guide: An `AutoSWAG`, or a module such as `AutoGuideList` that holds some.
+        guide: An `AutoSWAG`, or an `AutoGuideList` or a plain function that calls some.
         optim: A Pyro optimiser or scheduler. Hold its rate constant while collecting.
         loss: A Pyro ELBO; `Trace_ELBO` by default.
         start: Steps to take before the first snapshot.
@@ -42,40 +58,26 @@ class SWAGInference(SVI):
         every: int = 10,
         **kwargs: Any,
     ) -> None:
-        modules = guide.modules() if isinstance(guide, torch.nn.Module) else ()
+        modules = list(guide.modules()) if isinstance(guide, torch.nn.Module) else []
         self.parts = [module for module in modules if isinstance(module, AutoSWAG)]
-        if not self.parts:
-            raise SWAGError(
-                f"SWAGInference needs an AutoSWAG guide, and {type(guide).__name__} holds none. "
-                "Use AutoSWAG(model), or train this guide with SVI."
-            )
+        if isinstance(guide, AutoGuide) and not self.parts:
+            raise _no_parts(guide)
         self.start, self.every = check_count("start", start, 0), check_count("every", every)
-        if isinstance(loss, TraceMeanField_ELBO):
-            # Its analytic KL from a point mass would drop the Jacobians of constrained sites.
-            loss = Trace_ELBO(
-                loss.num_particles,
-                loss.max_plate_nesting,
-                vectorize_particles=loss.vectorize_particles,
-            )
         super().__init__(model, guide, optim, loss or Trace_ELBO(), loss_and_grads, **kwargs)
         self._has_started = False
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one optimiser step, collect a snapshot if one is due, and return the loss."""
         with self._stepping(args, kwargs):
-            before = [_iterate(part).detach().clone() for part in self.parts]
+            before = [_iterate(part).point.detach().clone() for part in self.parts]
             loss = super().step(*args, **kwargs)
         for part, previous in zip(self.parts, before, strict=True):
             _check_finite(part, previous)
         for part in self.parts:
-            part.estimate.steps += 1
-            if (
-                part.estimate.steps >= self.start
-                and (part.estimate.steps - self.start) % self.every == 0
-            ):
+            iterate = _iterate(part)
+            iterate.steps += 1
+            if iterate.steps >= self.start and (iterate.steps - self.start) % self.every == 0:
                 part.collect()
-            elif not part.num_snapshots:
-                part._published = None
             part.fitted_params.remember()
         return loss
 
@@ -84,52 +86,97 @@ class SWAGInference(SVI):
         with self._stepping(args, kwargs):
             return super().evaluate_loss(*args, **kwargs)
 
+    @one_at_a_time()
     def calibrate(self, *args: Any, **kwargs: Any) -> Any:
-        """Calibrate each `AutoSWAG` on all the data, or a loader of it. Returns the guide."""
+        """Calibrate each `AutoSWAG` on all the data, or a loader of it. Returns the guide.
+
+        Local latents, those in a subsampled plate, are drawn from the rest of the guide. That
+        part of the guide and the model's own parameters then stay as they are.
+        """
+        call = Arguments(self.model, args, kwargs).first()
+        if not self.parts:
+            self._inspect(call.args, call.kwargs)
+        with kept_buffers():
+            trace = trace_model(self.model, init_near_prior, call.args, call.kwargs)
+        local = frozenset(
+            site["name"]
+            for site in sample_sites(trace)
+            if is_local(site) and not site["is_observed"] and not is_enumerated(site)
+        )
         for part in self.parts:
-            part.calibrate(*args, **kwargs)
+            if not local:
+                part.calibrate(*args, **kwargs)
+                continue
+            own = list(part._meet(call.args, call.kwargs).sites)
+            fitted_params = part.fitted_params
+            model = with_locals_from(self._point_guide, self.model, local)
+            part._calibrate(poutine.block(model, expose=own), args, kwargs)
+            part.fitted_params = fitted_params
         return self.guide
+
+    def _point_guide(self, *args: Any, **kwargs: Any) -> list[AutoSWAG]:
+        """Run the guide with each `AutoSWAG` at its iterate, and return those."""
+        with _as_points() as called:
+            self.guide(*args, **kwargs)
+        return list(dict.fromkeys(called))
 
     @contextmanager
     def _stepping(self, args: tuple, kwargs: dict[str, Any]) -> Iterator[None]:
-        for part in self.parts:
-            part.start_stepping(*args, **kwargs)
-        if not self._has_started:
-            self._inspect(args, kwargs)
-        try:
+        with one_at_a_time():
+            if not self._has_started:
+                self._inspect(args, kwargs)
             for part in self.parts:
-                part.is_stepping = True
-            with validated():
+                part.start_stepping(*args, **kwargs)  # A call of fit() ends the last iterate.
+            with _as_points(), validated():
                 yield
-        finally:
-            for part in self.parts:
-                part.is_stepping = False
 
     def _inspect(self, args: tuple, kwargs: dict[str, Any]) -> None:
+        for part in self.parts:
+            part.start_stepping(*args, **kwargs)
         # On a stream of its own, so that a resumed loop draws the minibatches it would have.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), kept_buffers():
+            with poutine.block():
+                self.parts = self._point_guide(*args, **kwargs)
+            if not self.parts:
+                raise _no_parts(self.guide)
             trace = trace_model(self.model, self.parts[0]._source[1], args, kwargs)
             check_observations(trace)
             for part in self.parts:
-                check_static(part._source[0], part.prepare(*args, **kwargs), args, kwargs)
+                check_static(part._source[0], part._meet(args, kwargs), args, kwargs)
                 part.fitted_params = FittedParams(live_params(trace))
         self._has_started = True
 
 
-def _iterate(part: AutoSWAG) -> torch.Tensor:
-    assert part.estimate.iterate is not None
-    return part.estimate.iterate
+@contextmanager
+def _as_points() -> Iterator[list[AutoSWAG]]:
+    called: list[AutoSWAG] = []
+    token = stepping.set(called)
+    try:
+        yield called
+    finally:
+        stepping.reset(token)
+
+
+def _no_parts(guide: Any) -> SWAGError:
+    return SWAGError(
+        f"SWAGInference needs an AutoSWAG guide, and this {type(guide).__name__} calls none. "
+        "Use AutoSWAG(model), or train this guide with SVI."
+    )
+
+
+def _iterate(part: AutoSWAG) -> Iterate:
+    assert part.iterate is not None
+    return part.iterate
 
 
 def _check_finite(part: AutoSWAG, previous: torch.Tensor) -> None:
-    iterate, latents = _iterate(part), part.latents
-    assert latents is not None
-    bad = ~iterate.isfinite()
+    iterate = _iterate(part)
+    bad = ~iterate.point.isfinite()
     if bad.any():
-        iterate.data.copy_(previous)
+        iterate.point.data.copy_(previous)
         part.fitted_params.restore()
         raise DivergenceError(
-            f"The fit diverged: '{latents.layout.name_at(int(bad.nonzero()[0]))}' became NaN or "
-            f"infinite. The step was undone, and {part.num_snapshots} snapshots are intact. Check "
-            "the batch for NaN, then continue with a new optimiser at a lower learning rate."
+            f"The fit diverged: '{iterate.moments.layout.name_at(int(bad.nonzero()[0]))}' became "
+            f"NaN or infinite. The step was undone, and {part.num_snapshots} snapshots are intact. "
+            "Check the batch for NaN, then continue with a new optimiser at a lower learning rate."
         )

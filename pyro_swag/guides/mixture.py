@@ -66,11 +66,16 @@ class AutoMultiSWAG(FlatGuide, Persistent):
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         for member in self.members:
-            member.prepare(*args, **kwargs)
+            member._meet(args, kwargs)
         self._adopt_members()
 
     def _check_loaded(self, args: tuple, kwargs: dict[str, Any]) -> None:
         self._setup_prototype(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for member in self.members:
+            member._apply(fn)
+        return super()._apply(fn)
 
     def _adopt_members(self) -> None:
         first = self.members[0].latents

@@ -1,14 +1,16 @@
 """Where a fit starts unless the user says otherwise."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
+from ..settings import statistical as settings
+
 #: The key, in a site's ``infer`` dict, of a value to start from.
 INITIAL_VALUE = "initial_value"
-_DRAWS = 15
 
 
 def init_near_prior(site: dict[str, Any]) -> Tensor:
@@ -19,14 +21,27 @@ def init_near_prior(site: dict[str, Any]) -> Tensor:
     """
     if INITIAL_VALUE in site["infer"]:
         return site["infer"][INITIAL_VALUE].clone()
-    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"], _DRAWS)[0])
+    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"], settings.PRIOR_DRAWS)[0])
+
+
+def init_near_zero(site: dict[str, Any]) -> Tensor:
+    """Where `AutoNormal` starts, at an unconstrained zero, unless the prior lies far from there."""
+    if INITIAL_VALUE in site["infer"]:
+        return site["infer"][INITIAL_VALUE].clone()
+    centre, spread = _centre_and_spread(site["fn"], settings.PRIOR_DRAWS)
+    is_plausible = centre.abs() < settings.PLAUSIBLE_ZERO * spread
+    return biject_to(site["fn"].support)(centre.masked_fill(is_plausible, 0.0))
+
+
+def is_users_choice(init: Callable) -> bool:
+    return getattr(init, "func", init) not in (init_near_prior, init_dispersed)
 
 
 def init_dispersed(
     offsets: dict[tuple[int, str], Tensor], run: int, site: dict[str, Any]
 ) -> Tensor:
     """A start for run number `run` of several. Runs that share `offsets` mirror in pairs."""
-    centre, spread = _centre_and_spread(site["fn"], 16 * _DRAWS)
+    centre, spread = _centre_and_spread(site["fn"], 16 * settings.PRIOR_DRAWS)
     key = (run // 2, site["name"])
     if key not in offsets or offsets[key].shape != centre.shape:
         offsets[key] = torch.randn_like(centre)
@@ -48,5 +63,5 @@ def _centre_and_spread(prior: Any, count: int) -> tuple[Tensor, Tensor]:
     centre = (median / spread.div(1.5).clamp_min(1)).clamp(low, high)
     # Draws from a prior such as Gamma(0.001, 0.001) underflow to the edge of the support.
     is_constrained = draws.shape != samples.shape or not torch.equal(draws, samples)
-    usable = centre.abs() < (20 if is_constrained else torch.inf)
+    usable = centre.abs() < (settings.EDGE_OF_SUPPORT if is_constrained else torch.inf)
     return centre.where(usable, 0.0), spread.where(usable & spread.isfinite(), 1.0)

@@ -1,6 +1,6 @@
 """The sample sites of a model, and the checks that a Gaussian guide can serve them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -149,6 +149,16 @@ class Latents:
         sites = [replace(s, value=values.get(name, s.value)) for name, s in self.sites.items()]
         return Latents(sites, self.others)
 
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Latents":
+        """These latents on another device or in another dtype."""
+        sites = [
+            replace(
+                site, value=convert(site.value), support=supports.converted(site.support, convert)
+            )
+            for site in self.sites.values()
+        ]
+        return Latents(sites, self.others)
+
     def state(self) -> dict[str, Any]:
         return {"sites": [site.state() for site in self.sites.values()], "others": self.others}
 
@@ -161,7 +171,8 @@ def trace_model(model: Model, init: Callable, args: tuple, kwargs: Mapping[str, 
     """One run, hidden from outer handlers, with continuous latents set by `init`."""
 
     def init_continuous(site: Message) -> Tensor | None:
-        return None if site["fn"].support.is_discrete else init(site)
+        # Other sites are left to their prior, or to a reparameteriser that replaces them.
+        return init(site) if _has_unconstrained_form(site["fn"].support) else None
 
     # The start may overflow, and is checked with the data later.
     with poutine.block(), unvalidated():
@@ -180,12 +191,18 @@ def init_to_known(values: Mapping[str, Tensor], fallback: Callable) -> Callable:
 
 
 def find_latents(
-    model: Model, init: Callable, args: tuple, kwargs: Mapping[str, Any], skip: Sequence[str] = ()
+    model: Model,
+    init: Callable,
+    args: tuple,
+    kwargs: Mapping[str, Any],
+    skip: Sequence[str] = (),
+    only: Container[str] | None = None,
 ) -> Latents:
-    """Run the model and describe its latents, except those named in `skip`."""
+    """Run the model and describe its latents, except those in `skip` or not in `only`."""
     sites, others = [], []
     for site in sample_sites(trace_model(model, init, args, kwargs)):
-        if site["is_observed"] or is_enumerated(site) or site["name"] in skip:
+        is_skipped = site["name"] in skip or (only is not None and site["name"] not in only)
+        if site["is_observed"] or is_enumerated(site) or is_skipped:
             others.append(site["name"])
         else:
             sites.append(_describe(site))
@@ -246,6 +263,19 @@ def changed_structure(name: str) -> ModelError:
     )
 
 
+def _has_unconstrained_form(support: Constraint) -> bool:
+    try:
+        biject_to(support)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def is_local(site: Message) -> bool:
+    """Whether the site lies in a subsampled plate."""
+    return any(f.size < (f.full_size or f.size) for f in site["cond_indep_stack"])
+
+
 def _describe(site: Message) -> LatentSite:
     name, prior = site["name"], site["fn"]
     if prior.support.is_discrete:
@@ -258,15 +288,15 @@ def _describe(site: Message) -> LatentSite:
             raise ModelError(
                 f"'{name}' is a local latent inside the subsampled plate '{frame.name}', so most "
                 "of its values would never be fitted. If it is data, pass its observations. "
-                "Otherwise sample it in a plate of its own, and index it with the subsample."
+                "Otherwise sample it in a plate of its own, and index it with the subsample; or "
+                "give it an amortised guide beside this one, and train both with SVI or "
+                "SWAGInference, whose calibrate() uses that guide."
             )
-    try:
-        biject_to(prior.support)
-    except NotImplementedError as error:
+    if not _has_unconstrained_form(prior.support):
         raise ModelError(
             f"The support of '{name}', {prior.support}, has no unconstrained form. "
             "Reparameterise the site with poutine.reparam."
-        ) from error
+        )
     value = torch.as_tensor(site["value"]).detach().expand(prior.shape()).clone()
     frames = tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
     return LatentSite(name, value, prior.support, len(prior.event_shape), frames)

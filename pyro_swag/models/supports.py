@@ -1,5 +1,7 @@
 """Constraints as plain data, so that a saved guide holds no pickled code."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,6 +46,20 @@ def decode(value: Any, device: torch.device) -> Any:
     constraint = object.__new__(_CLASSES[value["constraint"]])
     vars(constraint).update({key: decode(v, device) for key, v in value["fields"].items()})
     return constraint
+
+
+def converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A constraint with `convert` applied to any tensors among its bounds."""
+    if isinstance(value, list):
+        return [converted(item, convert) for item in value]
+    if not isinstance(value, Constraint):
+        return convert(value) if isinstance(value, Tensor) else value
+    fields = {key: converted(field, convert) for key, field in vars(value).items()}
+    if all(field is vars(value)[key] for key, field in fields.items()):
+        return value  # Pyro knows some constraints, such as `real`, by their identity.
+    twin = copy.copy(value)
+    vars(twin).update(fields)
+    return twin
 
 
 def is_elementwise(support: Constraint) -> bool:

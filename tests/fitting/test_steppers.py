@@ -1,14 +1,12 @@
 import pytest
 import torch
 from scipy.linalg import solve_discrete_lyapunov
-from tqdm import tqdm
 
+from pyro_swag.fitting.collect import collect
 from pyro_swag.fitting.importance import pareto_k
-from pyro_swag.fitting.options import FitOptions
-from pyro_swag.fitting.problem import Problem
-from pyro_swag.fitting.steppers import ConstantRate, mandt_rates
-from pyro_swag.fitting.trajectory import Trajectory
-from pyro_swag.models.initialization import init_near_prior
+from pyro_swag.fitting.rates import mandt_rates
+from pyro_swag.fitting.steppers import ConstantRate
+from tests.fitting.stages import run_stage, target_of
 from tests.scenarios import NOISE, conjugate, regression
 
 
@@ -27,7 +25,7 @@ def test_iterates_of_a_quadratic_have_the_stationary_covariance(precondition):
     rates = mandt_rates(variances, precondition)
     chains = 4000  # Side by side in one vector, so a few steps give many stationary draws.
     rule = ConstantRate(
-        torch.ones(2 * chains), rates.repeat(chains), variances.sqrt().repeat(chains)
+        torch.ones(2 * chains), rates.repeat(chains), variances.sqrt().repeat(chains), None
     )
     point = torch.zeros(2 * chains)
     for _ in range(100):
@@ -39,10 +37,9 @@ def test_iterates_of_a_quadratic_have_the_stationary_covariance(precondition):
 
 def test_minibatch_iterates_at_the_automatic_rate_have_the_stationary_covariance():
     data = conjugate(400)
-    problem = Problem.of(regression, init_near_prior, (data.x, data.y), {"batch_size": 25})
-    run = Trajectory(problem.potential, FitOptions(warmup_steps=10, num_snapshots=1000, every=6))
-    run.run(tqdm(disable=True))
-    root, rates, _ = (tensor.double() for tensor in run.progress.rule)
+    target = target_of(regression, data.x, data.y, batch_size=25)
+    state, _ = run_stage(collect, target, {"point": data.mean.float()}, num_snapshots=1000, every=6)
+    root, rates, _ = (tensor.double() for tensor in state.memo["rule"])
     x, y = data.x.double(), data.y.double()
     scores = x * (x @ data.mean - y)[:, None] / NOISE**2
     noise = (400 / 25 - 1) * 400 * scores.T.cov()
@@ -50,7 +47,7 @@ def test_minibatch_iterates_at_the_automatic_rate_have_the_stationary_covariance
     gain = root * rates @ root.T
     transition = torch.eye(3) - gain @ data.covariance.inverse()
     expected = torch.tensor(solve_discrete_lyapunov(transition, gain @ noise @ gain))
-    found = run.progress.moments.trace.values().double().T.cov()
+    found = state.moments.trace.values().double().T.cov()
     assert ((found - expected) / torch.outer(data.sd, data.sd)).abs().max() < 0.2
 
 

@@ -3,26 +3,20 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_swag import AutoSWAG, SWAGWarning, compare
+from pyro_swag import AutoSWAG, SWAGWarning
+from pyro_swag.core.gaussian import LowRankGaussian
+from pyro_swag.fitting.calibrate import calibrate
+from tests.fitting.stages import run_stage, target_of
+from tests.scenarios import conjugate, regression
 
 
-def network(x, y=None):
-    first = pyro.sample("first", dist.Normal(torch.zeros(5, 8), 3.0).to_event(2))
-    second = pyro.sample("second", dist.Normal(torch.zeros(8), 3.0).to_event(1))
-    noise = pyro.sample("noise", dist.HalfNormal(1.0))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Normal(torch.tanh(x @ first) @ second, noise), obs=y)
-
-
-def test_held_out_rows_decide_a_networks_calibration():
-    x = torch.randn(400, 5)
-    y = torch.sin(x[:, 0]) + 0.3 * torch.randn(400)
-    with pytest.warns(SWAGWarning, match="far from Gaussian"):
-        guide = AutoSWAG(network, progress=False, num_snapshots=50).fit(x[:60], y[:60])
-    assert set(guide.report.held_out) == {"temperature 1", "temperature 0.1", "iterates"}
-    table = compare({"default": guide, "published": guide.variant("swag")}, x[60:], y[60:])
-    assert table.loc["default", "log_density"] > table.loc["published", "log_density"]
-    assert table.loc["default", "coverage"] > 0.85
+@pytest.mark.parametrize("scale", [1e-7, 1.0, 1e4])
+def test_any_first_width_ends_at_the_exact_posterior(scale):
+    data = conjugate()
+    start = LowRankGaussian.diagonal(torch.ones(3), torch.full((3,), scale))
+    state, info = run_stage(calibrate, target_of(regression, data.x, data.y), {"gaussian": start})
+    data.check(state.gaussian)
+    assert info["converged"] and list(info["candidates"]) == ["iterates", "from the iterates"]
 
 
 def pairs(y):

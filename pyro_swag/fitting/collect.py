@@ -1,0 +1,81 @@
+"""Collection: snapshots of SGD at a constant rate."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Generator, Tensor
+
+from ..core.errors import DivergenceError
+from ..core.gaussian import LowRankGaussian
+from ..core.linalg import precise
+from ..core.moments import RunningMoments
+from ..models.target import Target
+from ..settings import statistical as settings
+from .curvature import local_gaussian
+from .monitor import Monitor
+from .options import FitOptions
+from .rates import automatic_rule
+from .sgd import Descent
+from .state import FitState, Info
+from .steppers import ConstantRate, Stepper, WithNoise, chosen_stepper
+
+
+@torch.no_grad()
+def collect(
+    target: Target, state: FitState, generator: Generator, options: FitOptions, monitor: Monitor
+) -> tuple[FitState, Info]:
+    """Record SGD with the user's optimiser, or else at rates that suit the local curvature."""
+    total = options.num_snapshots or settings.SNAPSHOTS
+    if state.moments is not None and state.moments.count >= total:
+        return state, {}
+    fewest_steps, most_steps = settings.SNAPSHOT_SPACING
+
+    def gradients(points: Tensor) -> Tensor:
+        return target.value_and_grad(points, state.params)[1][:, : target.size]
+
+    def local() -> LowRankGaussian:
+        return local_gaussian(gradients, precise(state.point), generator)
+
+    def record(stepper: Stepper, start: FitState, every: int) -> FitState:
+        descent = Descent(target, stepper, options.schedule, generator, monitor)
+        moments = copy.deepcopy(start.moments) or RunningMoments(
+            target.latents.layout, options.rank, sketch=options.sketch
+        )
+        moments.check_memory(start.point)
+        return _snapshots(descent, replace(start, moments=moments), moments, total, every)
+
+    if (stepper := chosen_stepper(options, state.point)) is not None:
+        if not target.data.is_minibatch:
+            stepper = WithNoise(stepper, local(), generator)
+        return record(stepper, state, options.every or fewest_steps), {}
+
+    rule = state.memo.get("rule") or automatic_rule(
+        target, local(), state.params, options.precondition, generator
+    )
+    root, rates, noise = (tensor.to(state.point) for tensor in rule)
+    slowdowns = 0
+    while True:
+        # One snapshot for each time that SGD takes to forget where it was.
+        memory = round(1 / rates.median().item()) * options.precondition * target.data.is_minibatch
+        every = options.every or min(max(memory, fewest_steps), most_steps)
+        start = replace(state, memo={**state.memo, "rule": [root, rates, noise]})
+        try:
+            return record(ConstantRate(root, rates, noise, generator), start, every), {}
+        except DivergenceError:
+            if slowdowns == settings.MOST_SLOWDOWNS:
+                raise
+            rates, slowdowns = rates / settings.SLOWDOWN, slowdowns + 1
+
+
+def _snapshots(
+    descent: Descent, state: FitState, moments: RunningMoments, total: int, every: int
+) -> FitState:
+    settling = 0 if moments.count else every * max(1, int(total * settings.SETTLING_SHARE))
+    descent.monitor.begin("collecting", settling + every * (total - moments.count))
+    state = descent.advance(state, settling)
+    while moments.count < total:
+        state = descent.advance(state, every)
+        moments.update(list(moments.layout.unflatten(state.point).values()))
+        descent.monitor.keep(state)
+    return state

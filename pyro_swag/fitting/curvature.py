@@ -1,0 +1,70 @@
+"""The local width of every direction, from differences of gradients."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Generator, Tensor
+
+from ..core.gaussian import LowRankGaussian
+from ..core.noise import noise_like
+from ..settings import statistical as settings
+
+Gradients = Callable[[Tensor], Tensor]
+
+
+def local_gaussian(
+    gradients: Gradients,
+    point: Tensor,
+    generator: Generator,
+    previous: LowRankGaussian | None = None,
+) -> LowRankGaussian:
+    """A Gaussian at `point` in whose whitened coordinates the curvature is near the identity.
+
+    Gradients are differenced over about one standard deviation. Such steps outlast float32
+    rounding and smooth over kinks, as tiny ones and exact Hessians do not.
+    """
+    if len(point) > settings.DENSE_LIMIT:
+        scale = previous and previous.axes.scale
+        return LowRankGaussian.diagonal(point, equilibrate(gradients, point, generator, scale))
+    root = previous.root if previous else equilibrate(gradients, point, generator).diag()
+    for _ in range(settings.DIRECTION_ROUNDS):
+        plus, minus = gradients(point + torch.cat([root.T, -root.T])).chunk(2)
+        curvature = (plus - minus) @ root / 2
+        failed = ~curvature.isfinite().all(1)
+        if failed.any():
+            root = root * torch.where(failed, 1 / settings.RETREAT, 1.0)
+            continue
+        values, vectors = torch.linalg.eigh((curvature + curvature.T) / 2)
+        change = _rescaling(values.abs())
+        proposed = root @ (vectors * change) @ vectors.T
+        if proposed.abs().max() > settings.WIDEST:
+            break
+        root = proposed
+        if _is_small(change):
+            break
+    return LowRankGaussian.from_root(point, root)
+
+
+def equilibrate(
+    gradients: Gradients, point: Tensor, generator: Generator, scale: Tensor | None = None
+) -> Tensor:
+    """Scales under which every row of the Hessian has about unit norm (Ruiz, 2001)."""
+    scale = settings.FIRST_PROBE_SHARE * point.abs().clamp_min(1) if scale is None else scale
+    for _ in range(settings.SCALE_ROUNDS):
+        signs = noise_like(point, settings.CURVATURE_PROBES, len(point), generator=generator).sign()
+        plus, minus = gradients(point + torch.cat([signs, -signs]) * scale / 2).chunk(2)
+        norms = ((plus - minus) * scale).square().mean(0).sqrt()
+        change = _rescaling(norms).nan_to_num(1 / settings.RETREAT)
+        scale = (scale * change).clamp_max(settings.WIDEST)
+        if _is_small(change):
+            break
+    return scale
+
+
+def _rescaling(curvatures: Tensor) -> Tensor:
+    return curvatures.rsqrt().clamp(1 / settings.MOST_RESCALING, settings.MOST_RESCALING)
+
+
+def _is_small(change: Tensor) -> bool:
+    return bool(change.log().abs().max() < math.log(settings.GOOD_ENOUGH_RESCALING))

@@ -1,0 +1,97 @@
+"""What an SVI loop has shown of the posterior: its draws, and the gradient at each."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..settings import learning as settings
+
+
+@dataclass(frozen=True)
+class Block:
+    """The moments of some consecutive steps.
+
+    Attributes:
+        count: The number of draws, of which a step has one for each particle.
+        mean: That of the draws, then that of the gradients.
+        covariance: Their joint covariance matrix, or only its diagonal.
+        scale: The mean of the scales that the draws were made with.
+    """
+
+    steps: int
+    count: int
+    mean: Tensor
+    covariance: Tensor
+    scale: Tensor
+
+    @classmethod
+    def of(cls, draws: Tensor, gradients: Tensor, scale: Tensor, is_dense: bool) -> "Block":
+        """One step."""
+        rows = torch.cat([draws, gradients], dim=1)
+        gaps = rows - (mean := rows.mean(0))
+        covariance = gaps.T @ gaps / len(rows) if is_dense else gaps.square().mean(0)
+        return cls(1, len(rows), mean, covariance, scale)
+
+    def __add__(self, other: "Block") -> "Block":
+        count = self.count + other.count
+        share, gap = other.count / count, other.mean - self.mean
+        between = gap.outer(gap) if self.covariance.dim() == 2 else gap.square()
+        return Block(
+            self.steps + other.steps,
+            count,
+            self.mean.add(gap, alpha=share),
+            self.covariance.lerp(other.covariance, share).add_(between, alpha=share * (1 - share)),
+            self.scale.lerp(other.scale, share),
+        )
+
+    @property
+    def draw(self) -> Tensor:
+        return self.mean.chunk(2)[0]
+
+    @property
+    def gradient(self) -> Tensor:
+        return self.mean.chunk(2)[1]
+
+    @property
+    def gradient_error(self) -> Tensor:
+        """The standard error of `gradient`."""
+        variances = self.covariance.diagonal() if self.covariance.dim() == 2 else self.covariance
+        return (variances.chunk(2)[1] / self.count).sqrt()
+
+    def state(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def extended(blocks: list[Block], step: Block, total_steps: int) -> list[Block]:
+    """A history, newest block first, with one more step. Older blocks are longer."""
+    if blocks and blocks[0].steps < settings.BLOCK_STEPS:
+        return [blocks[0] + step, *blocks[1:]]
+    kept, newer = [step], 0
+    for block in blocks:
+        if newer + kept[-1].steps > settings.AVERAGED_SHARE * total_steps:
+            break
+        if kept[-1].steps + block.steps <= settings.MERGED_SHARE * newer:
+            kept[-1] += block
+        else:
+            newer += kept[-1].steps
+            kept.append(block)
+    return kept
+
+
+def settled_stretch(blocks: list[Block]) -> Block:
+    """The last steps, as many as leave the mean gradient surest to be small.
+
+    Once the optimiser has arrived, a longer stretch averages more noise away. While it is still
+    on its way, a longer stretch reaches back to where the gradient was larger.
+    """
+    newest = sum(blocks[1:2], blocks[0])
+    scale = newest.scale
+
+    def doubt(stretch: Block) -> float:
+        squares = stretch.gradient.square() + stretch.gradient_error.square()
+        return (squares * scale.square()).sum().item()
+
+    return min(accumulate(blocks[2:], initial=newest), key=doubt)

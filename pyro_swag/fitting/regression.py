@@ -1,0 +1,84 @@
+"""The Gaussian that noisy gradients at past draws imply.
+
+As in calibration, the slope of gradient on draw is the posterior's precision. Here the gradients
+come from minibatches and cannot be asked for again, so the slope is believed only as far as it
+stands out from its own noise.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.gaussian import LowRankGaussian
+from ..settings import learning as settings
+from ..settings.statistical import AVERAGED_CHANGE, LEAST_PRECISION
+from .history import Block
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A Gaussian around the draws' mean, and how well the gradients fix its width.
+
+    Attributes:
+        residual: The variance, per whitened coordinate, that the slope leaves unexplained.
+        blur: The share by which noise alone could change the precision of some direction.
+    """
+
+    gaussian: LowRankGaussian
+    residual: float = math.inf
+    blur: float = math.inf
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.blur < settings.TRUSTED_BLUR
+
+
+def regress(stretch: Block, guess: LowRankGaussian) -> Regression:
+    """Correct the width of `guess` by a stretch whose covariance is dense."""
+    result = Regression(guess)
+    if stretch.count >= settings.DRAWS_PER_LATENT * (len(guess.loc) + 1):
+        for _ in range(settings.REGRESSION_ROUNDS):
+            result = _corrected(stretch, result.gaussian)
+    return result
+
+
+def newton_step(stretch: Block, regression: Regression) -> tuple[Tensor, bool]:
+    """Where the regression puts a gradient of zero, and whether that was within reach."""
+    gaussian = regression.gaussian
+    step = -gaussian.whiten_gradient(stretch.gradient)
+    # The more nearly linear the gradient is, the further it can be followed.
+    reach = max(settings.REACH, regression.residual**-0.25)
+    length = step.abs().max().item()
+    return gaussian.colour(step * reach / max(length, reach)), length <= reach
+
+
+def wide_rows(gaussian: LowRankGaussian) -> Tensor:
+    """A factor for the directions in which `gaussian` is wider than its conditional sds."""
+    conditional = gaussian.curvature.rsqrt()
+    vectors, widths, _ = torch.linalg.svd(gaussian.root / conditional[:, None])
+    rows = vectors.T * (widths.square() - 1).sqrt()[:, None] * conditional
+    return rows[widths > 1]
+
+
+def _corrected(stretch: Block, gaussian: LowRankGaussian) -> Regression:
+    root, size = gaussian.root, len(gaussian.loc)
+    whitening = torch.block_diag(torch.linalg.inv(root), root.T)
+    joint = whitening @ stretch.covariance @ whitening.T
+    spreads, basis = torch.linalg.eigh(joint[:size, :size])
+    cross = basis.T @ joint[:size, size:] @ basis
+    # The symmetric H of least squares solves SH + HS = C + Cᵀ, which this basis makes diagonal.
+    sums = (spreads + spreads[:, None]).clamp_min(torch.finfo(spreads.dtype).eps)
+    hessian = (cross + cross.T) / sums
+    unexplained = joint[size:, size:].trace() - (hessian * cross).sum()
+    residual = max(unexplained.item() / size, torch.finfo(spreads.dtype).eps)
+    # The eigenvalues of a symmetric matrix of noise reach twice the norm of a row (Wigner).
+    blur = 2 * math.sqrt(residual / (stretch.count - size) * sums.reciprocal().sum().item() / size)
+    precisions, vectors = torch.linalg.eigh(hessian)
+    gaps = precisions - 1
+    belief = (1 - blur**2 / gaps.square().clamp_min(settings.TRUSTED_BLUR**2)).clamp_min(0)
+    least = min(max(blur, LEAST_PRECISION), AVERAGED_CHANGE[0])
+    precisions = (1 + belief * gaps).abs().clamp_min(least)
+    corrected = LowRankGaussian.from_root(gaussian.loc, root @ basis @ vectors * precisions.rsqrt())
+    return replace(Regression(corrected), residual=residual, blur=blur)

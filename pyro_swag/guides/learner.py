@@ -1,0 +1,177 @@
+"""What an unfitted guide does under stock SVI.
+
+The user's optimiser moves a mean and a scale, exactly as it would move `AutoNormal`'s. Meanwhile
+the learner averages them, and regresses the gradient at each draw on the draw, which gives the
+correlations that a scale cannot hold.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from ..core.gaussian import LowRankGaussian
+from ..core.layout import FlatLayout
+from ..core.linalg import precise
+from ..core.moments import RunningMoments
+from ..fitting.history import Block, extended, settled_stretch
+from ..fitting.options import FitOptions
+from ..fitting.regression import newton_step, regress, wide_rows
+from ..fitting.report import FitReport
+from ..fitting.result import Result
+from ..settings import learning as settings
+from ..settings.statistical import DENSE_LIMIT
+from .tapped import Tapped
+
+
+class Learner:
+    """The state of one such loop.
+
+    Attributes:
+        parameters: What the optimiser moves.
+        rows: The low-rank factor that draws are made with.
+        frame: In a large model, the scales and directions in which `projected` is measured. The
+            directions are those of the iterates' deviations.
+        snapshots: Of the iterate, since the last doubling of the steps but one, and since the last.
+    """
+
+    def __init__(self, layout: FlatLayout, start: Tensor, options: FitOptions) -> None:
+        self.layout, self.rank, self.sketch = layout, options.rank, options.sketch
+        scale = torch.full_like(start, options.init_scale)
+        self.parameters = {
+            "iterate": nn.Parameter(start.clone()),
+            "unconstrained_scale": nn.Parameter(scale + torch.log(-torch.expm1(-scale))),
+        }
+        self.rows = start.new_zeros(0, layout.size)
+        self.steps = self.renewed_at = self._reported = 0
+        self.blocks: list[Block] = []
+        self.frame: list[Tensor] = []
+        self.projected: Block | None = None
+        self.snapshots = [self._no_snapshots(), self._no_snapshots()]
+        self.snapshots[0].check_memory(start)
+
+    @property
+    def is_dense(self) -> bool:
+        return self.layout.size <= DENSE_LIMIT
+
+    def distribution(self) -> Tapped:
+        """The Gaussian around the current iterate."""
+        gaussian = LowRankGaussian(self.parameters["iterate"], self.rows, self._scale().square())
+        return Tapped(gaussian, self._record)
+
+    @torch.no_grad()
+    def news(self) -> Result | None:
+        """The result so far, if there have been steps since this was last asked."""
+        if self.steps == self._reported:
+            return None
+        self._reported = self.steps
+        stretch = settled_stretch(self.blocks)
+        gaussian = self._averaged(stretch)
+        if self.is_dense:
+            regression = regress(stretch, gaussian)
+            gaussian, is_converged = regression.gaussian, False
+            if regression.is_trusted:
+                mean, is_converged = newton_step(stretch, regression)
+                gaussian = gaussian.centred_at(mean)
+        else:
+            pull = (stretch.gradient.abs() - 3 * stretch.gradient_error).clamp_min(0)
+            is_converged = bool((pull * stretch.scale).max() < settings.ARRIVED)
+        moments = self.snapshots[0]
+        report = FitReport(
+            is_converged,
+            calibration="dense" if self.is_dense else "subspace",
+            num_snapshots=moments.count,
+            steps=self.steps,
+            recipe="svi",
+        )
+        return Result(moments, gaussian.to(self.rows), report)
+
+    def follow(self, like: Tensor) -> None:
+        """Move to the device and dtype of `like`. The parameters stay the same objects."""
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.to(like)
+        self.load(self.state())
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "parameters": {name: tensor.detach() for name, tensor in self.parameters.items()},
+            "rows": self.rows,
+            "steps": [self.steps, self.renewed_at],
+            "blocks": [block.state() for block in self.blocks],
+            "frame": self.frame,
+            "projected": self.projected and self.projected.state(),
+            "snapshots": [moments.state() for moments in self.snapshots],
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], options: FitOptions) -> "Learner":
+        layout = FlatLayout.from_state(state["snapshots"][0]["layout"])
+        learner = cls(layout, state["parameters"]["iterate"], options)
+        learner.load(state)
+        return learner
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Take over a state in place, so that an optimiser which holds the parameters goes on."""
+        like = self.parameters["iterate"].detach()
+
+        def block(saved: dict[str, Any], like: Tensor) -> Block:
+            return Block(**{k: v.to(like) if torch.is_tensor(v) else v for k, v in saved.items()})
+
+        for name, parameter in self.parameters.items():
+            parameter.data.copy_(state["parameters"][name])
+        self.rows, (self.steps, self.renewed_at) = state["rows"].to(like), state["steps"]
+        self._reported = self.steps
+        self.blocks = [block(saved, self._working(like)) for saved in state["blocks"]]
+        self.frame = [tensor.to(like) for tensor in state["frame"]]
+        self.projected = state["projected"] and block(state["projected"], precise(like[:0]))
+        self.snapshots = [RunningMoments.from_state(saved) for saved in state["snapshots"]]
+
+    def _scale(self) -> Tensor:
+        return softplus(self.parameters["unconstrained_scale"])
+
+    def _working(self, tensor: Tensor) -> Tensor:
+        return precise(tensor) if self.is_dense else tensor
+
+    def _averaged(self, stretch: Block) -> LowRankGaussian:
+        return LowRankGaussian(stretch.draw, self.rows.to(stretch.draw), stretch.scale.square())
+
+    @torch.no_grad()
+    def _record(self, draws: Tensor, gradients: Tensor) -> None:
+        self.steps += 1
+        parts = map(self._working, (draws, gradients, self._scale()))
+        self.blocks = extended(self.blocks, Block.of(*parts, self.is_dense), self.steps)
+        if self.frame:
+            scale, directions = self.frame
+            along = precise(draws / scale @ directions.T), precise(gradients * scale @ directions.T)
+            step = Block.of(*along, torch.ones_like(along[0][0]), True)
+            self.projected = self.projected + step if self.projected else step
+        last_doubling = 1 << (self.steps.bit_length() - 1)
+        if self.steps % max(1, last_doubling // settings.SNAPSHOTS_PER_DOUBLING) == 0:
+            iterate = self.layout.unflatten(self.parameters["iterate"].detach())
+            for moments in self.snapshots:
+                moments.update(list(iterate.values()))
+        if self.steps == last_doubling >= 2 * settings.SNAPSHOTS_PER_DOUBLING:
+            self.snapshots = [self.snapshots[1], self._no_snapshots()]
+            if not self.is_dense:
+                self._renew_subspace()
+        is_due = self.steps >= self.renewed_at * settings.RENEWAL_GROWTH + settings.BLOCK_STEPS
+        if self.is_dense and is_due:
+            stretch, self.renewed_at = settled_stretch(self.blocks), self.steps
+            self.rows = wide_rows(regress(stretch, self._averaged(stretch)).gaussian).to(self.rows)
+
+    def _renew_subspace(self) -> None:
+        """Widen along the directions that have been measured, and measure the iterates' next."""
+        if (measured := self.projected) is not None:
+            scale, directions = self.frame
+            guess = LowRankGaussian.diagonal(measured.draw, measured.scale)
+            vectors, widths, _ = torch.linalg.svd(regress(measured, guess).gaussian.root)
+            rows = (vectors.T * (widths.square() - 1).sqrt()[:, None])[widths > 1]
+            self.rows = rows.to(scale) @ directions * scale
+        scale = self._scale()
+        deviations = torch.cat([self.rows, self.snapshots[0].rows.to(scale)]) / scale
+        directions = torch.linalg.svd(deviations, full_matrices=False).Vh[: self.rank]
+        self.frame, self.projected = [scale, directions], None
+
+    def _no_snapshots(self) -> RunningMoments:
+        return RunningMoments(self.layout, self.rank, sketch=self.sketch)
