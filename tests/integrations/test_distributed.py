@@ -101,6 +101,12 @@ def test_a_sharded_prediction_refreshes_copies_of_the_batchnorm_statistics(seen)
         assert_close(rank, {**summary(expected), "intact": True})
 
 
+def test_a_sharded_predictor_serves_but_makes_no_copies_of_the_network(seen):
+    for rank in seen["sharded_serving"]:
+        assert_close(rank["served"], rank["streamed"])
+        assert all("sharded" in refusal for refusal in rank["refusals"])
+
+
 def test_two_ranks_checkpoint_loads_in_one_process_with_its_tuning(folder, seen):
     swag, expected = loaded(folder / "from_two"), trained()
     assert_same_posterior(swag, expected)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from pyro_swag import SWAG, MultiSWAG, SWAGError, predict
+from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, predict
 from pyro_swag.integrations.distributed import ShardedSWAG, gather_members, predict_across_ranks
 from pyro_swag.integrations.schedule import CollectionSchedule
 from pyro_swag.networks.likelihoods import Gaussian
@@ -126,6 +126,17 @@ def sharded_batchnorm(rank, folder):
     return {**summary(prediction), "intact": net.training and before.equal(net[1].running_mean)}
 
 
+def sharded_serving(rank, folder):
+    net = sharded(network(nn.BatchNorm1d))
+    swag = train(net, ShardedSWAG(net, rank=4))
+    predictor = Predictor(swag, NOISE, 3, BATCHES, seeded(0))
+    return {
+        "served": summary(predictor(BATCHES)),
+        "streamed": summary(predict(swag, BATCHES, NOISE, 3, BATCHES, seeded(0))),
+        "refusals": [refusal(swag.networks, 2), refusal(predictor.to_module)],
+    }
+
+
 def replicated(rank, folder):
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     net = sharded(network(), mesh)
@@ -165,6 +176,7 @@ SCENARIOS = (
     fully_sharded,
     resharded,
     sharded_batchnorm,
+    sharded_serving,
     replicated,
     spread_draws,
     spread_members,

@@ -60,6 +60,10 @@ class ShardedWeights(NetworkWeights):
             isinstance(tensor, DTensor) for tensor in self.network.parameters()
         )
 
+    @property
+    def is_plain(self) -> bool:  # type: ignore[override]
+        return not self.is_sharded
+
     def tensors(self) -> list[Tensor]:
         return [local(tensor) for tensor in self._sharded()]
 
