@@ -40,9 +40,9 @@ def settle(
     centre = with_prior_scales(plan, centre, spread, generator)
     moments.mean, gaussian = centre[:size].clone(), None
     if options.calibrate:
-        gaussian = with_outside_widths(plan, centre, spread, generator)
+        wide = with_outside_widths(plan, centre, spread, generator)
         centre = centre + noise_offsets(plan.architecture, tuning["shifts"])
-        gaussian = gaussian.centred_at(centre[:size].clone())
+        gaussian = LowRankGaussian(centre[:size].clone(), wide.rows, wide.cov_diag, wide.row_scale)
     params = centre[size:].clone()
     serving = state.serving and state.serving.at_mean(target, centre[:size], params)
     return replace(state, moments=moments, gaussian=gaussian, params=params, serving=serving), {}
