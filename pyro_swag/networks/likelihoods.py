@@ -36,6 +36,7 @@ UNKNOWN_NOISE = (
     "likelihood='gaussian'), or pass likelihood=Gaussian(noise=...)."
 )
 
+_SEQUENCES = (tuple, list)  # torch.export cannot trace a union in some versions.
 _NOISE_LINKS: dict[str, Callable[[Tensor], Tensor]] = {
     "scale": lambda raw: raw,
     "log_scale": torch.exp,
@@ -204,7 +205,7 @@ class Gaussian(Likelihood):
         picked = _pick(outputs, self.output)
         if isinstance(picked, Tensor) and picked.shape[-1] % 2 == 0:
             picked = picked.chunk(2, dim=-1)
-        if not isinstance(picked, tuple | list) or len(picked) != 2:
+        if not isinstance(picked, _SEQUENCES) or len(picked) != 2:
             raise SWAGError(
                 "With predicted noise the network must return (mean, raw), or one tensor whose "
                 "last dimension holds the means and then as many raw values."
@@ -354,7 +355,7 @@ def _single_tensor(outputs: Any) -> Tensor:
         return _single_tensor(outputs[keys[0]])
     if isinstance(outputs, PackedSequence):
         return pad_packed_sequence(outputs, batch_first=True)[0]
-    if isinstance(outputs, tuple | list) and outputs:
+    if isinstance(outputs, _SEQUENCES) and outputs:
         return _single_tensor(outputs[0])
     if not isinstance(outputs, Tensor):
         raise SWAGError(

@@ -56,7 +56,12 @@ class ModelAverage(nn.Module):
 def _networks(stack: DrawStack) -> list[nn.Module]:
     stack.check_portable("made into a module")
     first = DrawRunner(stack.weights.network, bn_data=False).copy(stack.draw(0))
-    shared = [tensor for name, tensor in named_tensors(first).items() if name not in stack.stacked]
+    # Not BatchNorm's counters: some versions of torch cannot export a shared tensor that is unused.
+    shared = [
+        tensor
+        for name, tensor in named_tensors(first).items()
+        if name not in stack.stacked and tensor.dim()
+    ]
     networks = [first]
     for number in range(1, len(stack)):
         networks.append(copy_network(first, shared))

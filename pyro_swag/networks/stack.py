@@ -150,18 +150,19 @@ class DrawStack:
     def _group_size(self, batch: Batch, likelihood: Likelihood, runner: DrawRunner) -> int:
         """Run one draw, to see how much memory each draw of a group would take."""
         values = self.own_values(0)
-        with _LargestDependent(values.values()) as largest:
+        with _LargestTensors(values.values()) as largest:
             selected = self._run(values, batch, likelihood)
         runner.check_outputs(selected, self.weights.network, batch, likelihood)
-        return max(1, settings.GROUP_BYTES // largest.nbytes)
+        # Each group repeats the shared layers, so it may take as much memory as they do anyway.
+        return max(1, max(settings.GROUP_BYTES, largest.shared) // largest.dependent)
 
 
-class _LargestDependent(TorchFunctionMode):
-    """Measures the largest tensor that is computed from the given ones."""
+class _LargestTensors(TorchFunctionMode):
+    """Measures the largest tensor computed from `sources`, and the largest other, in bytes."""
 
     def __init__(self, sources: Iterable[Tensor]) -> None:
         super().__init__()
-        self.nbytes = 1
+        self.dependent = self.shared = 1
         self._dependent = WeakIdKeyDictionary((source, True) for source in sources)
 
     def __torch_function__(
@@ -169,12 +170,14 @@ class _LargestDependent(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if any(tensor in self._dependent for tensor in inputs):
-            for output in tree_leaves(result):
-                if isinstance(output, Tensor):
-                    self._dependent[output] = True
-                    if not any(_share_memory(output, tensor) for tensor in inputs):
-                        self.nbytes = max(self.nbytes, output.numel() * output.element_size())
+        is_dependent = any(tensor in self._dependent for tensor in inputs)
+        for output in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
+            is_view = any(_share_memory(output, tensor) for tensor in inputs)
+            size = 0 if is_view else output.numel() * output.element_size()
+            if is_dependent:
+                self._dependent[output], self.dependent = True, max(self.dependent, size)
+            else:
+                self.shared = max(self.shared, size)
         return result
 
 

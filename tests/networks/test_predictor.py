@@ -64,7 +64,9 @@ def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monk
     assert_same(found, expected, ("mean", "variance", "mutual_information", "log_density", "draws"))
 
 
-def test_the_layers_before_the_collected_ones_run_once():
+def test_the_layers_before_the_collected_ones_run_once(monkeypatch):
+    monkeypatch.setattr(settings, "GROUP_BYTES", 1)  # They are wider than all heads together.
+
     class Counted(nn.Linear):
         calls = []
 
@@ -72,7 +74,7 @@ def test_the_layers_before_the_collected_ones_run_once():
             self.calls.append(x.tolist())  # This fails on a tensor that depends on the draw.
             return super().forward(x)
 
-    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Counted(4, 4), mlp())
+    net = nn.Sequential(nn.Linear(4, 200), nn.BatchNorm1d(200), Counted(200, 4), mlp())
     predictor = Predictor(collected(net, params="3"), bn_data=TRAINING)
     first = predictor(X).mean
     Counted.calls.clear()
@@ -151,11 +153,12 @@ def exported(case):
     make, likelihood, inputs = EXPORTS[case]
     predictor = Predictor(make(), likelihood, 3, inputs(9))
     example, batch = tuple(x.clone() for x in inputs(4)), {0: torch.export.Dim("batch")}
+    options = {"strict": False} if case == "custom" else {}  # Older torch defaults to True.
     shapes = (batch,) if len(example) == 1 else (batch, (batch,))
     return (
         predictor,
         inputs,
-        torch.export.export(predictor.to_module(), example, dynamic_shapes=shapes),
+        torch.export.export(predictor.to_module(), example, dynamic_shapes=shapes, **options),
     )
 
 
