@@ -100,17 +100,19 @@ class SiteDraws:
 
     def __init__(self, model: Model, arguments: Arguments, example: Values, guide: Any) -> None:
         self.model, self.example = served(model, guide), example
-        self._probe = Probe(model, example)
         #: The axis along which each site's parts join, or None if only their entries can.
         self._axes: Mapping[str, int | None] = {}
         self._flattened: set[Key] = set()
         self._calls = list(arguments)
+        trace = self._trace(self._calls[0])
+        self.sites = {site["name"]: site for site in sample_sites(trace)}
+        devices = (torch.as_tensor(site["value"]).device for site in self.sites.values())
+        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        self._probe = Probe(model, example, device)
         if len(self._calls) > 1:
             self._join_batches(arguments)
         else:
-            trace = self._trace(self._calls[0])
             plates, self._calls[0] = drawn_plates(self._probe, self._calls[0], trace)
-            self.sites = {site["name"]: site for site in sample_sites(trace)}
             if plates:
                 self._cover(list(plates.values()))
         for site in filter(is_data, self.sites.values()):
@@ -162,7 +164,7 @@ class SiteDraws:
         for call in self._calls:
             changes.note(call)
         rows = RowSites(self._probe, changes, arguments.loader)
-        self.sites, self._axes, cut = rows.run.sites, rows.axes, rows.cut
+        self._axes, cut = rows.axes, rows.cut
         if cut is not None and rows.is_separable and self._probe.is_at_rest(changes.first):
             observed = (name for name in cut.sites if is_data(self.sites[name]))
             if all(cut.sites[name] < len(scored_shape(self.sites[name])) for name in observed):

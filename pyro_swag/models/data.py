@@ -29,10 +29,9 @@ class Data:
 
     def __init__(self, log_joint: LogJoint, arguments: Arguments) -> None:
         self.log_joint, self.arguments = log_joint, arguments
-        latents = log_joint.latents
-        self._source = _source(
-            Probe(log_joint.model, latents.constrain(latents.initial())), arguments
-        )
+        start = log_joint.latents.initial()
+        probe = Probe(log_joint.model, log_joint.latents.constrain(start), start.device)
+        self._source = _source(probe, arguments)
 
     @property
     def num_rows(self) -> int:

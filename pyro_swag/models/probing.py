@@ -85,9 +85,8 @@ class Probe:
     row's score can be compared between batches.
     """
 
-    def __init__(self, model: Model, values: Mapping[str, Tensor]) -> None:
-        self.model, self.values = model, values
-        self.device = next((v.device for v in values.values()), torch.get_default_device())
+    def __init__(self, model: Model, values: Mapping[str, Tensor], device: torch.device) -> None:
+        self.model, self.values, self.device = model, values, device
 
     @torch.no_grad()
     def run(self, call: Call, seed: int = 0, *, at_rest: bool = True, check: bool = False) -> Run:
