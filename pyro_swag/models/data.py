@@ -97,9 +97,6 @@ class Data:
         split = self._source.hold_out(count, _numpy_generator(generator))
         return None if split is None else (self._on(split[0]), split[1])
 
-    def split(self) -> tuple["Data", list[Call]] | None:
-        return self.hold_out(0.2, self.num_rows)
-
     def _on(self, source: Source) -> "Data":
         if source is self._source:
             return self

@@ -144,7 +144,12 @@ class LogJoint:
     Enumerated latents are summed out. A factor on the whole model, as in
     ``poutine.scale(model, 1 / N)``, is taken to be a convenience for the optimiser and removed:
     left in, it would widen the posterior by √N.
+
+    Attributes:
+        has_jacobians: If False, this is the density of the constrained latents.
     """
+
+    has_jacobians = True
 
     def __init__(self, model: Model, latents: Latents, trace: Any) -> None:
         self.model, self.latents = model, latents
@@ -161,7 +166,7 @@ class LogJoint:
             site = self.latents.sites[name]
             transform = biject_to(site.support)
             value = transform(part)
-            if value is not part:
+            if value is not part and self.has_jacobians:
                 jacobians[name] = transform.log_abs_det_jacobian(part, value)
             values[name] = value.to(site.value.dtype)
         bind = Bind(values, call)
