@@ -99,6 +99,12 @@ def mask_of(masked: Any) -> Tensor | bool:
     return masked._mask
 
 
+def set_up_autoguide(guide: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Name one of Pyro's autoguides, and have it make its parameters, as its first call would."""
+    guide._pyro_name = name
+    getattr(guide, "_setup_prototype", guide)(*args, **kwargs)
+
+
 #: The attribute in which a distribution keeps its `validate_args`.
 OWN_VALIDATION_SWITCH = "_validate_args"
 

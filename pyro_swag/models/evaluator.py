@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import private
 from ..core.errors import SWAGError
@@ -30,7 +30,7 @@ class Evaluator:
 
     Args:
         fixed: Arguments that are the same in every call, and so are built into the graphs.
-        avoids_cudnn: cuDNN's recurrent layers have no gradient in eval mode.
+        modules: Those that the model runs. Each mix of their modes gets a graph of its own.
     """
 
     def __init__(
@@ -39,10 +39,11 @@ class Evaluator:
         params: Params,
         fixed: Iterable[Tensor],
         compile: bool,
-        avoids_cudnn: bool,
+        modules: Iterable[nn.Module],
     ) -> None:
         self.log_joint, self.params, self.compile = log_joint, params, compile
-        self._avoids_cudnn = avoids_cudnn
+        self._modules = list(modules)
+        self._modes: list[bool] = []
         self._start = log_joint.latents.initial()
         self._sound = [self._start, *params.split(params.flatten(self._start))]
         self._fixed = {id(tensor): tensor for tensor in fixed}
@@ -62,7 +63,7 @@ class Evaluator:
 
     def of(self, log_joint: LogJoint) -> "Evaluator":
         """One like this, for a model with the same latents and parameters."""
-        return Evaluator(log_joint, self.params, self._fixed.values(), False, self._avoids_cudnn)
+        return Evaluator(log_joint, self.params, self._fixed.values(), False, self._modules)
 
     def gradient(self, point: Tensor, params: Tensor, call: Call) -> Tensor:
         replay, data = self._replay(call)
@@ -94,7 +95,7 @@ class Evaluator:
         with (
             one_at_a_time(),
             lent(self.params.live.values(), parts),
-            without_cudnn(self._avoids_cudnn),
+            without_cudnn(any(map(_has_no_cudnn_gradient, self._modules))),
             unvalidated(),
         ):
             yield
@@ -115,7 +116,9 @@ class Evaluator:
         return [torch.full_like(result, math.nan) for result in sound], True
 
     def _replay(self, call: Call) -> tuple[Replay, list[Tensor]]:
-        if self._last is None or self._last[0] is not call:
+        modes = [module.training for module in self._modules]
+        if self._last is None or self._last[0] is not call or modes != self._modes:
+            self._modes = modes
             self._last = (call, *self._find(call))
         if changed := self._last[1].changed():
             self._changing = self._changing + changed
@@ -128,7 +131,7 @@ class Evaluator:
         varies = [isinstance(leaf, Tensor) and id(leaf) not in self._fixed for leaf in leaves]
         data = [leaf.detach() for leaf, is_input in zip(leaves, varies, strict=True) if is_input]
         # Everything but the inputs' values is built into a graph, so it belongs in the key.
-        key = (*map(_signature, leaves, varies), *call.scales.items(), layout)
+        key = (*map(_signature, leaves, varies), *call.scales.items(), self._modes, layout)
         replay = next((r for known, r in self._replays if known == key), None)
         if replay is None:
             rest = [_INPUT if v else leaf for leaf, v in zip(leaves, varies, strict=True)]
@@ -176,6 +179,10 @@ def _bound(call: Call, leaves: list[Any], layout: Any, data: Sequence[Tensor]) -
     filled = [next(given) if leaf is _INPUT else leaf for leaf in leaves]
     args, kwargs, indices, masks = private.tree_unflatten(filled, layout)
     return replace(call, args=args, kwargs=kwargs, indices=indices, masks=masks)
+
+
+def _has_no_cudnn_gradient(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and not module.training
 
 
 def _no_room() -> Recording:

@@ -19,10 +19,6 @@ class ModulesRun:
     modules: dict[int, nn.Module] = field(default_factory=dict)
     updated: list[tuple[nn.Module, str]] = field(default_factory=list)
 
-    @property
-    def has_evaluating_rnn(self) -> bool:
-        return any(isinstance(m, nn.RNNBase) and not m.training for m in self.modules.values())
-
 
 @contextmanager
 def kept_buffers() -> Iterator[ModulesRun]:

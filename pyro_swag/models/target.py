@@ -81,7 +81,7 @@ class Target:
             data = Data(log_joint, arguments)
         fixed = [] if arguments.is_loader else call.tensors()
         params = Params(live_params(trace))
-        evaluator = Evaluator(log_joint, params, fixed, compile, run.has_evaluating_rnn)
+        evaluator = Evaluator(log_joint, params, fixed, compile, run.modules.values())
         return cls(whole, visible, data, evaluator)
 
     @property
@@ -101,11 +101,19 @@ class Target:
 
     def wrapped(self, handler: Callable[[Model], Model]) -> "Target":
         """The target of `handler(model)`, whose sites must keep their shapes and supports."""
-        other = copy.copy(self)
-        other.model, other.log_joint = handler(self.model), copy.copy(self.log_joint)
-        other.log_joint.model = handler(self.log_joint.model)
-        other._evaluator = self._evaluator.of(other.log_joint)
-        return other
+        log_joint = copy.copy(self.log_joint)
+        log_joint.model = handler(log_joint.model)
+        return self._with(handler(self.model), log_joint)
+
+    def without_jacobians(self) -> "Target":
+        """The target whose mode is that of the density in the latents' own supports."""
+        log_joint = copy.copy(self.log_joint)
+        log_joint.has_jacobians = False
+        return self._with(self.model, log_joint)
+
+    def current_params(self) -> Tensor:
+        """The values that the model holds now."""
+        return self._evaluator.params.flatten(self.start)
 
     def starting_at(self, start: Tensor | None = None, params: Tensor | None = None) -> "Target":
         other = copy.copy(self)
@@ -198,6 +206,12 @@ class Target:
             torch.nn.functional.pad(gaussian.cov_factor.T, (0, len(rest))),
             torch.cat([gaussian.cov_diag, torch.full_like(rest, settings.HIDDEN_LATENT_VARIANCE)]),
         )
+
+    def _with(self, model: Model, log_joint: LogJoint) -> "Target":
+        other = copy.copy(self)
+        other.model, other.log_joint = model, log_joint
+        other._evaluator = self._evaluator.of(log_joint)
+        return other
 
     @contextmanager
     def _running(self, params: Tensor, call: Call) -> Iterator[None]:

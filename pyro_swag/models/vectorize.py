@@ -53,7 +53,7 @@ class DrawMapper:
             with (
                 forked_rng(self.device),
                 watching_generators(program) as watch,
-                _ByteCounter(example) as counter,
+                ByteCounter(example) as counter,
             ):
                 again = program(example)
         self.chunk = max(1, max_bytes // max(counter.total, 1))
@@ -124,12 +124,12 @@ class _BatchedEmpties(TorchFunctionMode):
         return self.marker.new_zeros(result.shape, dtype=result.dtype, device=result.device)
 
 
-class _ByteCounter(TorchFunctionMode):
+class ByteCounter(TorchFunctionMode):
     """Adds up the tensors that one run makes: a bound on the memory that each draw needs."""
 
-    def __init__(self, inputs: Values) -> None:
+    def __init__(self, inputs: Values | None = None) -> None:
         super().__init__()
-        self.total = sum(value.nbytes for value in inputs.values())
+        self.total = sum(value.nbytes for value in (inputs or {}).values())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
