@@ -1,25 +1,46 @@
 """The few training rows that a guide keeps, in order to refresh BatchNorm statistics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core.errors import StateError
 from ..core.private import tree_map_only
 from ..settings.network import REFRESH_BATCHES, REFRESH_ROWS
 from .calls import Call
+from .observations import held_out_terms
+from .probing import Probe, agree
 from .sites import Model
 from .target import Target
 
 
-def refresh_calls(target: Target, stream: Iterator[Call]) -> list[Call]:
-    """Minibatches from `stream` that hold about `REFRESH_ROWS` rows, or else all of them."""
-    data = target.data
+def refresh_calls(target: Target, generator: torch.Generator) -> list[Call]:
+    """Batches that hold about `REFRESH_ROWS` rows, or else all of them."""
+    data = target.data.in_batches(REFRESH_ROWS)
     wanted = round(REFRESH_ROWS * data.num_batches / data.num_rows)
     count = max(1, min(wanted, data.num_batches, REFRESH_BATCHES))
-    return [next(stream) for _ in range(count)]
+    return [_compact(target, call) for call in islice(data.stream(generator), count)]
+
+
+def _compact(target: Target, call: Call) -> Call:
+    """A call whose plate picks its rows from all the data, cut down to those rows.
+
+    The cut is kept only if the model then gives the same scores.
+    """
+    tensors = call.tensors()
+    if len(call.indices) != 1 or not tensors:
+        return call
+    ((plate, rows),) = call.indices.items()
+    length = max(tensor.shape[:1] for tensor in tensors)
+    cut = call.with_tensors(t[rows] if t.dim() and t.shape[:1] == length else t for t in tensors)
+    cut = replace(cut, indices={plate: torch.arange(len(rows), device=rows.device)})
+    probe = Probe(target.log_joint.model, target.latents.constrain(target.start))
+    before, after = held_out_terms(probe.run(call).trace), probe.attempt(cut)
+    return cut if after is not None and agree(before, held_out_terms(after.trace)) else call
 
 
 def moved_like(call: Call, model: Model, other: Call | None = None) -> Call:

@@ -44,16 +44,16 @@ class Serving:
     @classmethod
     def of(cls, target: Target, generator: torch.Generator) -> "Serving | None":
         """None if the model runs no module in train mode."""
-        values, stream = target.latents.constrain(target.start), target.data.stream(generator)
+        values, call = target.latents.constrain(target.start), next(target.data.stream(generator))
         with torch.no_grad(), unvalidated():
             with evaluation_mode(target.model) as training, _Statistics(()) as used:
-                trace_at(target.model, values, next(stream))
+                trace_at(target.model, values, call)
             if not training:
                 return None
             layers = [layer for module in training for layer in batchnorm_layers(module)]
             trained = {id(layer.running_mean) for layer in layers if layer.training}
             refreshed = [id(mean) in trained for mean, _ in used.buffers]
-            calls = refresh_calls(target, stream) if any(refreshed) else []
+            calls = refresh_calls(target, generator) if any(refreshed) else []
         return cls([*target.latents.sites], refreshed, calls)
 
     def wrap(self, model: Model) -> Model:

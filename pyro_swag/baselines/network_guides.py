@@ -1,0 +1,159 @@
+"""SVI, Laplace and point guides for a Pyro network, with the start and the care that SWAG gets."""
+
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer import autoguide
+from pyro.infer.autoguide.utils import deep_setattr
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..core.checks import check_count, check_positive
+from ..core.estimators import PUBLISHED_SCALES, scaled_gaussian
+from ..core.gaussian import LowRankGaussian
+from ..core.noise import spawn_generator
+from ..fitting.monitor import Monitor
+from ..fitting.network.collect import collect
+from ..fitting.network.held_out import HeldOut, noise_offsets
+from ..fitting.network.initialise import initialise
+from ..fitting.network.plan import Plan
+from ..fitting.network.settle import with_outside_widths, with_prior_scales
+from ..fitting.network.train import train
+from ..fitting.network.tune import choose_width
+from ..fitting.options import FitOptions
+from ..fitting.state import FitState
+from ..guides.refinable import unique_name
+from ..models.params import FittedParams
+from ..models.target import Target
+from ..settings import network as settings
+from .network_gaussians import Family, Variational, laplace
+
+
+def fit_network_guide(
+    kind: str,
+    target: Target,
+    *,
+    rank: int = 20,
+    steps: int | None = None,
+    lr: float | None = None,
+    **recipe_options: Any,
+) -> Any:
+    """Train as the network recipe does, and fit one of Pyro's autoguides at the mean weights.
+
+    The fit is made without the held-out rows, which choose its width, and then again with them.
+
+    Args:
+        kind: ``"normal"``, ``"low_rank"``, ``"laplace"`` or ``"map"``.
+        steps: Steps of SVI. By default, held-out rows choose when it stops.
+        lr: SVI's rate. By default each weight's follows its fan-in.
+        recipe_options: Fields of `FitOptions`, for the training.
+    """
+    began, generator, options = time.perf_counter(), spawn_generator(), FitOptions(**recipe_options)
+    method = _Method(
+        kind,
+        min(rank, target.size) * (kind == "low_rank"),
+        None if steps is None else check_count("steps", steps),
+        None if lr is None else check_positive("lr", lr),
+        generator,
+    )
+    with tqdm(disable=not options.progress) as bar, torch.no_grad():
+        monitor, state = Monitor(bar), FitState(target.start, target.params)
+        for stage in (initialise, train):
+            state = stage(target, state, generator, options, monitor)[0]
+        plan: Plan = state.plan
+        family = method.fit(plan.trial, state, plan.held_out, monitor)
+        tuning = {"scales": (), "shifts": {}}
+        if kind != "map" or plan.held_out is not None:
+            tuning = choose_width(
+                plan.held_out, family.at, family.first_scales, family.params, monitor
+            )
+        if plan.repeats:
+            state = collect(target, state, generator, options, monitor)[0]
+            family = method.fit(plan.whole, state, None, monitor)
+        gaussian = family.at(*tuning["scales"])
+        centre = torch.cat([gaussian.loc, family.params])
+        gaussian = with_outside_widths(plan, centre, gaussian, generator)
+        centre = centre + noise_offsets(plan.architecture, tuning["shifts"])
+        guide = _autoguide(kind, plan.whole, state, centre, gaussian)
+    guide.fit_seconds = time.perf_counter() - began
+    return guide
+
+
+class _Method:
+    """Fits one kind of Gaussian at the mean of a state's snapshots."""
+
+    def __init__(
+        self, kind: str, rank: int, steps: int | None, lr: float | None, generator: torch.Generator
+    ) -> None:
+        self.kind, self.rank, self.steps, self.lr, self.generator = kind, rank, steps, lr, generator
+
+    def fit(
+        self, target: Target, state: FitState, held_out: HeldOut | None, monitor: Monitor
+    ) -> Family:
+        assert state.moments is not None
+        iterates = scaled_gaussian(state.moments, *PUBLISHED_SCALES["swag"])
+        centre = torch.cat([iterates.loc, state.memo["mean_params"]])
+        centre = with_prior_scales(state.plan, centre, iterates, self.generator)
+        point, params = centre[: target.size], centre[target.size :]
+        if self.kind == "map":
+            mass = LowRankGaussian(point, iterates.rows[:0], torch.zeros_like(point))
+            return Family(lambda *_: mass, (0.0,), params)
+        if self.kind == "laplace":
+            return laplace(target, state.plan, centre, self.generator, monitor)
+        svi = Variational(target, state.plan, centre, self.rank, self.generator)
+        monitor.begin("SVI", self.steps or settings.SVI_STEPS)
+        if self.steps is not None or held_out is None:
+            return svi.run(self.steps or settings.SVI_STEPS, self.lr, monitor)
+        stops = [round(share * settings.SVI_STEPS) for share in settings.SVI_STOPS]
+        families = {stop: svi.run(stop, self.lr, monitor) for stop in stops}
+        self.steps = max(stops, key=lambda stop: _score(held_out, families[stop]))
+        return families[self.steps]
+
+
+def _score(held_out: HeldOut, family: Family) -> float:
+    draws = (held_out.draws(family.at(scale)) for scale in (1.0, settings.SVI_NARROWING))
+    return max(held_out.with_best_noise(each, family.params)[0].mean().item() for each in draws)
+
+
+def _autoguide(
+    kind: str, target: Target, state: FitState, centre: Tensor, gaussian: LowRankGaussian
+) -> Any:
+    """Pyro's own guide of this kind, with its parameters set, and the model's written back."""
+    point, params = centre[: target.size].clone(), centre[target.size :]
+    serving = state.serving and state.serving.at_mean(target, point, params)
+    make, label = {
+        "normal": (autoguide.AutoNormal, None),
+        "low_rank": (
+            partial(autoguide.AutoLowRankMultivariateNormal, rank=len(gaussian.rows)),
+            None,
+        ),
+        "laplace": (autoguide.AutoDiagonalNormal, "Laplace (diagonal)"),
+        "map": (autoguide.AutoDelta, None),
+    }[kind]
+    model = serving.wrap(target.model) if serving else target.model
+    values = target.latents.constrain(point)
+    guide = make(model, init_loc_fn=autoguide.init_to_value(values=values))
+    guide._pyro_name = unique_name(type(guide).__name__)
+    call = next(target.data.stream(spawn_generator()))
+    with poutine.block():
+        guide._setup_prototype(*call.args, **call.kwargs)
+    sd = gaussian.cov_diag.sqrt()
+    if kind == "normal":
+        for name, part in target.latents.layout.unflatten(sd).items():
+            deep_setattr(guide.scales, name, part.clone())
+    elif kind != "map":
+        guide.scale = sd
+    if kind == "low_rank":
+        guide.cov_factor.data.copy_(gaussian.cov_factor / sd[:, None])
+    if label:
+        guide.label, guide.damping, guide.reached_mode = label, 0.0, False
+    guide.converged = True
+    guide.fitted_params = FittedParams(target.live_params, target.named_params(params))
+    guide.fitted_params.restore()
+    guide.serving = serving
+    if serving:
+        serving.install(target.model)
+    return guide
