@@ -20,7 +20,7 @@ from .target import Target
 
 def refresh_calls(target: Target, generator: torch.Generator) -> list[Call]:
     """Batches that hold about `REFRESH_ROWS` rows, or else all of them."""
-    data = target.data.in_batches(REFRESH_ROWS)
+    data = target.data
     wanted = round(REFRESH_ROWS * data.num_batches / data.num_rows)
     count = max(1, min(wanted, data.num_batches, REFRESH_BATCHES))
     return [_compact(target, call) for call in islice(data.stream(generator), count)]
@@ -38,7 +38,8 @@ def _compact(target: Target, call: Call) -> Call:
     length = max(tensor.shape[:1] for tensor in tensors)
     cut = call.with_tensors(t[rows] if t.dim() and t.shape[:1] == length else t for t in tensors)
     cut = replace(cut, indices={plate: torch.arange(len(rows), device=rows.device)})
-    probe = Probe(target.log_joint.model, target.latents.constrain(target.start))
+    start = target.start
+    probe = Probe(target.log_joint.model, target.latents.constrain(start), start.device)
     before, after = held_out_terms(probe.run(call).trace), probe.attempt(cut)
     return cut if after is not None and agree(before, held_out_terms(after.trace)) else call
 

@@ -15,6 +15,7 @@ from ..core.errors import StateError
 from ..core.linalg import working_dtype
 from ..core.validation import unvalidated
 from ..networks.batchnorm import batchnorm_layers
+from ..settings.network import REFRESH_ROWS
 from .calls import Call
 from .contexts import forked_rng
 from .evaluation_mode import evaluation_mode
@@ -44,6 +45,7 @@ class Serving:
     @classmethod
     def of(cls, target: Target, generator: torch.Generator) -> "Serving | None":
         """None if the model runs no module in train mode."""
+        target = target.on(target.data.in_batches(REFRESH_ROWS))
         values, call = target.latents.constrain(target.start), next(target.data.stream(generator))
         with torch.no_grad(), unvalidated():
             with evaluation_mode(target.model) as training, _Statistics(()) as used:

@@ -50,7 +50,7 @@ def initialise(
         windows = warm_up_and_collect(options, steps, trial is not whole)
     windows = [Window(*window) for window in state.memo.get("windows", windows)]
 
-    architecture, serving = Architecture.of(whole), Serving.of(whole, generator)
+    architecture, serving = Architecture.of(whole), Serving.of(target, generator)
     held_out = HeldOut(trial, serving, architecture, calls, generator) if calls else None
     units, start = _units_and_start(target, architecture, state.point, generator)
     if architecture.trained:
