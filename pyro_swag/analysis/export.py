@@ -79,7 +79,7 @@ def to_arviz(
         sites: Names or glob patterns of the latent and deterministic sites to keep.
         max_bytes: A larger export is refused before it starts.
     """
-    model, guide = _model_and_guide(guide, model, prior, args, kwargs)
+    model, guide = _model_and_guide(guide, model, args, kwargs)
     count, chains = check_count("num_samples", num_samples), 1
     check_count("max_bytes", max_bytes)
     arguments = Arguments(model, args, kwargs)
@@ -123,7 +123,7 @@ def to_arviz(
 
 
 def _model_and_guide(
-    given: Any, model: Model | None, prior: bool, args: tuple, kwargs: Mapping[str, Any]
+    given: Any, model: Model | None, args: tuple, kwargs: Mapping[str, Any]
 ) -> tuple[Model, Any]:
     """The model, and the guide unless there is no posterior yet."""
     if model is None and callable(given) and not isinstance(given, AutoGuide | NetworkPosterior):
@@ -131,7 +131,7 @@ def _model_and_guide(
         found = try_model(given, call.args, call.kwargs)
         sites = [] if isinstance(found, Exception) else found
         # A guide observes nothing.
-        if any(is_data(site) or is_factor(site) or prior for site in sites):
+        if any(is_data(site) or is_factor(site) for site in sites):
             return given, None
     return model_of(given, model), given if getattr(given, "is_fitted", True) else None
 

@@ -53,7 +53,8 @@ def model_of(method: Any, model: Model | None) -> Model:
     if model is None:
         raise SWAGError(
             f"A {type(method).__name__} does not know its model. If it is a guide, pass model=. "
-            "If it is a plain network, use baselines.PointEstimate(net)."
+            "If it is a model, pass its observations too. If it is a plain network, "
+            "use baselines.PointEstimate(net)."
         )
     return unblocked(model)
 
@@ -163,7 +164,7 @@ class SiteDraws:
         changes = Changes(self._calls[0])
         for call in self._calls:
             changes.note(call)
-        rows = RowSites(self._probe, changes, arguments.loader)
+        rows = RowSites(self._probe, changes, arguments)
         self._axes, cut = rows.axes, rows.cut
         if cut is not None and rows.is_separable and self._probe.is_at_rest(changes.first):
             observed = (name for name in cut.sites if is_data(self.sites[name]))

@@ -94,6 +94,10 @@ class _ResizedPlate(pyro.plate):
     _indices = property(lambda self: self.given, lambda self, _: None)
 
 
+#: The handlers that are in force, outermost first.
+handler_stack = _find("pyro.poutine.runtime:_PYRO_STACK", [])
+
+
 def mask_of(masked: Any) -> Tensor | bool:
     """The mask of a distribution that `mask()` made."""
     return masked._mask

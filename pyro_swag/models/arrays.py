@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyro import poutine
 from torch import Tensor, nn
 
 from ..core.errors import SWAGError
 from ..core.private import tree_leaves, tree_map
 from ..core.targets import as_tensor, is_array, is_table
-from ..core.validation import unvalidated
-from .contexts import seeded
+from ..core.threads import one_at_a_time
+from .contexts import forked_rng
+from .initialization import init_near_prior
 from .modules import kept_buffers
-from .sites import Message, Model, sample_sites
+from .sites import Message, Model, sample_sites, trace_model
 
 #: Gives what the model should get for one array, from the array and a maker of tensors.
 Form = Callable[[Any, Callable[..., Tensor]], Any]
@@ -83,10 +83,10 @@ class Converter:
 
 
 def try_model(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> list[Message] | Exception:
-    """The sites of one run from the prior, or the reason why the model cannot take these."""
+    """The sites of one run, or the reason why the model cannot take these."""
     try:
-        with poutine.block(), unvalidated(), kept_buffers(), seeded(0, torch.get_default_device()):
-            sites = list(sample_sites(poutine.trace(model).get_trace(*args, **kwargs)))
+        with one_at_a_time(), kept_buffers(), forked_rng(torch.get_default_device()):
+            sites = list(sample_sites(trace_model(model, init_near_prior, args, kwargs)))
         for site in sites:
             if is_array(site["value"]) or isinstance(site["value"], list | tuple):
                 raise TypeError(f"'{site['name']}' observes a {type(site['value']).__name__}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.utils.data import DataLoader, default_collate
 
 from ..core.checks import check_reiterable
@@ -52,7 +52,8 @@ class Call:
 
     @property
     def nbytes(self) -> int:
-        return sum(getattr(leaf, "nbytes", 0) for leaf in self.leaves())
+        dense = (x for x in self.leaves() if getattr(x, "layout", strided) is strided)
+        return sum(getattr(leaf, "nbytes", 0) for leaf in dense)
 
 
 class Arguments:
@@ -92,8 +93,14 @@ class Arguments:
         if is_empty:
             raise SWAGError("The loader is empty: it gave no batches.")
 
+    def batch_tensors(self, call: Call) -> range:
+        """The positions in `call.tensors()` that came from the loader, and not from a keyword."""
+        shared = Call((), {name: call.kwargs[name] for name in self._kwargs})
+        return range(len(call.tensors()) - len(shared.tensors()))
+
     def _call(self, args: tuple, kwargs: Mapping[str, Any]) -> Call:
-        return Call(*self._convert(args, {**kwargs, **self._kwargs}))
+        own = {name: value for name, value in kwargs.items() if name not in self._kwargs}
+        return Call(*self._convert(args, {**own, **self._kwargs}))
 
     def _holds_batches(self, items: Iterable[Any]) -> bool:
         """Whether the model takes each item as its arguments, and not the whole as one of them."""

@@ -119,6 +119,8 @@ def try_cut(probe: Probe, call: Call, whole: Run, axes: Axes, lead: bool = False
     count = _trial_size(length, call, whole)
     picked = np.random.default_rng(0).permutation(max(length, count))[:count] % length
     rows = torch.as_tensor(np.arange(count) % length if lead else picked, device="cpu")
+    if probe.device.type != "cpu" and not survives_shuffling(probe, call, whole, axes):
+        return None
     trial = _take(call, axes, rows)
     part = probe.attempt(trial)
     if part is None or part.sites.keys() != whole.sites.keys():
@@ -152,6 +154,23 @@ def try_cut(probe: Probe, call: Call, whole: Run, axes: Axes, lead: bool = False
     most_rows = affordable_rows(whole, part, length - count)
     found = self_scaled, oddly_scaled, coupled, disturbed, reshaped
     return Cut(axes, sites, *found, bool(noisy), most_rows)
+
+
+def survives_shuffling(probe: Probe, call: Call, whole: Run, axes: Axes) -> bool:
+    """Whether the scores only change places with the rows, so that nothing indexes the rows.
+
+    An index beyond a cut, as in a graph's list of edges, is fatal to a process on an accelerator.
+    """
+    order = torch.from_numpy(np.random.default_rng(0).permutation(_length(call, axes)))
+    shuffled = probe.attempt(_take(call, axes, order))
+    if shuffled is None or shuffled.terms.keys() != whole.terms.keys():
+        return False
+    changed = {
+        name
+        for name in whole.terms
+        if not agree(*(run.terms[name].weighted.flatten().sort()[0] for run in (whole, shuffled)))
+    }
+    return not changed or changed <= probe.noisy_sites(call)
 
 
 def _ratios(

@@ -51,7 +51,9 @@ def row_keys(call: Call, axes: Mapping[int, int]) -> list[int]:
 
 def _row_hashes(tensor: Tensor, axis: int | None) -> np.ndarray:
     """With no axis, the tensor is one row. Trailing zeros, as in padding, change nothing."""
-    tensor = tensor.detach().to_dense().cpu()
+    tensor = tensor.detach().cpu()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse().coalesce().values() if axis is None else tensor.to_dense()
     rows = tensor[None] if axis is None else tensor.movedim(axis, 0)
     rows = rows.float() if rows.element_size() < 4 else rows
     flat = rows.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.int32)

@@ -8,13 +8,14 @@ import torch
 from pyro import poutine
 from pyro.ops.contract import contract_tensor_tree
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.scale_messenger import ScaleMessenger
 from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
 from ..core.errors import ModelError
 from ..core.linalg import has_float64
-from ..core.private import compute_model_factors
+from ..core.private import compute_model_factors, handler_stack
 from .calls import Call
 from .sites import (
     Latents,
@@ -106,6 +107,13 @@ class _Unroll(Messenger):
                 msg["value"] = range(plate.size)
 
 
+class _NoteScalers(Messenger):
+    """Records which `poutine.scale` blocks each site is in."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        msg["scalers"] = {each for each in handler_stack if isinstance(each, ScaleMessenger)}
+
+
 class _Sum(Messenger):
     def __init__(self) -> None:
         super().__init__()
@@ -134,7 +142,7 @@ def trace_at(model: Model, values: Mapping[str, Tensor], call: Call) -> Any:
 
 
 def trace_with(bind: Bind, model: Model) -> Any:
-    with poutine.block():
+    with poutine.block(), _NoteScalers():
         return poutine.trace(bind(model)).get_trace(*bind.call.args, **bind.call.kwargs)
 
 
@@ -204,16 +212,22 @@ def declared_scale(site: Message) -> float:
 
 
 def overall_scale(sites: list[Message]) -> float:
-    """The factor that every latent shares, unless some observed site is plainly without it."""
-    priors = [_own_scale(s) for s in sites if not s["is_observed"] and not is_enumerated(s)]
+    """The factor that every latent shares, if the observed sites carry a factor too."""
+    latents = [site for site in sites if not site["is_observed"] and not is_enumerated(site)]
+    priors = [_own_scale(site) for site in latents]
     if not priors or any(isinstance(scale, Tensor) and scale.dim() for scale in priors):
         return 1.0
     factor = float(priors[0])
     if math.isclose(factor, 1) or not all(math.isclose(scale, factor) for scale in priors):
         return 1.0
-    observed = [_own_scale(s) for s in sites if s["is_observed"] and not is_derived(s)]
-    is_bare = any(not isinstance(s, Tensor) and math.isclose(s, 1) for s in observed)
-    return 1.0 if is_bare else factor
+
+    def is_scaled(site: Message) -> bool:
+        if isinstance(scale := _own_scale(site), Tensor):  # Row weights hide any other factor.
+            return latents[0].get("scalers", set()) <= site.get("scalers", set())
+        return not math.isclose(scale, 1)
+
+    observed = (site for site in sites if site["is_observed"] and not is_derived(site))
+    return factor if all(map(is_scaled, observed)) else 1.0
 
 
 def _own_scale(site: Message) -> Any:

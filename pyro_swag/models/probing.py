@@ -1,7 +1,7 @@
 """Experiments on a model: running it on altered data to see what each site then scores."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ from .sites import (
     sample_sites,
     unwrapped,
 )
+from .vectorize import ByteCounter
 
 _DROPOUTS = {
     functional.dropout,
@@ -97,7 +98,7 @@ class Probe:
             seeded(seed, self.device),
             full_precision(),
             kept_buffers(),
-            _ByteCounter() as counter,
+            ByteCounter() as counter,
             _AtRest() if at_rest else nullcontext(),
         ):
             trace = trace_with(_Fix(self.values, call, strict=False), self.model)
@@ -155,7 +156,9 @@ def _term(site: Message, overall: float) -> Term:
     if any(mask is False for mask in masks):
         log_prob = torch.zeros(entries, device=site["value"].device)
     else:
-        log_prob = base.log_prob(site["value"]).expand(entries)
+        log_prob = base.log_prob(site["value"])
+        with suppress(RuntimeError):  # A distribution of the user's own may misstate its shape.
+            log_prob = log_prob.expand(entries)
         for mask in masks:
             assert isinstance(mask, Tensor)
             log_prob = log_prob.where(mask[(..., *[0] * joint_dim)], 0.0)
@@ -188,13 +191,3 @@ class _AtRest(TorchFunctionMode):
         if func is functional.batch_norm and kwargs["training"]:
             return functional.layer_norm(args[0], args[0].shape[1:])
         return func(*args, **kwargs)
-
-
-class _ByteCounter(TorchFunctionMode):
-    total = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.layout == torch.strided and result._base is None:
-            self.total += result.nbytes
-        return result

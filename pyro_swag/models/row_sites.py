@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from ..core.errors import ModelError
 from ..core.targets import is_array
 from ..settings.data import MOST_TRIALS
-from .calls import Call, is_collated
+from .calls import Arguments, Call, is_collated
 from .cuts import Axes, Cut, axis_of, try_cut
 from .observations import full_shape, plate_axes
 from .plates import drawn_plates
@@ -70,12 +70,12 @@ class RowSites:
         indices: `Call.indices` for every batch.
     """
 
-    def __init__(self, probe: Probe, changes: Changes, loader: Any) -> None:
-        self.probe, self.changes = probe, changes
+    def __init__(self, probe: Probe, changes: Changes, arguments: Arguments) -> None:
+        self.probe, self.changes, loader = probe, changes, arguments.loader
         self.run = probe.run(changes.first)
         # A collated tensor was stacked from rows, even if they are all alike.
         if is_collated(loader) or not changes.witnesses:
-            changes.tensors = set(range(len(changes.first.tensors())))
+            changes.tensors = set(arguments.batch_tensors(changes.first))
         cuts = (try_cut(probe, changes.first, self.run, axes) for axes in self._candidates(loader))
         self.cut = cut = next(filter(self._is_plausible, itertools.islice(cuts, MOST_TRIALS)), None)
         self.axes: dict[str, int | None] = dict(cut.sites) if cut else {}

@@ -15,7 +15,7 @@ MOST_TRIALS = 32
 
 #: An exact pass joins small batches until one call computes this many bytes. Python's overhead is
 #: then negligible, and the tensors of several points still fit in a processor's cache.
-MERGED_BYTES = 4 << 20
+MERGED_BYTES = 1 << 20
 
 #: An exact pass up to this size is kept in memory. A larger one is read again each time.
 CACHE_BYTES = 256 << 20
@@ -23,6 +23,9 @@ CACHE_BYTES = 256 << 20
 #: A loader that does not shuffle is shuffled by whole batches, within a buffer of this size. In a
 #: fixed order SGD settles into a cycle, which snapshots can hit in step.
 SHUFFLE_BYTES = 8 << 20
+
+#: The most batches in that buffer, for the sake of batches whose size cannot be seen.
+SHUFFLE_BATCHES = 256
 
 #: An exact pass over a random model averages this many runs for each minibatch that it takes to
 #: cover the rows, which leaves an error of about a fifth of a posterior sd.

@@ -31,8 +31,8 @@ def loader(*tensors, size=16, **options):
     return DataLoader(TensorDataset(*tensors), batch_size=size, **options)
 
 
-def target_of(model, *args):
-    return Target.of(model, init_near_prior, args, {})
+def target_of(model, *args, **kwargs):
+    return Target.of(model, init_near_prior, args, kwargs)
 
 
 def losses(data, calls=None):

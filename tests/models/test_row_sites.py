@@ -190,3 +190,49 @@ def test_a_list_of_bare_tensors_is_a_loader_unless_the_model_takes_it_whole():
         assert_close(losses(data), linear_losses(X, Y))
     with pytest.raises(SWAGError, match=r"one by one, as in fit\(x, y\)"):
         target_of(linear, [X, Y])
+
+
+def test_side_data_in_a_keyword_count_once():
+    def model(x, y, side):
+        w = weights()
+        pyro.sample("side", dist.Normal(side[:, :2] @ w, 1.0).to_event(1), obs=side[:, 2])
+        pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=y)
+
+    side = torch.cat([X, Y[:, None]], 1)[45:].numpy()
+    data = target_of(model, loader(X[:45], Y[:45], size=15), side=side).data
+    assert_close(losses(data), linear_losses(X, Y))
+
+
+def test_a_factor_on_the_prior_alone_is_kept_beside_row_weights():
+    counts = torch.arange(60.0) % 3 + 1
+
+    def model(x, y, counts):
+        with poutine.scale(scale=0.25):
+            w = weights()
+        with pyro.plate("rows", len(x)), poutine.scale(scale=counts):
+            pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+    expected = linear_losses(X, Y, counts) - 0.75 * linear_losses(X, Y, 0.0)
+    assert_close(losses(target_of(model, loader(X, Y, counts)).data), expected)
+
+
+def test_enumerated_rows_in_a_loader():
+    def model(x, y):
+        w = weights()
+        with pyro.plate("rows", len(x)):
+            sign = pyro.sample("sign", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
+            pyro.sample("y", dist.Normal((2 * sign - 1) * (x @ w), 1.0), obs=y)
+
+    data = target_of(model, loader(X, Y, size=15)).data
+    expected, stream = losses(target_of(model, X, Y).data), data.stream()
+    assert_close(losses(data), expected)
+    assert_close(losses(data, [next(stream) for _ in range(4)]), expected)
+
+
+def test_a_list_argument_to_a_model_whose_prior_cannot_be_sampled():
+    def model(parts):
+        w = pyro.sample("w", dist.ImproperUniform(dist.constraints.real, (), (2,)))
+        pyro.sample("y", dist.Normal(parts[0] @ w, 1.0).to_event(1), obs=parts[1])
+
+    expected = linear_losses(X, Y) - linear_losses(X, Y, 0.0)
+    assert_close(losses(target_of(model, [X, Y]).data), expected)

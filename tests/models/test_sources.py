@@ -12,8 +12,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from pyro_swag import SWAGWarning
+from pyro_swag.models.calls import Call
+from pyro_swag.models.cuts import survives_shuffling
 from pyro_swag.models.log_joint import trace_at
 from pyro_swag.models.observations import counted, held_out_terms
+from pyro_swag.models.probing import Probe
 from pyro_swag.settings import data as settings
 from tests.models.potentials import (
     POINTS,
@@ -165,6 +168,13 @@ def test_tensors_that_are_as_long_as_the_rows_by_chance_are_not_cut(is_noisy):
     calls = list(islice(data.stream(), 3))
     assert [len(tensor) for tensor in calls[0].tensors()] == [60, 20, 20]
     assert torch.allclose(losses(data, calls), linear_losses(X[codes], Y), rtol=1e-2)
+
+
+def test_rows_that_are_indexed_are_found_without_an_index_out_of_range():
+    neighbours = torch.randperm(60)
+    for model, expected in [(linear, True), (lambda x, y: linear(x + x[neighbours], y), False)]:
+        probe, call = Probe(model, {"w": POINTS[0]}, X.device), Call((X, Y), {})
+        assert survives_shuffling(probe, call, probe.run(call), {0: 0, 1: 0}) == expected
 
 
 def test_rows_along_the_last_axis_are_cut_there():

@@ -38,7 +38,7 @@ class Loaded(Source):
                     records[record_of(call, run)] += 1
             except ModelError as error:  # A local latent, found below, is the better explanation.
                 failure = error
-        self._rows = RowSites(probe, changes, arguments.loader)
+        self._rows = RowSites(probe, changes, arguments)
         if failure is not None:
             raise failure
         _check_same_sites(records)

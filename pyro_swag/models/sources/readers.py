@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ...settings.data import SHUFFLE_BYTES
+from ...settings.data import SHUFFLE_BATCHES, SHUFFLE_BYTES
 from ..calls import Arguments, Call
 from ..contexts import seeded
 
@@ -58,7 +58,7 @@ def _shuffled(calls: Numbered, random: np.random.Generator) -> Numbered:
     for item in calls:
         buffer.append(item)
         nbytes += item[1].nbytes
-        while nbytes > SHUFFLE_BYTES:
+        while nbytes > SHUFFLE_BYTES or len(buffer) > SHUFFLE_BATCHES:
             item = buffer.pop(random.integers(len(buffer)))
             nbytes -= item[1].nbytes
             yield item

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from ...core.loaders import sampled_rows
 from ..calls import Call
 from ..contexts import seeded
 from ..cuts import Cut
@@ -92,9 +91,7 @@ def _by_key(
 ) -> Withheld | None:
     loader = read.loader
     with seeded(0, torch.get_default_device()):
-        keys = sorted(set(sampled_rows(loader)))
-        if getattr(loader.batch_sampler, "drop_last", False) and loader.batch_size:
-            keys = sorted({int(key) for key in loader.sampler})  # Another pass drops other rows.
+        keys = sorted({key for batch in _WithoutKeys(loader, set()) for key in batch})
         count = max(round(share * len(keys)), 1)
         held = [keys[n] for n in random.choice(len(keys), count, replace=False)]
         batcher = _WithoutKeys(loader, set(held))
