@@ -15,7 +15,7 @@ from ..core.private import BatchNorm
 from .batches import Batch, forward_of
 
 
-def batchnorm_layers(network: nn.Module) -> list[nn.Module]:
+def batchnorm_layers(network: nn.Module) -> list[Any]:
     """The BatchNorm layers that keep running statistics, scripted ones included."""
     return [
         module
@@ -69,7 +69,7 @@ def _unsynchronised(layer: Any, inputs: Tensor) -> Tensor:
 
 @torch.no_grad()
 def refresh_batchnorm_(
-    network: nn.Module, batches: Iterable[Batch], layers: Iterable[nn.Module] | None = None
+    network: nn.Module, batches: Iterable[Batch], layers: Iterable[Any] | None = None
 ) -> None:
     """Set the BatchNorm buffers of `network`, which is in eval mode, from one pass over `batches`.
 

@@ -59,7 +59,7 @@ class Conformal:
 
 @torch.no_grad()
 def calibrate(prediction: "Prediction", level: float, has_noise: bool) -> Conformal:
-    """The rule that the targets of `prediction` give (Lei et al., 2018; Sadinle et al., 2019)."""
+    """The rule that the targets of `prediction` give (Lei et al., 2018)."""
     level = check_probability("level", level)
     targets, scored = prediction.targets, prediction.scored
     assert targets is not None and scored is not None

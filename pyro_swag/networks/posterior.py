@@ -86,8 +86,9 @@ def likelihood_for(posterior: NetworkPosterior, given: LikelihoodLike | None) ->
 
 def agreed_likelihood(likelihoods: Iterable[Likelihood | None], owners: str) -> Likelihood | None:
     """The one likelihood among those that are known."""
-    first, *others = [known for known in likelihoods if known is not None] or [None]
-    for other in others:
+    known = [likelihood for likelihood in likelihoods if likelihood is not None]
+    first = next(iter(known), None)
+    for other in known:
         if other != first:
             raise SWAGError(
                 f"The {owners} were tuned with different likelihoods, {first} and {other}. "

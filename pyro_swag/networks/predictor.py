@@ -126,7 +126,7 @@ class Predictor(NetworkPosterior):
         predictor = cls.__new__(cls)
         try:
             saved = state["stacks"]
-            networks = list(net) if isinstance(net, list | tuple) else [net] * len(saved)
+            networks: list[Any] = list(net) if isinstance(net, list | tuple) else [net] * len(saved)
             if len(networks) != len(saved):
                 raise StateError(
                     f"The saved predictor has {len(saved)} members, and {len(networks)} networks "

@@ -79,7 +79,7 @@ class _Running:
         logits = logits.movedim(self.likelihood.class_dim(logits.dim()), -1)
         table = logits.reshape(-1, logits.shape[-1])
         check_same_shape(self.shape or self._start(table, logits.shape), logits.shape)
-        temperature = draw.tuning.spread(self.likelihood) or 1.0
+        temperature: Any = draw.tuning.spread(self.likelihood) or 1.0
         for block in self.blocks:
             log_probabilities = (table[block] / temperature).log_softmax(-1)
             probabilities = log_probabilities.exp()

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from types import CellType, FunctionType
 from typing import Any
@@ -59,8 +59,9 @@ def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
     """`deepcopy` keeps a function as it is, so it would go on running the original's layers."""
 
     def rebound(cell: CellType) -> CellType:
-        key = id(cell.cell_contents) if cell != CellType() else None
-        return CellType(copies[key]) if key in copies else cell
+        with suppress(ValueError, KeyError):  # An empty cell, or not a part of the network.
+            return CellType(copies[id(cell.cell_contents)])
+        return cell
 
     cells = tuple(map(rebound, function.__closure__ or ()))
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
@@ -251,7 +252,7 @@ class NetworkWeights:
         values = {**self.overrides, **values}
         with _SUBSTITUTION_LOCK:
             modules = _prefixed(self.network)
-            slots = [
+            slots: list[tuple[str, nn.Module, Any, str, Any]] = [
                 (prefix + key, module, store, key, live)
                 for prefix, module in modules
                 for store in (module._parameters, module._buffers)
@@ -271,7 +272,7 @@ class NetworkWeights:
 
             def restore() -> None:
                 for _, _, store, key, live in slots:
-                    store[key] = live  # type: ignore[assignment]
+                    store[key] = live
                 for module, training, attributes in saved:
                     # Never cleared, as another thread may be looking up a submodule.
                     for added in vars(module).keys() - attributes.keys():
@@ -282,7 +283,7 @@ class NetworkWeights:
 
             try:
                 for _, _, store, key, live in slots:
-                    store[key] = stand_ins.get(id(live))  # type: ignore[assignment]
+                    store[key] = stand_ins.get(id(live))
                 for module, training, _ in saved:
                     if training:
                         module.training = False
