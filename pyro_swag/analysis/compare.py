@@ -1,36 +1,44 @@
-"""One table of held-out scores for any set of guides or network posteriors."""
+"""One table of scores for any set of guides and network posteriors."""
 
-import sys
-import warnings
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from pyro.infer import MCMC
+from torch.utils.data import DataLoader, SequentialSampler
 
 from ..core.checks import check_count
-from ..core.errors import SWAGError
-from ..guides.fast_predictive import LatentSource
-from ..models.calls import Arguments, Call
-from ..models.sites import Model
+from ..core.errors import SWAGError, warn
+from ..core.loaders import is_loader
+from ..core.threads import one_at_a_time
+from ..guides.fast_predictive import LatentSource, fitted_params_of, served
+from ..guides.lift import NetworkModel
+from ..models.architecture import is_network
+from ..models.calls import Arguments
+from ..models.initialization import init_near_prior
+from ..models.sites import Model, init_to_known
+from ..models.target import Target
 from ..networks.posterior import NetworkPosterior
 from ..networks.predict import predict
-from . import arviz_versions
-from .export import to_arviz
+from ..settings import baselines as settings
 from .guide_scores import held_out
-from .network_scores import score_prediction
-from .site_draws import latents_of, model_of
+from .network_scores import held_out_of
+from .posterior_scores import importance_scores, loo_scores, reference_scores, reported
+from .scores import HeldOut, standard_error
+from .site_draws import has_chains, latents_of, model_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+#: A model's positional arguments and its keywords.
+Given = tuple[tuple, dict[str, Any]]
 _COLUMNS = (
-    "estimator log_density nll rmse accuracy brier ece coverage calibration_error elpd_loo "
-    "loo_max_k pareto_k mean_error sd_ratio_min sd_ratio_max fit_seconds"
+    "estimator log_density log_density_se log_density_gap log_density_gap_se nll rmse rmse_se "
+    "accuracy accuracy_se brier ece coverage calibration_error elpd_loo elpd_loo_se loo_max_k "
+    "elbo elbo_se pareto_k mean_error sd_ratio_min sd_ratio_max fit_seconds"
 )
 
 
+@one_at_a_time()
 def compare(
     methods: Mapping[str, Any] | Sequence[Any],
     *args: Any,
@@ -41,17 +49,20 @@ def compare(
     fit_seconds: Mapping[str, float] | None = None,
     **kwargs: Any,
 ) -> "DataFrame":
-    """Score guides, MCMC runs or network posteriors on held-out data, one row for each.
+    """Score guides, MCMC runs and network posteriors, in a table with one row for each.
 
-    Columns that apply to no row are left out:
+    A column that ends in ``_se`` is the standard error of the one before it. Columns that apply
+    to no row are left out.
 
     - ``estimator``: what the method is; it tells calibrated SWAG from the published estimator.
-    - ``log_density``: the mean log predictive density of an observation. ``nll`` is minus that.
+    - ``log_density``: the mean log predictive density of a held-out observation. ``nll`` is minus
+      that, and ``log_density_gap`` is how far it falls short of the best row's.
     - ``rmse``, or ``accuracy`` and ``brier`` for labels.
     - ``coverage`` of the 95% interval and ``calibration_error``, the mean gap from nominal
       coverage over all levels; or ``ece`` for labels.
     - ``elpd_loo`` and its worst Pareto k̂, ``loo_max_k``, with `train`.
-    - ``pareto_k``: the k̂ of the guide against the posterior, from its fit report.
+    - ``elbo`` and ``pareto_k``: how close a guide is to the posterior. They are computed on
+      `train`, or else are those that its fit recorded.
     - ``mean_error``, the worst error of a mean in reference sds, and the range of the ratios of
       sds, ``sd_ratio_min`` and ``sd_ratio_max``, with `reference`.
     - ``fit_seconds``.
@@ -59,45 +70,138 @@ def compare(
     Args:
         methods: By name, or as a list.
         args: The model's held-out arguments, observations included, or one loader of them. So
-            are other keywords. For network posteriors, the keywords go to `predict`.
-        num_samples: Draws for each method: 1,000 from a guide, and 30 for a network.
+            are other keywords, except that those of `predict` go to network posteriors. With
+            `train`, they may be left out.
+        num_samples: Draws for each method: by default 1,000, and 30 for a network posterior or
+            for a Pyro network of over 1,000 weights. k̂ and PSIS-LOO need at least 100.
         model: Needed only for guides that are plain functions.
-        train: The training arguments, as a tuple or a loader, for PSIS-LOO.
-        reference: An `MCMC` run, or a dict of its samples. A run also gets a row.
+        train: The training arguments, as a tuple, a dict of keywords or a loader.
+        reference: An `MCMC` run or a corrected guide, which also gets a row, or a dict of samples.
         fit_seconds: Times, by name, for methods that you fitted in your own loop.
     """
     import pandas
 
     named = _by_name(methods)
-    if isinstance(reference, MCMC) and all(method is not reference for method in named.values()):
+    if has_chains(reference) and all(method is not reference for method in named.values()):
         named["reference"] = reference
     if num_samples is not None:
         check_count("num_samples", num_samples)
-    rows = {}
+    is_network_row = [isinstance(method, NetworkPosterior) for method in named.values()]
+    is_mixed = any(is_network_row) and not all(is_network_row)
+    rows, scored = {}, {}
     for name, method in named.items():
         if isinstance(method, NetworkPosterior):
-            inputs = args[0] if len(args) == 1 else args
-            row = score_prediction(predict(method, inputs, num_samples=num_samples or 30, **kwargs))
+            options = _keywords(predict, kwargs) if is_mixed else kwargs
+            row, result = {}, _network_held_out(method, args, options, num_samples)
         else:
-            own_model, count = model_of(method, model), num_samples or 1000
-            arguments = Arguments(own_model, args, kwargs)
-            row = held_out(method, own_model, arguments, count).scores()
-            row["nll"] = -row["log_density"]
-            if train is not None:
-                row.update(_loo(method, own_model, train, count))
-            if reference is not None:
-                row.update(_against(latents_of(reference), method, arguments.first(), count))
-        rows[name] = {
-            **row,
-            "estimator": _label(method),
-            "pareto_k": getattr(getattr(method, "report", None), "pareto_k", None),
-            "fit_seconds": (fit_seconds or {}).get(name, getattr(method, "fit_seconds", None)),
-        }
+            own_model = model_of(method, model)
+            test = args, _for_model(own_model, kwargs) if is_mixed else kwargs
+            row, result = _guide_row(method, own_model, test, train, reference, num_samples)
+        if result is not None:
+            row.update(result.scores(), **result.standard_errors())
+            scored[name] = result.log_density.detach().cpu().double()
+        seconds = (fit_seconds or {}).get(name, getattr(method, "fit_seconds", None))
+        rows[name] = {**row, "estimator": _label(method), "fit_seconds": seconds}
+    for name, gaps in _gaps(scored, args).items():
+        rows[name].update(gaps)
     table = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("method")
     columns = [
         c for c in _COLUMNS.split() if c in table and (table[c].notna().any() or c == "fit_seconds")
     ]
     return table[columns].astype(dict.fromkeys(columns[1:], float))
+
+
+def _network_held_out(method: Any, args: tuple, options: Any, count: int | None) -> HeldOut:
+    if not args:
+        raise SWAGError(
+            f"A {type(method).__name__} is scored on held-out data, so pass those after the "
+            "methods. To score it on train= alone, make it a guide with lift()."
+        )
+    inputs = args[0] if len(args) == 1 else args
+    return held_out_of(
+        predict(method, inputs, num_samples=count or settings.NETWORK_DRAWS, **options)
+    )
+
+
+def _guide_row(
+    method: Any, model: Model, test: Given, train: Any, reference: Any, count: int | None
+) -> tuple[dict[str, float], HeldOut | None]:
+    training = None if train is None else _as_given(train)
+    # A model with no arguments holds its own data, and is scored on those.
+    is_tested = any(test) or training is None or not any(training)
+    arguments = Arguments(model, *(test if is_tested or training is None else training))
+    row, result, latents = reported(method), None, latents_of(method)
+    call = arguments.first()
+    with fitted_params_of(method, call):
+        example = LatentSource(latents, call).example
+
+        def target_on(given: Given) -> Target:
+            return Target.of(served(model, method), init_to_known(example, init_near_prior), *given)
+
+        if count is None:
+            params = getattr(getattr(method, "fitted_params", None), "values", {})
+            size = sum(tensor.numel() for tensor in (*example.values(), *params.values()))
+            is_costly = size > settings.LARGE_NETWORK and (
+                isinstance(model, NetworkModel) or is_network(target_on(training or test))
+            )
+            count = settings.NETWORK_DRAWS if is_costly else settings.GUIDE_DRAWS
+        if training is not None and not isinstance(latents, Mapping):
+            target = target_on(training)
+            row = importance_scores(method, target, next(target.data.stream()), count)
+    if is_tested:
+        result = held_out(method, model, arguments, count)
+    if training is not None and (
+        count >= settings.FEWEST_TAIL_DRAWS or isinstance(latents, Mapping)
+    ):
+        row.update(loo_scores(method, model, training, count))
+    if reference is not None:
+        row.update(reference_scores(reference, method, call, count))
+    return row, result
+
+
+def _gaps(densities: dict[str, Any], args: tuple) -> dict[str, dict[str, float]]:
+    """Each row's shortfall from the best. Paired by observation, its error is far smaller."""
+    counts = {name: len(density) for name, density in densities.items()}
+    if len(set(counts.values())) > 1:
+        warn(
+            f"The methods score different numbers of observations, {counts}, so their log "
+            "densities cannot be compared. One model probably scores a row's outputs together, "
+            "with to_event(), where another scores them one by one."
+        )
+    if len(counts) < 2 or len(set(counts.values())) > 1:
+        return {}
+    best = max(densities.values(), key=lambda density: density.mean().nan_to_num(-1e300))
+    is_paired = len(args) != 1 or _has_fixed_order(args[0])
+    return {
+        name: {
+            "log_density_gap": (best - density).mean().item(),
+            **({"log_density_gap_se": standard_error(best - density)} if is_paired else {}),
+        }
+        for name, density in densities.items()
+    }
+
+
+def _has_fixed_order(data: Any) -> bool:
+    if isinstance(data, DataLoader):
+        return isinstance(getattr(data.batch_sampler, "sampler", None), SequentialSampler)
+    return isinstance(data, list | tuple) or not is_loader(data, lambda _: True)
+
+
+def _as_given(train: Any) -> Given:
+    if isinstance(train, Mapping):
+        return (), dict(train)
+    return (train if isinstance(train, tuple) else (train,)), {}
+
+
+def _keywords(function: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the function names."""
+    named = inspect.signature(getattr(function, "forward", function)).parameters
+    return {name: value for name, value in kwargs.items() if name in named}
+
+
+def _for_model(model: Model, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    others = _keywords(predict, kwargs).keys() - _keywords(model, kwargs).keys()
+    return {name: value for name, value in kwargs.items() if name not in others}
 
 
 def _label(method: Any) -> str:
@@ -114,41 +218,3 @@ def _by_name(methods: Any) -> dict[str, Any]:
     labels = [_label(method) for method in methods]
     names = [f"{label} {i}" if labels.count(label) > 1 else label for i, label in enumerate(labels)]
     return dict(zip(names, methods, strict=True))
-
-
-def _loo(method: Any, model: Model, train: Any, count: int) -> dict[str, float]:
-    args = train if isinstance(train, tuple) else (train,)
-    data = to_arviz(method, *args, model=model, num_samples=count, sites=[])
-    if "log_likelihood" not in arviz_versions.group_names(data):
-        return {}
-    scores = data["log_likelihood"]
-    if all(np.allclose(scores[name], scores[name][:1, :1].values) for name in scores.data_vars):
-        return {}  # A point estimate has no draws to reweight.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Estimated shape parameter")  # It is in the table.
-        results = [arviz_versions.loo(data, name) for name in scores.data_vars]
-    return {
-        "elpd_loo": sum(elpd for elpd, _, _ in results),
-        "loo_max_k": max(float(k.max()) for _, _, k in results),
-    }
-
-
-def _against(reference: Mapping, method: Any, call: Call, count: int) -> dict[str, float]:
-    latents = latents_of(method)
-    rows = slice(0, sys.maxsize if isinstance(latents, Mapping) else count)
-    draws = LatentSource(latents, call)(rows)
-    shared = [name for name in draws if name in reference]
-    if not shared:
-        raise SWAGError(f"The reference has none of the guide's sites, {list(draws)}.")
-    ours, theirs = (
-        torch.cat([source[n].reshape(len(source[n]), -1).cpu().double() for n in shared], dim=1)
-        for source in (draws, reference)
-    )
-    varies = theirs.std(0) > 0
-    ours, theirs = ours[:, varies], theirs[:, varies]
-    ratios = ours.std(0) / theirs.std(0)
-    return {
-        "mean_error": ((ours.mean(0) - theirs.mean(0)).abs() / theirs.std(0)).max().item(),
-        "sd_ratio_min": ratios.min().item(),
-        "sd_ratio_max": ratios.max().item(),
-    }

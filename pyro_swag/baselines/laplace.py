@@ -1,75 +1,93 @@
 """The Laplace approximation, on all the data."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from pyro.infer.autoguide import AutoMultivariateNormal
-from torch import Tensor
+from torch import Generator, Tensor
 from tqdm.auto import tqdm
 
 from ..core.checks import check_choice, check_positive
 from ..core.errors import DivergenceError, warn
-from ..fitting.problem import Problem
+from ..core.linalg import precise
+from ..core.noise import noise_like, spawn_generator
+from ..core.threads import one_at_a_time
+from ..fitting.monitor import Monitor
+from ..models.contexts import full_precision
 from ..models.initialization import init_near_prior
-from ..models.potential import Potential
 from ..models.sites import Model, unblocked
-from .svi import finished, new_guide, warm_start
+from ..models.target import Target
+from ..settings import baselines as settings
+from .autoguides import finished, new_guide, set_covariance
+from .families import Covariance
+from .network_guides import fit_network_guide
+from .svi import search_for_mode, takes_network_recipe
+from .variational import approach
 
-_DAMPINGS = [10 ** (power / 2) for power in range(-12, 7)]
 
-
+@one_at_a_time()
 def fit_laplace(
     model: Model,
     *args: Any,
     damping: float | str = "auto",
     init_loc_fn: Callable = init_near_prior,
+    recipe: str = "auto",
+    recipe_options: Mapping[str, Any] | None = None,
     progress: bool = True,
     **kwargs: Any,
-) -> AutoMultivariateNormal:
-    """What Pyro's `AutoLaplaceApproximation` gives, with the Hessian of all the data.
+) -> Any:
+    """The guide of Pyro's `AutoLaplaceApproximation`, with the Hessian of all the data.
 
-    The precision is H + damping · diag(|H|), at the mode in unconstrained space. The guide's
-    `damping` and `reached_mode` attributes report what was used. At most 5,000 latents.
+    It is an `AutoMultivariateNormal` of at most 5,000 latents, whose precision is
+    H + damping · diag(|H|) at the mode in unconstrained space. A model with no mode, such as a
+    centred hierarchy, is expanded about the mean of a mean-field fit instead, with a warning. The
+    guide's `damping` and `reached_mode` attributes report what was used.
 
     Args:
         args: The model's arguments, or one loader of them. So are other keywords.
-        damping: A number; ``"elbo"``, for the value with the best ELBO, which suits networks; or
-            ``"auto"``, which is zero if H is positive definite, and else ``"elbo"`` with a warning.
+        damping: A number; ``"elbo"``, for the value with the best ELBO; or ``"auto"``, which is
+            zero if H is positive definite, and else ``"elbo"`` with a warning.
+        recipe, recipe_options: As for `fit_guide`. Unless `damping` is given, a network of any
+            size gets an approximate curvature, and a width that held-out rows choose.
     """
     began = time.perf_counter()
     if isinstance(damping, str):
         check_choice("damping", damping, ("auto", "elbo"))
     else:
         check_positive("damping", damping, allow_zero=True)
-    potential = Problem.of(unblocked(model), init_loc_fn, args, kwargs).potential
-    potential.check_hessian_size()
-    with tqdm(disable=not progress) as bar:
-        run = warm_start(potential, bar).progress
-    point = run.point[: potential.size]
-    curvature = _Curvature(potential.hessian(point))
-    chosen = _choose_damping(potential, point, curvature, damping)
-    if damping == "auto" and (chosen or not run.reached_mode):
-        warn(
-            f"The warm-up reached {'a' if run.reached_mode else 'no'} mode, and the Hessian there "
-            f"was damped by {chosen:.3g} times its diagonal, so the Laplace approximation is "
-            "rough. Pass damping='elbo' to accept that, or use AutoSWAG."
-        )
-    # R = L Q, so the triangular factor comes without squaring the condition number.
-    triangle = torch.linalg.qr(curvature.root(chosen).T).R.T
-    triangle = triangle * triangle.diagonal().sign()
-    guide = new_guide(AutoMultivariateNormal, potential, point)
-    scale = triangle.norm(dim=1)
-    for name, value in {
-        "loc": point,
-        "scale": scale,
-        "scale_tril": triangle / scale[:, None],
-    }.items():
-        delattr(guide, name)
-        guide.register_buffer(name, value.to(point, copy=True))
-    guide.damping, guide.reached_mode, guide.label = chosen, bool(run.reached_mode), "Laplace"
-    return finished(guide, potential, began)
+    target = Target.of(unblocked(model), init_loc_fn, args, kwargs)
+    if takes_network_recipe(target, recipe) and (damping == "auto" or recipe == "network"):
+        options = {**(recipe_options or {}), "keeps_start": init_loc_fn is not init_near_prior}
+        return fit_network_guide("laplace", target, progress=progress, **options)
+    target.check_hessian_size()
+    with tqdm(disable=not progress) as bar, full_precision():
+        monitor, generator = Monitor(bar), spawn_generator()
+        state = search_for_mode(target, generator, monitor)
+        if state.reached_mode:
+            target = target.starting_at(state.point, state.params)
+        else:
+            centre = approach(target, generator, monitor)
+            target = target.starting_at(centre.loc, centre.params)
+        curvature = _Curvature(target.hessian(target.start, target.params))
+        chosen = _choose_damping(target, curvature, damping, generator)
+        if damping == "auto" and (chosen or not state.reached_mode):
+            place = "the mode" if state.reached_mode else "a mean-field fit, for want of a mode,"
+            warn(
+                f"The Laplace approximation is rough: it is centred on {place} and its Hessian "
+                f"is damped by {chosen:.3g} times its diagonal. Pass damping='elbo' to accept "
+                "that, or use AutoSWAG."
+            )
+        guide = new_guide(AutoMultivariateNormal, target, target.start)
+        set_covariance(guide, target, Covariance(curvature.scale[:0], curvature.root(chosen).T))
+        guide.damping, guide.label = chosen, "Laplace"
+        guide.converged = guide.reached_mode = bool(state.reached_mode)
+        for name in ("loc", "scale", "scale_tril"):  # As in Pyro, these are not to be trained.
+            value = getattr(guide, name).detach().clone()
+            delattr(guide, name)
+            guide.register_buffer(name, value)
+        return finished(guide, target, target.params, began)
 
 
 class _Curvature:
@@ -87,9 +105,9 @@ class _Curvature:
 
 
 def _choose_damping(
-    potential: Potential, point: Tensor, curvature: _Curvature, damping: float | str
+    target: Target, curvature: _Curvature, damping: float | str, generator: Generator
 ) -> float:
-    least = max(0.0, 1e-9 - curvature.values[0].item())
+    least = max(0.0, settings.LEAST_CURVATURE - curvature.values[0].item())
     if not isinstance(damping, str):
         if damping < least:
             raise DivergenceError(
@@ -99,12 +117,14 @@ def _choose_damping(
         return float(damping)
     if damping == "auto" and not least:
         return 0.0
-    noise = torch.randn(32, len(point)).to(curvature.scale)
+    noise = noise_like(curvature.scale, settings.DAMPING_PAIRS, target.size, generator=generator)
     noise = torch.cat([noise, -noise])
 
     def elbo(value: float) -> float:
-        losses = potential.full(point.to(noise) + noise @ curvature.root(value).T)[0]
+        losses = target.value(
+            precise(target.start) + noise @ curvature.root(value).T, target.params
+        )
         entropy = -0.5 * (curvature.values + value).log().sum()
         return (entropy - losses.mean()).nan_to_num(-torch.inf).item()
 
-    return max([least + extra for extra in _DAMPINGS] + [0.0] * (not least), key=elbo)
+    return max([least + extra for extra in settings.DAMPINGS] + [0.0] * (not least), key=elbo)

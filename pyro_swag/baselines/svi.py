@@ -1,49 +1,54 @@
 """Pyro's variational guides and MAP, each fitted in one call."""
 
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from pyro import poutine
-from pyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO, autoguide
-from pyro.optim import ClippedAdam
-from torch import Tensor
+from pyro.infer import autoguide
 from tqdm.auto import tqdm
 
 from ..core.checks import check_count, check_positive
-from ..core.errors import DivergenceError
-from ..core.validation import unvalidated
+from ..core.errors import warn
+from ..core.noise import spawn_generator
+from ..core.threads import one_at_a_time
+from ..fitting.monitor import Monitor
 from ..fitting.options import FitOptions
-from ..fitting.problem import Problem
-from ..fitting.trajectory import Trajectory
-from ..guides.refinable import unique_name
-from ..models.calls import Call
+from ..fitting.recipes import recipe_for, to_mode
+from ..fitting.state import FitState
+from ..models.contexts import full_precision
 from ..models.domain import check_point
 from ..models.initialization import init_near_prior
-from ..models.log_joint import Bind
 from ..models.params import FittedParams
-from ..models.potential import Potential
 from ..models.sites import Model, unblocked
+from ..models.target import Target
+from ..settings import baselines as settings
+from . import stock, variational
+from .autoguides import finished, new_guide, set_covariance
+from .convergence import converge
+from .network_guides import fit_network_guide
 
-_INITIAL_SCALE = 0.01
-_FINAL_RATE_SHARE = 0.01
+#: The guides that need no `SVI` loop, with their kind in the network recipe, if they have one.
+_KINDS = {
+    autoguide.AutoNormal: "normal",
+    autoguide.AutoLowRankMultivariateNormal: "low_rank",
+    autoguide.AutoDelta: "map",
+    autoguide.AutoDiagonalNormal: None,
+    autoguide.AutoMultivariateNormal: None,
+}
 
 
 def fit_normal(model: Model, *args: Any, **options: Any) -> autoguide.AutoNormal:
     """Mean-field SVI. Arguments are as for `fit_guide`."""
-    make = partial(autoguide.AutoNormal, init_scale=_INITIAL_SCALE)
-    return fit_guide(make, model, *args, **options)
+    return fit_guide(autoguide.AutoNormal, model, *args, **options)
 
 
 def fit_low_rank(
     model: Model, *args: Any, rank: int = 20, **options: Any
 ) -> autoguide.AutoLowRankMultivariateNormal:
     """SVI with a low-rank plus diagonal covariance. Arguments are as for `fit_guide`."""
-    rank = check_count("rank", rank)
-    make = partial(autoguide.AutoLowRankMultivariateNormal, init_scale=_INITIAL_SCALE, rank=rank)
+    make = partial(autoguide.AutoLowRankMultivariateNormal, rank=check_count("rank", rank))
     return fit_guide(make, model, *args, **options)
 
 
@@ -51,103 +56,134 @@ def fit_multivariate_normal(
     model: Model, *args: Any, **options: Any
 ) -> autoguide.AutoMultivariateNormal:
     """SVI with a dense covariance. Arguments are as for `fit_guide`."""
-    make = partial(autoguide.AutoMultivariateNormal, init_scale=_INITIAL_SCALE)
-    return fit_guide(make, model, *args, **options)
+    return fit_guide(autoguide.AutoMultivariateNormal, model, *args, **options)
 
 
-def fit_map(model: Model, *args: Any, steps: int = 500, **options: Any) -> autoguide.AutoDelta:
-    """The mode in the constrained space, as `AutoDelta`. Arguments are as for `fit_guide`."""
-    return fit_guide(autoguide.AutoDelta, model, *args, steps=steps, **options)
+def fit_map(model: Model, *args: Any, **options: Any) -> autoguide.AutoDelta:
+    """The mode in the constrained space, as `AutoDelta`. Arguments are as for `fit_guide`.
+
+    `steps` and `lr` are those of Adam, after which L-BFGS goes the rest of the way.
+    """
+    return fit_guide(autoguide.AutoDelta, model, *args, **options)
 
 
+@one_at_a_time()
 def fit_guide(
     make_guide: Callable,
     model: Model,
     *args: Any,
-    steps: int = 2000,
-    lr: float = 0.02,
+    steps: int | None = None,
+    lr: float | None = None,
     init_loc_fn: Callable = init_near_prior,
+    recipe: str = "auto",
+    recipe_options: Mapping[str, Any] | None = None,
     progress: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Fit one of Pyro's autoguides by SVI, from the warm start that `AutoSWAG` gets.
+    """Fit one of Pyro's autoguides until its ELBO stops rising, and warn if it does not stop.
 
-    The guide has a name of its own, so it shares no parameters with any other.
+    Pyro's Gaussian guides are fitted by natural gradients, and any other by `SVI`, which starts
+    at the mean of a mean-field fit. The guide shares no parameters with any other. Its attributes
+    `converged`, `elbo`, `pareto_k` and `fit_seconds` say how the fit went.
 
     Args:
         make_guide: An autoguide class, or a function of the model and `init_loc_fn`.
         args: The model's arguments, or one loader of them. So are other keywords.
-        steps: Steps of Adam, whose rate falls from `lr` to a hundredth of that.
+        steps: The number of stochastic steps. By default, as many as convergence takes.
+        lr: Their first rate, from which it falls. For Pyro's Gaussian guides it is in the guide's
+            own standard deviations, and is 0.1 by default. For others it is Adam's, and is 0.02.
+        recipe: As for `AutoSWAG`. A network is trained as `AutoSWAG` trains it, and held-out rows
+            then choose the width of a mean-field or low-rank guide.
+        recipe_options: For a network, `AutoSWAG`'s options for that training, such as `epochs`.
     """
     began = time.perf_counter()
-    decay = _FINAL_RATE_SHARE ** (1 / check_count("steps", steps))
-    settings = {
-        "lr": check_positive("lr", lr),
-        "lrd": decay,
-        "betas": (0.9, 0.99),
-        "clip_norm": 1e15,
-    }
-    potential = Problem.of(unblocked(model), init_loc_fn, args, kwargs).potential
-    with tqdm(disable=not progress) as bar:
-        guide = new_guide(make_guide, potential, warm_start(potential, bar).progress.point)
-
-        def bound_model(call: Call) -> None:
-            # The guide's entropy is not scaled, so the model's density must not be.
-            with (
-                poutine.scale(scale=1 / potential.log_joint.overall_scale),
-                Bind({}, call, strict=False),
-            ):
-                potential.log_joint.model(*call.args, **call.kwargs)
-
-        nesting = potential.log_joint.plate_nesting
-        elbo = TraceEnum_ELBO(1, nesting) if potential.log_joint.is_enumerated else Trace_ELBO()
-        svi = SVI(
-            bound_model, lambda call: guide(*call.args, **call.kwargs), ClippedAdam(settings), elbo
-        )
-        bar.reset(steps)
-        bar.set_description(type(guide).__name__)
-        with unvalidated():
-            for step, call in zip(range(steps), potential.data.stream(), strict=False):
-                if not math.isfinite(svi.step(call)):
-                    raise DivergenceError(f"SVI diverged at step {step}. Lower the rate, lr.")
-                bar.update()
-    return finished(guide, potential, began)
-
-
-def warm_start(potential: Potential, bar: tqdm) -> Trajectory:
-    trajectory = Trajectory(potential, FitOptions(rank=1, warmup_steps=500))
-    with unvalidated():
-        trajectory.warm_up(bar)
-    check_point(potential, trajectory.progress.point)
-    return trajectory
-
-
-def new_guide(make_guide: Callable, potential: Potential, point: Tensor) -> Any:
-    """An autoguide over the potential's latents that starts at `point`."""
-    latents = potential.latents
-    values = latents.constrain(point[: potential.size].detach().clone())
-    visible = potential.log_joint.model
-    if potential.log_joint.is_enumerated:
-        visible = poutine.block(visible, hide=latents.others)
-    guide = make_guide(visible, init_loc_fn=partial(_init_to, values))
-    guide._pyro_name = unique_name(type(guide).__name__)
-    call = potential.data.epoch[0]
-    with poutine.block(), torch.no_grad():
-        guide._setup_prototype(*call.args, **call.kwargs)
-    return guide
+    steps = None if steps is None else check_count("steps", steps)
+    lr = None if lr is None else check_positive("lr", lr)
+    target = Target.of(unblocked(model), init_loc_fn, args, kwargs)
+    is_network = takes_network_recipe(target, recipe)
+    guide = new_guide(make_guide, target, target.start)
+    sites = (
+        [name for name, _ in guide.prototype_trace.iter_stochastic_nodes()]
+        if type(guide) in _KINDS
+        else None
+    )
+    is_known = sites == list(target.latents.sites)
+    kind = _KINDS[type(guide)] if is_known else None
+    if kind and is_network:
+        options = {"rank": guide.rank} if kind == "low_rank" else {}
+        options.update(recipe_options or {}, progress=progress)
+        options["keeps_start"] = init_loc_fn is not init_near_prior
+        return fit_network_guide(kind, target, steps=steps, lr=lr, **options)
+    with tqdm(disable=not progress) as bar, full_precision():
+        monitor, generator = Monitor(bar), spawn_generator()
+        if kind == "map":
+            state = search_for_mode(target.without_jacobians(), generator, monitor, steps, lr)
+            guide = new_guide(make_guide, target, state.point)
+            params, guide.converged = state.params, bool(state.reached_mode)
+            if not guide.converged:
+                warn(
+                    "fit_map reached no mode. A hierarchical model often has none, since its "
+                    "density grows without bound as a group scale shrinks. Use fit_normal or "
+                    "AutoSWAG for it."
+                )
+        elif is_known:
+            fit, is_converged = _fit_gaussian(guide, target, steps, lr, generator, monitor)
+            guide, params = new_guide(make_guide, target, fit.loc), fit.params
+            set_covariance(guide, target, fit.covariance)
+            guide.converged = is_converged
+        else:
+            fit = variational.approach(target, generator, monitor)
+            check_point(target, fit.loc, fit.params)
+            guide = new_guide(make_guide, target, fit.loc)
+            FittedParams(target.live_params, target.named_params(fit.params)).restore()
+            guide.converged = stock.train(guide, target, steps, lr, monitor)
+            params = target.current_params()
+        return finished(guide, target, params, began)
 
 
-def finished(guide: Any, potential: Potential, began: float) -> Any:
-    guide.fitted_params = FittedParams(potential.params)
-    guide.register_forward_pre_hook(_check_params)
-    guide.fit_seconds = time.perf_counter() - began
-    return guide
+def takes_network_recipe(target: Target, recipe: str) -> bool:
+    return recipe_for(target, FitOptions(recipe=recipe)).name == "network"
 
 
-def _init_to(values: dict[str, Tensor], site: dict[str, Any]) -> Tensor | None:
-    return values.get(site["name"])
+def search_for_mode(
+    target: Target,
+    generator: torch.Generator,
+    monitor: Monitor,
+    steps: int | None = None,
+    lr: float | None = None,
+) -> FitState:
+    state = to_mode(target, FitOptions(warmup_steps=steps, lr=lr), generator, monitor)
+    check_point(target, state.point, state.params)
+    return state
 
 
-def _check_params(guide: Any, _: Any) -> None:
-    if not torch.is_grad_enabled():
-        guide.fitted_params.check()
+def _fit_gaussian(
+    guide: Any,
+    target: Target,
+    steps: int | None,
+    lr: float | None,
+    generator: torch.Generator,
+    monitor: Monitor,
+) -> tuple[variational.Variational, bool]:
+    name, rate = type(guide).__name__, lr or settings.RATE
+    rank = (
+        None if isinstance(guide, autoguide.AutoMultivariateNormal) else getattr(guide, "rank", 0)
+    )
+
+    def run(fit: variational.Variational, count: int) -> variational.Variational:
+        monitor.begin(name, count)
+        return variational.cycle(target, fit, count, rate, generator, monitor)
+
+    start = variational.approach(target, generator, monitor)
+    check_point(target, start.loc, start.params)
+    seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
+    fit, is_converged = converge(
+        name,
+        variational.with_rank(start, rank, generator),
+        target.size + target.params_size,
+        settings.CYCLES if steps is None else [steps],
+        run,
+        partial(variational.appraise, target, seed=seed),
+    )
+    check_point(target, fit.loc, fit.params)
+    return fit, is_converged

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.private import quiet_vmap as quiet_vmap
 from ..core.threads import one_at_a_time
 
 _NOTHING = nullcontext()

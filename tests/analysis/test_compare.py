@@ -1,12 +1,24 @@
+import math
+
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import MCMC, NUTS
+from pyro.infer.autoguide import AutoDelta
 
-from pyro_swag import SWAG, SWAGError, compare, metrics, predict, to_arviz
+from pyro_swag import (
+    SWAG,
+    AutoSWAG,
+    SWAGError,
+    compare,
+    lift,
+    metrics,
+    predict,
+    to_arviz,
+)
 from tests.guides.test_lift import collected
-from tests.scenarios import conjugate, fitted, regression
+from tests.scenarios import NOISE, QUICK, conjugate, fitted, regression
 
 
 def test_scores_match_the_exact_predictive():
@@ -75,3 +87,65 @@ def test_networks_in_a_guides_place_are_told_what_to_do():
         compare({"net": torch.nn.Linear(2, 2)}, x, y)
     with pytest.raises(SWAGError, match=r"lift\(swag"):
         to_arviz(SWAG(torch.nn.Linear(2, 2)), x, y)
+
+
+def test_standard_errors_are_those_of_the_exact_predictive():
+    train, test = conjugate(), conjugate(500, seed=1)
+    exact, wrong = train.predictive(test.x), {"w": train.mean.float()[None] + 0.1}
+    table = compare({"right": fitted(), "wrong": wrong}, test.x, test.y, model=regression)
+    densities, squares = exact.log_prob(test.y), (exact.mean - test.y).square()
+    gaps = densities - dist.Normal(test.x @ wrong["w"][0], NOISE).log_prob(test.y)
+    resampled = squares[torch.randint(500, (4000, 500))].mean(1).sqrt().std()
+    assert table.loc["right", ["log_density_se", "rmse_se"]].tolist() == pytest.approx(
+        [densities.std().item() / 500**0.5, resampled.item()], rel=0.05
+    )
+    assert table["log_density_gap"].tolist() == pytest.approx([0, gaps.mean().item()], abs=0.005)
+    assert table["log_density_gap_se"].tolist() == pytest.approx(
+        [0, gaps.std().item() / 500**0.5], rel=0.05
+    )
+
+
+def test_train_alone_gives_the_elbo_of_any_guide_that_has_one():
+    def model(y):
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(rate.log(), 1.0), obs=y)
+
+    def guide_with(sd):
+        return lambda y: pyro.sample("rate", dist.LogNormal(y.sum() / 4, sd))
+
+    y = torch.tensor([1.0, 2.0, 3.0])
+    guides = {
+        "exact": guide_with(0.5),
+        "narrow": guide_with(0.1),
+        "SWAG": AutoSWAG(model, **QUICK).fit(y),
+        "point": AutoDelta(model),
+    }
+    table = compare(guides, train=(y,), model=model)
+    evidence = dist.MultivariateNormal(torch.zeros(3), torch.eye(3) + 1).log_prob(y).item()
+    divergence = math.log(5) + (1 / 25 - 1) / 2
+    expected = [evidence, evidence - divergence, evidence]
+    assert table["elbo"].tolist()[:3] == pytest.approx(expected, abs=0.06)
+    assert table.loc["narrow", "elbo_se"] == pytest.approx(0.96 / 2000**0.5, rel=0.2)
+    assert table.loc["exact", "pareto_k"] < 0.3 and table.loc["narrow", "pareto_k"] > 0.5
+    assert table.loc["point", ["elbo", "pareto_k"]].isna().all() and "log_density" not in table
+    assert table.loc["exact", "elpd_loo_se"] > 0
+
+
+def test_a_collector_and_its_lifted_guide_share_a_table():
+    swag, x, y = collected(torch.nn.Linear(3, 4)), torch.randn(30, 3), torch.randint(4, (30,))
+    point = swag.variant("swa")
+    methods = {"collector": point, "guide": lift(point, "categorical")[1]}
+    table = compare(methods, x, y, likelihood="categorical", num_samples=2)
+    assert table.loc["guide", "estimator"] == "SWA"
+    scores = table[["nll", "log_density_se", "accuracy", "accuracy_se", "brier", "ece"]]
+    assert scores.iloc[0].tolist() == pytest.approx(scores.iloc[1].tolist(), abs=1e-5)
+    with pytest.raises(SWAGError, match="held-out data"):
+        compare(methods, train=(x, y))
+
+
+def test_a_large_pyro_network_gets_few_draws():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 200), torch.nn.Tanh(), torch.nn.Linear(200, 4))
+    x, y = torch.randn(30, 3), torch.randint(4, (30,))
+    table = compare([lift(collected(net), "categorical")[1]], x, y, train=(x, y))
+    assert table["elbo"].notna().all() and "pareto_k" not in table and "elpd_loo" not in table

@@ -2,27 +2,34 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer import autoguide
+from pyro.infer import SVI, Trace_ELBO, autoguide
+from pyro.nn import PyroModule, PyroParam, PyroSample
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import FastPredictive, SWAGWarning, baselines
-from tests.scenarios import conjugate, regression
+from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, regression
 
 
 def draws_of(guide, x):
     return FastPredictive(regression, guide=guide, num_samples=4000)(x[:1])["w"][:, 0].double()
 
 
+def evidence(data):
+    x = data.x.double()
+    covariance = PRIOR**2 * x @ x.T + NOISE**2 * torch.eye(len(x))
+    return dist.MultivariateNormal(0 * x[:, 0], covariance).log_prob(data.y).item()
+
+
 def test_mean_field_finds_the_conditional_widths_and_shares_nothing():
     data = conjugate()
     loader = DataLoader(TensorDataset(data.x, data.y), batch_size=50, shuffle=True)
-    guide = baselines.fit_normal(regression, loader, steps=500, lr=0.05, progress=False)
-    other = baselines.fit_normal(regression, data.x, -data.y, steps=1, progress=False)
+    guide = baselines.fit_normal(regression, loader, progress=False)
+    other = baselines.fit_normal(regression, data.x, -data.y, steps=20, progress=False)
     assert isinstance(guide, autoguide.AutoNormal) and guide.fit_seconds > 0
     for _ in range(2):
         draws = draws_of(guide, data.x)
-        assert ((draws.mean(0) - data.mean).abs() < 0.4 * data.sd).all()
-        assert torch.allclose(draws.std(0), data.covariance.inverse().diagonal().rsqrt(), rtol=0.25)
+        assert ((draws.mean(0) - data.mean).abs() < 0.1 * data.sd).all()
+        assert torch.allclose(draws.std(0), data.covariance.inverse().diagonal().rsqrt(), rtol=0.1)
         assert torch.allclose(other.median()["w"].double(), -data.mean, atol=0.1)
         pyro.clear_param_store()
 
@@ -30,8 +37,9 @@ def test_mean_field_finds_the_conditional_widths_and_shares_nothing():
 @pytest.mark.parametrize("fit", [baselines.fit_low_rank, baselines.fit_multivariate_normal])
 def test_correlated_guides_find_the_correlation(fit):
     data = conjugate()
-    guide = fit(regression, data.x, data.y, steps=600, lr=0.1, progress=False)
-    data.check(guide.get_posterior(), tolerance=0.5)
+    guide = fit(regression, data.x, data.y, progress=False)
+    data.check(guide.get_posterior(), tolerance=0.05)
+    assert guide.converged and guide.elbo == pytest.approx(evidence(data), abs=0.02)
 
 
 def test_map_is_the_constrained_mode():
@@ -76,3 +84,96 @@ def test_laplace_damps_an_indefinite_hessian_and_says_so():
 def test_a_huge_hessian_is_refused_at_once():
     with pytest.raises(MemoryError, match="100,000 latents needs 74.5 GiB"):
         baselines.fit_laplace(regression, torch.zeros(2, 100_000), torch.zeros(2))
+
+
+def centred(y):
+    spread = pyro.sample("spread", dist.HalfNormal(1.0))
+    with pyro.plate("groups", len(y)):
+        pyro.sample("y", dist.Normal(pyro.sample("effect", dist.Normal(0.0, spread)), 1.0), obs=y)
+
+
+GROUPS = 1.2 * torch.special.ndtri((torch.arange(12) + 0.5) / 12)
+MANY = Trace_ELBO(num_particles=20_000, vectorize_particles=True, max_plate_nesting=1)
+
+
+@pytest.mark.parametrize(
+    ("fit", "kind"),
+    [
+        (baselines.fit_normal, autoguide.AutoNormal),
+        (baselines.fit_low_rank, autoguide.AutoLowRankMultivariateNormal),
+        (baselines.fit_multivariate_normal, autoguide.AutoMultivariateNormal),
+    ],
+)
+def test_a_centred_hierarchy_reaches_the_elbo_of_a_stock_loop(fit, kind):
+    stock = kind(centred)
+    optimiser = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.992})
+    svi = SVI(centred, stock, optimiser, Trace_ELBO(16, 1, vectorize_particles=True))
+    for _ in range(400):
+        svi.step(GROUPS)
+    guide = fit(centred, GROUPS, progress=False)
+    elbo = -MANY.loss(centred, guide, GROUPS)
+    assert type(guide) is kind and elbo > -MANY.loss(centred, stock, GROUPS) - 0.05
+    assert guide.elbo == pytest.approx(elbo, abs=0.2)
+    assert guide.median()["spread"].item() == pytest.approx(
+        stock.median()["spread"].item(), rel=0.2
+    )
+
+
+def test_a_funnel_has_no_mode_and_laplace_stays_out_of_it():
+    with pytest.warns(SWAGWarning, match="no mode"):
+        assert not baselines.fit_map(centred, GROUPS, progress=False).converged
+    with pytest.warns(SWAGWarning, match="want of a mode"):
+        guide = baselines.fit_laplace(centred, GROUPS, progress=False)
+    assert not guide.reached_mode and 0.3 < guide.median()["spread"] < 1
+
+
+@pytest.mark.parametrize("batch_size", [None, 10])
+def test_unstandardised_data_whole_or_subsampled(batch_size):
+    x = torch.stack([torch.ones(100), 1990 + 10 * torch.randn(100), 1e-3 * torch.randn(100)], 1)
+    data = Conjugate.of(x, 0.3 * x[:, 1] + NOISE * torch.randn(100))
+    guide = baselines.fit_multivariate_normal(regression, x, data.y, batch_size, progress=False)
+    data.check(guide.get_posterior(), tolerance=0.1)
+
+
+@pytest.mark.parametrize("options", [{"steps": 2}, {"steps": 100, "lr": 1e-4}])
+def test_steps_and_rate_are_honoured_and_too_little_warns(options):
+    data = conjugate()
+    with pytest.warns(SWAGWarning, match=f"not converged in {options['steps']} steps"):
+        guide = baselines.fit_multivariate_normal(
+            regression, data.x, data.y, **options, progress=False
+        )
+    assert not guide.converged and guide.get_posterior().variance[0] < 0.5 * data.sd[0] ** 2
+
+
+def test_any_other_autoguide_is_trained_by_svi():
+    class Own(autoguide.AutoDiagonalNormal): ...
+
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1e3)), 0.2), obs=500.0 * ONE)
+
+    guide = baselines.fit_guide(Own, model, steps=450, progress=False)
+    assert guide.converged and guide.loc.item() == pytest.approx(500, abs=0.05)
+    assert guide.scale.item() == pytest.approx(0.2, rel=0.2)
+
+
+ONE = torch.ones(())
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_the_models_own_parameters_maximise_the_evidence(is_local):
+    class Model(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.noise, self.inner = PyroParam(ONE.clone(), dist.constraints.positive), PyroModule()
+            self.inner.effect = PyroSample(dist.Normal(0.0, 1.0).expand([12]).to_event())
+
+        def forward(self, y):
+            pyro.sample("y", dist.Normal(self.inner.effect, self.noise).to_event(1), obs=y)
+
+    with pyro.settings.context(module_local_params=is_local):
+        model, y = Model(), 2 * GROUPS
+        guide = baselines.fit_normal(model, y, progress=False)
+        variance = y.square().mean().item() - 1
+        assert model.noise.item() == pytest.approx(variance**0.5, rel=0.03)
+        expected = torch.full((12,), (1 + 1 / variance) ** -0.5)
+        assert torch.allclose(guide.scales.inner.effect, expected, rtol=0.03)
