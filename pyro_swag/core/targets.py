@@ -40,7 +40,8 @@ def _table(table: Any) -> np.ndarray:
     columns = [_numbers(column, f"the column {name!r}") for name, column in table.items()]
     array = np.stack(columns, axis=1)
     # pandas.get_dummies gives bool columns, or uint8 ones on request.
-    return array.astype(np.float32) if array.dtype in (np.bool_, np.uint8) else array
+    has_dummies = any(column.dtype in (np.bool_, np.uint8) for column in columns)
+    return array.astype(np.promote_types(array.dtype, np.float32)) if has_dummies else array
 
 
 def _numbers(values: Any, what: str) -> np.ndarray:

@@ -85,6 +85,11 @@ def test_masked_arrays_are_refused_only_if_something_is_masked():
             target_of(model, X, gappy)
 
 
+def test_dummies_beside_whole_numbers_make_a_table_of_floats():
+    table = as_tensor(pd.get_dummies(pd.DataFrame({"age": [30, 41], "town": ["a", "b"]})))
+    assert table.is_floating_point() and table.tolist() == [[30, 1, 0], [41, 0, 1]]
+
+
 def test_text_and_missing_categories_are_refused_by_name():
     with pytest.raises(SWAGError, match="column 'town'.*get_dummies"):
         target_of(linear, FRAME[["a"]].assign(town="Oslo"), FRAME.y)
