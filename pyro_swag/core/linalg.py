@@ -30,6 +30,11 @@ def precise(tensor: Tensor) -> Tensor:
     return (tensor if tensor.is_cpu or has_float64(tensor.device) else tensor.cpu()).double()
 
 
+def converted(tensor: Tensor, like: Tensor) -> Tensor:
+    """``tensor.to(like)``, also where `tensor` must leave its device before it can be float64."""
+    return (precise(tensor) if like.dtype == torch.float64 else tensor).to(like)
+
+
 def column_blocks(rows: Tensor) -> Iterator[slice]:
     """Slices of the last dimension, each small enough for a temporary copy not to matter."""
     width = max(1024, _BLOCK_ELEMENTS // max(1, len(rows)))

@@ -11,7 +11,7 @@ from .checks import check_count
 from .errors import DivergenceError, StateError, SWAGError
 from .interrupts import uninterrupted
 from .layout import FlatLayout
-from .linalg import working_dtype
+from .linalg import has_float64, working_dtype
 from .memory import check_memory
 from .sketch import shrink_
 from .trace import IterateTrace
@@ -205,9 +205,10 @@ class RunningMoments:
 
     def _placed(self, like: Tensor) -> Tensor:
         """An empty tensor with the device and dtype of the statistics of snapshots like `like`."""
-        widest = torch.promote_types(self.mean.dtype, like.dtype) if self.count else like.dtype
-        dtype = self.dtype or working_dtype(widest)
-        return torch.empty(0, dtype=dtype, device=self.device or like.device)
+        device, dtype = self.device or like.device, like.dtype
+        if self.count and has_float64(device):
+            dtype = torch.promote_types(self.mean.dtype, dtype)
+        return torch.empty(0, dtype=self.dtype or working_dtype(dtype), device=device)
 
     def _store_as(self, like: Tensor) -> None:
         with torch.inference_mode(False):
