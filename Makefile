@@ -38,6 +38,7 @@ test-oldest: .venv-oldest/.installed
 
 docs: .venv/.installed-docs
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build
+	@echo "Open site/index.html. For search, serve it: $(BIN)/python -m http.server -b 127.0.0.1 -d site"
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -46,7 +46,11 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false}
-            filters: ["!^_", "!^extra_repr$"]
+            filters:
+              - "!^_"
+              - "^__call__$"
+              # What the package's own classes use of each other.
+              - "!^(extra_repr|is_stepping|potential|prepare|result|serving|start_stepping)$"
             inherited_members: true
             members_order: source
             merge_init_into_class: true

@@ -23,7 +23,7 @@ def test_scores_agree_with_scikit_learn(labels):
     assert metrics.accuracy(table, labels) == reference.accuracy_score(LABELS, table.argmax(1))
     assert metrics.nll(table, labels) == pytest.approx(reference.log_loss(LABELS, table))
     # Old versions score one class against the rest, and the classes' scores add up.
-    parts = [reference.brier_score_loss(np.equal(LABELS, k), p) for k, p in enumerate(table.T)]
+    parts = [reference.brier_score_loss(np.asarray(LABELS) == k, p) for k, p in enumerate(table.T)]
     assert metrics.brier(table, labels) == pytest.approx(sum(parts))
 
 
