@@ -8,20 +8,13 @@ from pyro import distributions as dist
 from torch import Tensor, nn
 
 from ..core.errors import SWAGError
+from ..core.private import Dropout
 from ..networks.posterior import Draw, Tuning
 from .network_point import PointEstimate, flat_values
 
-_DROPOUT = (
-    nn.Dropout,
-    nn.Dropout1d,
-    nn.Dropout2d,
-    nn.Dropout3d,
-    nn.AlphaDropout,
-    nn.FeatureAlphaDropout,
-)
 # In eval mode the transformer classes take a fast path that skips their dropout layers.
 _DROPPING = (
-    *_DROPOUT,
+    Dropout,
     nn.RNNBase,
     nn.MultiheadAttention,
     nn.TransformerEncoderLayer,
@@ -77,7 +70,7 @@ class MCDropout(PointEstimate):
 
 
 def _drops(module: nn.Module) -> bool:
-    if isinstance(module, _DROPOUT):
+    if isinstance(module, Dropout):
         return module.p > 0
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1

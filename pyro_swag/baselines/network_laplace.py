@@ -4,8 +4,6 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,14 +20,15 @@ from ..networks.likelihoods import (
     as_likelihood,
     checked_noise,
 )
+from ..networks.modes import differentiable_recurrence
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
 from ..networks.weights import NetworkWeights
-from ..settings.network_baselines import JACOBIAN_ROWS, PRIOR_STARTS
+from ..settings.network_baselines import JACOBIAN_ROWS
 from .network_kronecker import KroneckerGaussian
 from .network_linearised import linearise_
 from .network_noise import residual_noise
-from .network_point import allow_recurrent_backward_, copied_weights, flat_values
+from .network_point import copied_weights, flat_values
 
 _LOSSES = {
     "categorical": "classification",
@@ -87,7 +86,7 @@ class NetworkLaplace(Tunable):
         self.structure = check_choice("structure", structure, ("kron", "diag"))
         if prior_precision is not None:
             check_positive("prior_precision", prior_precision)
-        model = _supported(as_likelihood(likelihood))
+        model = self._likelihood = _supported(as_likelihood(likelihood))
         self.weights = copied_weights(net, params)
         if structure == "kron":
             self.weights = _whole_layers(self.weights, strict=params is not None)
@@ -130,38 +129,6 @@ class NetworkLaplace(Tunable):
     def prior_precision(self) -> float:
         return 1 / (self.tuning.diagonal_scale or self._prior_variance)
 
-    def tune(
-        self,
-        batches: Any,
-        likelihood: LikelihoodLike = "categorical",
-        num_samples: int = 30,
-        bn_data: Any = None,
-        generator: torch.Generator | None = None,
-        *,
-        scales: bool = True,
-        **options: Any,
-    ) -> Tuning:
-        """Choose the prior precision, and the temperature or noise, as `SWAG.tune` does.
-
-        The search starts from the best of a few priors that are far apart.
-        """
-        tune = partial(
-            super().tune, batches, likelihood, num_samples, bn_data, generator, **options
-        )
-        if not scales:
-            return tune(scales=False)
-        given, before, losses = self._prior_variance, self.tuning, {}
-        try:
-            for start in (given * ratio for ratio in PRIOR_STARTS):
-                self._prior_variance = start
-                with suppress(DivergenceError):
-                    losses[start] = tune(scales=False).validation_nll or 0.0
-            self._prior_variance = min(losses, key=losses.__getitem__, default=given)
-            self.tuning = before
-            return tune()
-        finally:
-            self._prior_variance = given
-
     def draws(
         self,
         num_samples: int,
@@ -179,6 +146,9 @@ class NetworkLaplace(Tunable):
         if self.structure == "kron":
             return KroneckerGaussian(self._loc, precision)
         return LowRankGaussian(self._loc, self._loc.new_empty(0, len(self._loc)), 1 / precision)
+
+    def _known_likelihood(self) -> Likelihood | None:
+        return super()._known_likelihood() or self._likelihood
 
 
 def _supported(likelihood: Likelihood) -> Likelihood:
@@ -228,11 +198,6 @@ class _Adapter(nn.Module):
         # Outputs and targets are divided by it, since laplace-torch has one noise for all outputs.
         self.noise = like.new_tensor(getattr(likelihood, "noise", None) or 1.0)
 
-    def train(self, mode: bool = True) -> "_Adapter":
-        """laplace-torch sets eval mode before it differentiates."""
-        allow_recurrent_backward_(super().train(mode))
-        return self
-
     def forward(self, inputs: dict[str, Any]) -> Tensor:
         selected = self.select(inputs)
         if isinstance(self.likelihood, Categorical):
@@ -240,7 +205,8 @@ class _Adapter(nn.Module):
         return (selected / self.noise).reshape(len(inputs["input_ids"]), -1)
 
     def select(self, inputs: dict[str, Any]) -> Tensor:
-        return self.likelihood.select(inputs["batch"].run(self.network))
+        with differentiable_recurrence(self.network):
+            return self.likelihood.select(inputs["batch"].run(self.network))
 
 
 class _Loader:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..core.private import tree_flatten, tree_unflatten
 from ..networks.weights import NetworkWeights
 
 

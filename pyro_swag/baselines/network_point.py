@@ -29,16 +29,6 @@ def flat_values(weights: NetworkWeights) -> Tensor:
     return weights.layout.flatten(weights.tensors(), out)
 
 
-def allow_recurrent_backward_(network: nn.Module) -> None:
-    """Put the recurrent layers of a working copy in training mode, but without their dropout.
-
-    That computes the same as eval mode, in which cuDNN refuses to run their backward pass.
-    """
-    for module in network.modules():
-        if isinstance(module, nn.RNNBase):
-            module.training, module.dropout = True, 0.0
-
-
 class PointEstimate(Tunable):
     """A copy of the network as it is now. Once tuned, this is temperature scaling."""
 

@@ -15,14 +15,17 @@ from torch import nn
 from ..core.checks import check_count, check_positive, check_reiterable
 from ..core.errors import DivergenceError, SWAGError
 from ..core.gaussian import LowRankGaussian
+from ..core.loaders import check_sampler
+from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from ..networks.batches import Batch, BatchParser, Unpack
 from ..networks.likelihoods import Likelihood, LikelihoodLike, as_likelihood, checked_noise
+from ..networks.modes import differentiable_recurrence
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
 from ..settings.network_baselines import SVI_FINAL_LR_RATIO, SVI_SCALE_LR_RATIO, SVI_STEPS
 from .network_noise import residual_noise
-from .network_point import allow_recurrent_backward_, copied_weights, flat_values
+from .network_point import copied_weights, flat_values
 
 
 class NetworkSVI(Tunable):
@@ -63,7 +66,7 @@ class NetworkSVI(Tunable):
         self.weights = copied_weights(net, params)
         self._prior_scale = check_positive("prior_scale", prior_scale)
         self._loc = flat_values(self.weights)
-        model = as_likelihood(likelihood)
+        model = self._likelihood = as_likelihood(likelihood)
         data = _TrainingBatches(batches, BatchParser(self.weights.network, True, unpack))
         epochs = (
             math.ceil(SVI_STEPS / data.count) if epochs is None else check_count("epochs", epochs)
@@ -76,7 +79,7 @@ class NetworkSVI(Tunable):
         optimizer = _decaying_adam(check_positive("lr", lr), epochs * data.count)
         svi = SVI(self._model, guide, optimizer, TraceMeanField_ELBO())
         self.losses: list[float] = []
-        with pyro.get_param_store().scope(), torch.enable_grad(), unvalidated():
+        with one_at_a_time(), pyro.get_param_store().scope(), torch.enable_grad(), unvalidated():
             for _ in range(epochs):
                 total = sum(svi.step(batch, model, data.rows) for batch in data)
                 if not math.isfinite(total):
@@ -112,11 +115,13 @@ class NetworkSVI(Tunable):
         no_rows = self._loc.new_empty(0, len(self._loc))
         return LowRankGaussian(self._loc, no_rows, scale * self._variance)
 
+    def _known_likelihood(self) -> Likelihood | None:
+        return super()._known_likelihood() or self._likelihood
+
     def _model(self, batch: Batch, likelihood: Likelihood, rows: int) -> None:
         prior = dist.Normal(self._loc.new_zeros(()), self._prior_scale).expand(self._loc.shape)
         flat = pyro.sample("weights", prior.to_event(1))
-        with self.weights.substituted(flat) as network:
-            allow_recurrent_backward_(network)
+        with self.weights.substituted(flat) as network, differentiable_recurrence(network):
             selected = likelihood.select(batch.to(self.weights.reference()).run(network))
         targets, scored = likelihood.align(batch.targets, likelihood.distribution(selected, 1.0))
         if likelihood.spread_name == "noise":
@@ -142,6 +147,7 @@ class _TrainingBatches:
 
     def __init__(self, batches: Any, parser: BatchParser) -> None:
         check_reiterable("batches", batches)
+        check_sampler("batches", batches)
         self._batches: Iterable = [batches] if parser.is_one_batch(batches) else batches
         self._parser = parser
         sizes = [len(batch.tensors()[0]) for batch in self]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import Predictor, SWAGError, compare, predict
+from pyro_swag import Predictor, SWAGError, SWAGWarning, compare, predict
 from pyro_swag.baselines.network_laplace import NetworkLaplace
 from pyro_swag.baselines.network_svi import NetworkSVI
 from pyro_swag.networks.likelihoods import Gaussian
@@ -199,3 +199,13 @@ def test_recurrent_layers_are_differentiated_in_the_mode_that_cudnn_needs(fit):
     fitted = fit(net, (torch.randn(6, 5, 3), torch.randint(2, (6,))))
     assert modes == {(True, 0.0)}
     assert net.layer.dropout == fitted.weights.network.layer.dropout == 0.5
+
+
+@pytest.mark.parametrize("fit", [NetworkLaplace, partial(NetworkSVI, epochs=1)])
+def test_the_fitted_likelihood_is_the_default_and_dropped_rows_are_noticed(fit):
+    rows = TensorDataset(torch.randn(10, 2), torch.randn(10, 3))
+    with pytest.warns(SWAGWarning, match="drops its last 2 rows"):
+        fitted = fit(nn.Linear(2, 3), DataLoader(rows, 4, drop_last=True), Gaussian(0.5))
+    torch.testing.assert_close(
+        predict(fitted, torch.zeros(1, 2)).aleatoric, torch.full((1, 3), 0.25)
+    )
