@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..core.checks import check_choice, check_count, check_positive, import_extra
 from ..core.errors import DivergenceError, SWAGError
 from ..core.gaussian import LowRankGaussian
+from ..core.loaders import check_sampler
 from ..networks.batches import Batches, BatchParser, Unpack
 from ..networks.likelihoods import (
     Categorical,
@@ -93,6 +94,8 @@ class NetworkLaplace(Tunable):
         self._loc = flat_values(self.weights)
         adapter = _Adapter(self.weights, model, self._loc)
         parser = BatchParser(self.weights.network, True, unpack)
+        if num_rows is None:
+            check_sampler("batches", batches)
         size = JACOBIAN_ROWS if structure == "diag" else None
         loader = _Loader(
             Batches("batches", batches, parser, ordered=False, batch_size=size), adapter

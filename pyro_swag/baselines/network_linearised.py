@@ -19,6 +19,7 @@ def linearise_(weights: NetworkWeights, centre: Tensor) -> None:
     Only its `forward` is replaced, so whatever can run a draw can run a linearised one.
     """
     vars(weights.network)["forward"] = _LinearisedForward(weights, centre)
+    weights.is_plain = False
 
 
 class _LinearisedForward:

@@ -209,3 +209,10 @@ def test_the_fitted_likelihood_is_the_default_and_dropped_rows_are_noticed(fit):
     torch.testing.assert_close(
         predict(fitted, torch.zeros(1, 2)).aleatoric, torch.full((1, 3), 0.25)
     )
+
+
+def test_a_linearised_predictor_is_not_saved_as_a_plain_one(tmp_path):
+    batch = torch.randn(4, 2), torch.zeros(4).long()
+    laplace = NetworkLaplace(nn.Linear(2, 2), batch, prior_precision=1.0, linearised=True)
+    with pytest.raises(SWAGError):
+        Predictor(laplace, num_samples=2).save(tmp_path / "predictor.safetensors")
