@@ -5,6 +5,7 @@ matplotlib setting.
 """
 
 from .analysis.plots.classification import plot_entropy, plot_reliability
+from .analysis.plots.correction import plot_correction
 from .analysis.plots.coverage import plot_coverage
 from .analysis.plots.iterates import plot_qq, plot_spectrum, plot_traces
 from .analysis.plots.marginals import plot_marginals
@@ -12,6 +13,7 @@ from .analysis.plots.plane import plot_plane
 from .analysis.plots.regression import plot_regression
 
 __all__ = [
+    "plot_correction",
     "plot_coverage",
     "plot_entropy",
     "plot_marginals",

@@ -9,7 +9,7 @@ import torch
 
 from pyro_swag import diagnose
 
-from . import calibration, shift, shortcuts, unseen
+from . import calibration, drift, shift, shortcuts, unseen
 from .datasets import load_data
 from .experiment import Experiment
 from .settings import BUDGETS, RECIPES
@@ -35,6 +35,7 @@ STEPS = {
     "shift": shift.report,
     "shortcuts": shortcuts.report,
     "diagnose": diagnose_runs,
+    "drift": drift.report,
 }
 
 

@@ -14,6 +14,11 @@ def mlp(classes: int) -> nn.Sequential:
     )
 
 
+def small_mlp(classes: int) -> nn.Sequential:
+    """784-64, for runs that take seconds."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, classes))
+
+
 def small_vgg(classes: int) -> nn.Sequential:
     """Three convolutions with BatchNorm. The first has stride two, to suit one CPU core."""
     return nn.Sequential(
@@ -55,6 +60,6 @@ def vgg16(classes: int) -> nn.Sequential:
 
 
 def build(architecture: str, classes: int, device: str = "cpu") -> nn.Sequential:
-    makers = {"mlp": mlp, "small_vgg": small_vgg, "wider_vgg": wider_vgg, "vgg16": vgg16}
+    makers = {make.__name__: make for make in (mlp, small_mlp, small_vgg, wider_vgg, vgg16)}
     network = makers[architecture](classes)
     return network.to(device, memory_format=torch.channels_last)

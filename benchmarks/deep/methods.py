@@ -139,4 +139,6 @@ def compared_methods(architecture: str, classes: int) -> list[str]:
         }
     if classes > 10:  # Its fit builds a Jacobian of classes × weights for every row.
         left_out.add("Laplace, diagonal")
+    if architecture == "wider_vgg":  # To save the time of one more search.
+        left_out = left_out - {"MultiSWAG + temperature"} | {"MultiSWAG, tuned"}
     return [method for method in METHODS if method not in left_out]

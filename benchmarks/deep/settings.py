@@ -137,6 +137,6 @@ BUDGETS = {
     "fashion": Budget(30, 12, 6000, 1000, 10_000, 2000),
     "cifar10": _SMALL_BUDGET,
     "cifar5": _SMALL_BUDGET,
-    "cifar100": replace(_SMALL_BUDGET, curvature_rows=20_000, stochastic_curvature=True),
+    "cifar100": replace(_SMALL_BUDGET, draws=20, curvature_rows=20_000, stochastic_curvature=True),
     **{name: Budget() for name in RECIPES if name.startswith("poster")},
 }

@@ -1,23 +1,30 @@
-"""Whether a run's iterates are stationary and Gaussian, as SWAG assumes."""
+"""Whether a guide can be trusted, and whether a run's iterates are as SWAG assumes."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from ..core.moments import RunningMoments
+from ..guides.auto_swag import AutoSWAG
 from .iterates import advice
 from .iterates.coverage import later_coverage, variance_captured
-from .iterates.evidence import MIN_SNAPSHOTS, Evidence
+from .iterates.evidence import Evidence
+from .iterates.findings import Finding, explain, why_untestable
 from .iterates.record import Record, moments_of
 from .iterates.report import Diagnosis, MixtureDiagnosis
+from .trust import trust_in_gaussian, uses_iterates
 
 
 def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
-    """Test the iterates that an `AutoSWAG` guide or a `SWAG` collector has recorded.
+    """Say whether a guide can be trusted, and test the iterates of a guide or a collector.
 
-    The result prints as a table with advice. Its ``verdict`` is one of:
+    The result prints as a short report with advice. For a guide, read ``trusted`` first: it is
+    True, False, or None if nothing has checked the error bars. ``verdict`` describes only the
+    iterates, and is one of:
 
     - ``"gaussian"``: no test found a fault. That does not prove the posterior width right.
     - ``"non_gaussian"``: the iterates have two modes, skew or heavy tails.
-    - ``"drifting"``: their mean or spread changes over the run.
+    - ``"drifting"``: their mean or spread changes over the run, as a neural network's does.
     - ``"collapsed"``: they do not move, or have stopped.
     - ``"too_few"``: there are too few, or they are too correlated, to tell.
 
@@ -25,55 +32,70 @@ def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
     deterministic, and neither `source` nor any random state is changed.
     """
     if hasattr(source, "members"):
-        return MixtureDiagnosis(tuple(_diagnose(moments_of(member)) for member in source.members))
-    return _diagnose(moments_of(source))
+        return MixtureDiagnosis(tuple(map(_diagnose_one, source.members)))
+    return _diagnose_one(source)
 
 
-def _diagnose(moments: RunningMoments | None) -> Diagnosis:
-    count = 0 if moments is None else moments.count
-    too_few = Diagnosis("too_few", "There is too little to test.", (advice.COLLECT_LONGER,), count)
-    if moments is None or count < 2:
-        return too_few
+def _diagnose_one(source: Any) -> Diagnosis:
+    moments = moments_of(source)
+    if isinstance(source, AutoSWAG):
+        return _diagnose_guide(source, moments)
+    finding, diagnosis = _test_iterates(moments, is_network=True)
+    cures = advice.for_collector(finding)
+    if moments and diagnosis.verdict in ("gaussian", "non_gaussian"):
+        assert diagnosis._evidence is not None
+        measures = diagnosis._evidence.lag_one, diagnosis.coverage, diagnosis.variance_captured
+        cures += advice.refinements(moments.count, *measures, moments.rank)
+    return replace(diagnosis, advice=tuple(cures))
+
+
+def _diagnose_guide(guide: AutoSWAG, moments: RunningMoments | None) -> Diagnosis:
+    report = guide.report
+    is_network = report is not None and report.recipe == "network"
+    finding, diagnosis = _test_iterates(moments, is_network)
+    trust, is_used = trust_in_gaussian(report, guide.num_snapshots), uses_iterates(guide)
+    cures = list(trust.advice)
+    if report is not None and not report.interrupted and is_used:
+        if is_network:
+            cures += advice.for_network_guide(finding)
+        elif report.recipe == "statistical":
+            cures += advice.for_statistical_guide(finding, guide.options)
+    return replace(
+        diagnosis,
+        advice=tuple(cures),
+        trusted=trust.trusted,
+        trust=trust.reason,
+        iterates_used=is_used,
+    )
+
+
+def _test_iterates(moments: RunningMoments | None, is_network: bool) -> tuple[Finding, Diagnosis]:
+    """The main fault, and a diagnosis that has no advice yet."""
+    if finding := why_untestable(moments):
+        count = 0 if moments is None else moments.count
+        return finding, Diagnosis(finding.verdict, finding.text, (), count)
+    assert moments is not None
     record = Record.of(moments)
     moving = record.moving()
-    if record.is_still() or not len(moving.coordinates):
-        if not moments.trace.is_whole and _any_weight_moves(moments, record.eps):
-            finding = "Some weights move, but too few of those in the trace."
-            return Diagnosis("too_few", finding, (advice.UNTRACED,), count)
-        finding = "The snapshots are identical up to rounding, so they have no spread."
-        return Diagnosis("collapsed", finding, (advice.COLLAPSED,), count)
-    if count < MIN_SNAPSHOTS:
-        return too_few
-    if record.is_still(3 * len(record.values) // 4):
-        finding = "The iterates have stopped moving. Their spread is only the path to that point."
-        return Diagnosis("collapsed", finding, (advice.COLLAPSED,), count)
-
     evidence = Evidence.of(moving)
     coverages = later_coverage(moving, evidence.directions.weights, moments.rank)
-    coverage = float(coverages[: len(moving.coordinates)].mean())
-    captured = variance_captured(moving, moments)
-    finding, cures = advice.explain(evidence)
-    if evidence.verdict in ("gaussian", "non_gaussian"):
-        cures += advice.refinements(evidence, coverage, captured, moments.rank)
-    return Diagnosis(
-        evidence.verdict,
-        finding,
-        tuple(cures),
-        count,
+    finding = explain(evidence, is_network)
+    is_drifting = finding.fault == "drift"
+    return finding, Diagnosis(
+        finding.verdict,
+        finding.text,
+        (),
+        moments.count,
         p_values={
             "drift": evidence.drift.p_value,
             "modes": evidence.modes.p_value,
             "normality": evidence.normality.p_value,
         },
-        coverage=coverage,
-        variance_captured=captured,
+        coverage=float(coverages[: len(moving.coordinates)].mean()),
+        variance_captured=variance_captured(moving, moments),
         num_frozen=len(record.labels) - len(moving.labels),
-        settled_from=evidence.settled_from if evidence.verdict == "drifting" else None,
+        settled_from=finding.settled_from if is_drifting else None,
+        drift_share=evidence.drift.variance_share if is_drifting else math.nan,
         _evidence=evidence,
         _coverages=coverages,
     )
-
-
-def _any_weight_moves(moments: RunningMoments, eps: float) -> bool:
-    size = moments.mean.abs()
-    return bool((moments.variance.sqrt() > 4 * eps * size.clamp_min(size.median())).any())

@@ -133,6 +133,23 @@ def test_one_weight_that_jumps_does_not_hide_a_drift_in_the_rest():
     assert diagnosis.p_values["modes"] < 1e-3 and diagnosis.verdict == "drifting"
 
 
+def test_a_drift_is_given_as_a_share_of_the_variance_and_a_factor_of_the_width():
+    simulator = Simulator(0, 400, 30)
+    # A uniform ramp of height 6 has variance 3, against the noise's 1.
+    diagnosis = diagnose(collect(simulator.gaussian() + 6 * simulator.time))
+    assert diagnosis.drift_share == pytest.approx(0.75, abs=0.02)
+    assert "about 2.0 times as wide" in diagnosis.finding
+    assert math.isnan(diagnose(collect(simulator.gaussian())).drift_share)
+
+
+def test_a_run_that_never_settles_is_told_to_tune_and_not_simply_to_collect_later():
+    diagnosis = diagnose(collect(Simulator(0, 60, 500).gaussian().cumsum(0)))
+    assert diagnosis.verdict == "drifting" and "normal for a neural network" in diagnosis.finding
+    assert diagnosis.advice[0].startswith("Call tune()")
+    assert all("only if" in line for line in diagnosis.advice if "later" in line)
+    assert diagnosis.trusted is None and "trusted" not in str(diagnosis)
+
+
 def test_advice_fits_the_fault():
     simulator = Simulator(0, 200, 10)
     assert "MultiSWAG" in diagnose(collect(simulator.modes(8, "all"))).advice[0]

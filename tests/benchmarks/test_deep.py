@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torchvision.datasets import cifar
 
-from benchmarks.deep import training
+from benchmarks.deep import drift, training
 from benchmarks.deep.__main__ import main
 from benchmarks.deep.datasets import load_data
 from benchmarks.deep.experiment import Experiment
@@ -82,6 +82,11 @@ def test_every_method_learns_from_idx_files_and_later_steps_reuse_the_runs(
     assert "| SWAG, tuned | 100.00" in run("calibration", "fashion", recipe, "0")
     results = pd.read_csv(tmp_path / "fashion-calibration.csv")
     assert len(results) == 14 and results.accuracy.min() > 0.7
+
+    for name, value in {"SHORT_RUNS": [(60, 0.01)], "WARM_UP": 0, "EVERY": 1, "DRAWS": 2}.items():
+        monkeypatch.setattr(drift, name, value)
+    *_, falling, first, _, later, _, _, _ = run("drift", "fashion", recipe, "0").split("|")
+    assert falling == " 1 of 1 " and float(later) < float(first)
 
     monkeypatch.setattr(training, "Training", lambda *_: pytest.fail("trained again"))
     run("shift", "fashion", recipe, "0")

@@ -1,124 +1,96 @@
-"""What the tests found and what to do about it, in plain words."""
+"""What to do about each fault of the iterates, in terms of what the user controls."""
 
-import numpy as np
+from ...fitting.options import FitOptions
+from ...settings import diagnostics as settings
+from .findings import Finding
 
-from .evidence import LEVEL, MIN_SNAPSHOTS, Evidence
-
-CAVEAT = (
-    "Gaussian iterates do not prove a correct posterior width: their spread is set by the "
-    "learning rate and batch size. Check the width on held-out data, with tune() for a network, "
-    "or keep AutoSWAG's calibration on."
+_COLLECT_LONGER = (
+    f"Collect for longer. The tests need {settings.MIN_SNAPSHOTS} snapshots, and find much more "
+    f"with {settings.SHORT_RUN}."
 )
-COLLECT_LONGER = (
-    f"Collect for longer. The tests need {MIN_SNAPSHOTS} snapshots, and find much more with 100."
-)
-COLLAPSED = (
-    "Use minibatches, and hold the learning rate at a higher constant value while collecting. "
-    "Check that the optimiser takes steps between snapshots. A calibrated AutoSWAG guide takes "
-    "its width from gradients, and can be sound all the same."
-)
-UNTRACED = (
-    "Collect only the tensors that train, with params=[...], so that the trace falls on them."
-)
-
-_SHORT_RUN = 100
-_HIGH_CORRELATION = 0.5
-_LOW_COVERAGE = 0.85
-_LOW_CAPTURE = 0.5
-
-
-def explain(evidence: Evidence) -> tuple[str, list[str]]:
-    """The finding behind the verdict, and its cures."""
-    verdict = evidence.verdict
-    if verdict == "drifting":
-        return _explain_drift(evidence)
-    if verdict == "non_gaussian":
-        has_modes = evidence.modes.p_value < LEVEL
-        return _explain_modes(evidence) if has_modes else _explain_shape(evidence)
-    if verdict == "too_few":
-        slow = evidence.has_slow_direction
-        return (
-            f"The snapshots are so correlated{' along their leading direction' * slow} that they "
-            f"are worth about {max(1, int(evidence.leading_ess if slow else evidence.ess))} "
-            "independent ones, which is too few to judge.",
-            ["Collect for longer and less often, or raise the learning rate to move faster."],
-        )
-    finding = "No drift, second mode, skew or heavy tail stands out from chance."
-    if len(evidence.record.values) < _SHORT_RUN:
-        return finding, [f"Under {_SHORT_RUN} snapshots show only gross faults. Collect more."]
-    return finding, []
+#: For a collector, whose user wrote the training loop. `benchmarks/deep/drift.py` measures the
+#: advice for drift: change it only together with those measurements.
+_FOR_COLLECTORS = {
+    "few": (_COLLECT_LONGER,),
+    "untraced": (
+        "Collect only the tensors that train, with params=[...], so that the trace falls on them.",
+    ),
+    "collapsed": (
+        "Use minibatches, and hold the learning rate at a higher constant value while collecting. "
+        "Check that the optimiser takes steps between snapshots.",
+    ),
+    "correlated": (
+        "Collect for longer and less often, or raise the learning rate to move faster.",
+    ),
+    "drift": (
+        "Call tune() on validation rows. In our benchmarks it lowered the NLL by a quarter where "
+        "the network overfitted, and by 1% to 2% elsewhere.",
+        "Collect later only if the validation loss was still falling while you collected. That "
+        "then lowered the NLL by 8% to 15%, but otherwise raised it by 6% to 38%.",
+        "Combine independent runs with MultiSWAG. Three runs lowered the NLL by 1% to 8%.",
+    ),
+    "modes": ("Lower the learning rate to stay in one mode, and cover several with MultiSWAG.",),
+    "tails": ("Lower the learning rate, enlarge the batches or clip the gradients.",),
+    "shape": ("Lower the learning rate. If the run visits several modes, use MultiSWAG.",),
+}
 
 
-def refinements(evidence: Evidence, coverage: float, captured: float, rank: int) -> list[str]:
-    """Ways to improve a run that has settled."""
+def for_collector(finding: Finding) -> list[str]:
+    advice = list(_FOR_COLLECTORS.get(finding.fault, ()))
+    start = finding.settled_from
+    if start is not None and finding.fault == "drift":
+        return [f"Collect later: from snapshot {start} on, no drift is found."]
+    if start is not None:
+        return [f"The run changed cluster once, at snapshot {start}. Collect later.", *advice]
+    return advice
+
+
+def for_statistical_guide(finding: Finding, options: FitOptions) -> list[str]:
+    """The guide chooses its own rate unless it is given one, so only then is the rate blamed."""
+    sets_rate = options.lr is not None or options.optim is not None
+    lower = ["Lower the learning rate that you set."] * sets_rate
+    longer = ["Raise num_snapshots or every, so that the snapshots cover a longer run."]
+    several = ["If the posterior has several modes, cover them with AutoMultiSWAG."]
+    return {
+        "few": longer,
+        "correlated": longer,
+        "collapsed": ["Give the data in minibatches, whose noise keeps the iterates moving."],
+        "drift": ["Raise warmup_steps, so that the run settles before its first snapshot."],
+        "modes": several + lower,
+        "shape": several + lower,
+        "tails": lower,
+    }.get(finding.fault, [])
+
+
+def for_network_guide(finding: Finding) -> list[str]:
+    """A network's iterates are never Gaussian for long, so their shape calls for no action."""
+    return {
+        "collapsed": ["Give the data in minibatches, whose noise keeps the iterates moving."],
+        "drift": [
+            "For better predictions, combine independent runs with AutoMultiSWAG.",
+            "Raise epochs only if that improves the score on held-out rows. On a network that "
+            "overfits, later snapshots predict worse.",
+        ],
+    }.get(finding.fault, [])
+
+
+def refinements(
+    count: int, lag_one: float, coverage: float, captured: float, rank: int
+) -> list[str]:
+    """Ways to improve a collector's run that has settled."""
     advice = []
-    if evidence.lag_one > _HIGH_CORRELATION:
+    if count < settings.SHORT_RUN:
+        advice.append(f"Under {settings.SHORT_RUN} snapshots show only gross faults. Collect more.")
+    if lag_one > settings.HIGH_CORRELATION:
         advice.append(
-            f"Neighbouring snapshots have correlation {evidence.lag_one:.2f}, so the stored "
-            "deviations repeat each other. Collect less often."
+            f"Neighbouring snapshots have correlation {lag_one:.2f}, so the stored deviations "
+            "repeat each other. Collect less often."
         )
-    if coverage < _LOW_COVERAGE:
+    if coverage < settings.LOW_COVERAGE:
         advice.append("Later iterates often leave the fitted intervals. Collect for longer.")
-    if captured < _LOW_CAPTURE:
+    if captured < settings.LOW_CAPTURE:
         advice.append(
             f"Most of the variance lies outside the span of rank {rank}, where only the diagonal "
             "describes it. Raise the rank if correlations matter and memory allows."
         )
     return advice
-
-
-def _explain_drift(evidence: Evidence) -> tuple[str, list[str]]:
-    drift = evidence.drift
-    if drift.kind == "spread":
-        return (
-            f"The spread changes: in the second half it is {drift.spread_ratio:.2g} times that in "
-            "the first.",
-            ["Hold the learning rate and batch size constant while collecting, or collect later."],
-        )
-    what = "keep moving one way" if drift.kind == "trend" else "were still settling at the start"
-    finding = (
-        f"The iterates {what}, most clearly in {evidence.record.labels[drift.column]}. That "
-        f"explains {drift.variance_share:.0%} of the variance of an average traced weight."
-    )
-    start = evidence.settled_from
-    if start is not None:
-        return finding, [f"Collect later: from snapshot {start} on, no drift is found."]
-    return finding, [
-        "Collect later, once the weights have settled, or for longer and less often. A higher "
-        "learning rate or weight decay makes them settle sooner.",
-        "A deep network may never settle. Its Gaussian then describes this stretch of the path: "
-        "choose the scale with tune(), and use MultiSWAG to cover more.",
-    ]
-
-
-def _explain_modes(evidence: Evidence) -> tuple[str, list[str]]:
-    modes = evidence.modes
-    smaller = min(modes.upper.mean(), 1 - modes.upper.mean())
-    finding = (
-        f"The iterates form separate clusters along {modes.direction}, one with "
-        f"{smaller:.0%} of the snapshots. One Gaussian puts its mean between them."
-    )
-    advice = ["Lower the learning rate to stay in one mode, and cover several with MultiSWAG."]
-    if len(modes.switches) == 1:
-        jump = modes.switches[0] * evidence.record.stride
-        advice.insert(0, f"The run changed cluster once, at snapshot {jump}. Collect later.")
-    return finding, advice
-
-
-def _explain_shape(evidence: Evidence) -> tuple[str, list[str]]:
-    normality = evidence.normality
-    worst = int(np.argmin(normality.p_values))
-    skew, kurtosis = normality.skew[worst], normality.kurtosis[worst]
-    where = (
-        f" along {evidence.directions.labels[worst]} "
-        f"(skew {skew:.2f}, excess kurtosis {kurtosis:.2f})"
-    )
-    tails = "Lower the learning rate, enlarge the batches or clip the gradients."
-    modes = "Lower the learning rate. If the run visits several modes, use MultiSWAG."
-    if normality.p_values[worst] >= LEVEL:
-        return "Taken together, the weights have heavier tails than a Gaussian.", [tails]
-    if kurtosis > max(2 * skew**2, 0) or kurtosis > 10:
-        return f"The iterates have heavy tails{where}.", [tails]
-    if kurtosis < -abs(skew):
-        return f"The iterates are flat-topped, oscillating or in two modes{where}.", [modes]
-    return f"The iterates are skewed{where}.", [modes]

@@ -4,11 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...settings import diagnostics as settings
 from .record import Record
-
-MAX_PRINCIPAL = 64
-NUM_STANDARDISED = 4
-NUM_RANDOM = 16
 
 
 @dataclass(frozen=True)
@@ -31,11 +28,11 @@ class Directions:
         """Each column, the principal directions and random ones. No column may be frozen."""
         centred = record.values - record.values.mean(0)
         size, scale = centred.shape[1], centred.std(0)
-        principal = principal_axes(centred, record.rounding)[:, :MAX_PRINCIPAL]
+        principal = principal_axes(centred, record.rounding)[:, : settings.MAX_PRINCIPAL]
         # Weights on different scales hide shared movement from the plain principal directions.
         standardised = principal_axes(centred / scale, record.rounding / scale)
-        standardised = standardised[:, :NUM_STANDARDISED] / scale[:, None]
-        random = np.random.default_rng(0).normal(size=(size, NUM_RANDOM)) / scale[:, None]
+        standardised = standardised[:, : settings.NUM_STANDARDISED] / scale[:, None]
+        random = np.random.default_rng(0).normal(size=(size, settings.NUM_RANDOM)) / scale[:, None]
 
         labels = list(record.labels)
         kinds = ["coordinate" if i < len(record.coordinates) else "projection" for i in range(size)]

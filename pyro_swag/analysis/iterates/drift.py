@@ -10,16 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...settings import diagnostics as settings
 from .directions import lag_one, standardise
-
-_FREQUENCIES = 24
-#: Decay times of the early transients, as shares of the run.
-_TRANSIENTS = (1 / 6, 1 / 30)
-#: Memory longer than this share of the run counts as drift; a random walk would otherwise pass.
-_LONGEST_MEMORY = 1 / 8
-#: Hundreds of pooled columns would detect any small error in the AR(1) filter.
-_POOLED_TOLERANCE = 1.2
-_SMALLEST_SPREAD_CHANGE = 1.1
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,10 @@ def find_drift(
     """
     count = len(series)
     time = np.linspace(0, 1, count)
-    shapes = [("trend", time), *(("transient", np.exp(-time / decay)) for decay in _TRANSIENTS)]
+    shapes = [
+        ("trend", time),
+        *(("transient", np.exp(-time / decay)) for decay in settings.TRANSIENTS),
+    ]
     given = [np.ones(count)] if clusters is None else [np.ones(count), clusters.astype(float)]
     bases = [_normal_scores(basis) for basis in (series, decorrelated) if basis is not None]
     first, second = (half.std(0) for half in np.array_split(series, 2))
@@ -61,7 +56,7 @@ def find_drift(
         tests = [_regress(scores, [*given, shape]) for scores in bases]
         p_value = min(min(each.min() * len(each), pooled) for each, pooled in tests)
         results.append((p_value, kind, int(tests[0][0].argmin()), shape))
-    if not 1 / _SMALLEST_SPREAD_CHANGE < spread_ratio < _SMALLEST_SPREAD_CHANGE:
+    if not 1 / settings.SMALLEST_SPREAD_CHANGE < spread_ratio < settings.SMALLEST_SPREAD_CHANGE:
         radius = _normal_scores(np.square(bases[0]).mean(1, keepdims=True))
         results.append((_regress(radius, [*given, time])[0][0], "spread", 0, time))
 
@@ -125,7 +120,7 @@ def _pooled_p_value(effects: np.ndarray, residual: np.ndarray, freedom: int) -> 
     overlap = (np.square(gram).sum() / total**2 * freedom - 1) / (freedom - 1)
     columns = 1 / np.clip(overlap, 1 / len(effects), 1)
     ratio = np.square(effects).sum() / (total / freedom)
-    return float(stats.f.sf(ratio / _POOLED_TOLERANCE, columns, columns * freedom))
+    return float(stats.f.sf(ratio / settings.POOLED_TOLERANCE, columns, columns * freedom))
 
 
 def _cautious_correlation(residual: np.ndarray) -> np.ndarray:
@@ -136,7 +131,7 @@ def _cautious_correlation(residual: np.ndarray) -> np.ndarray:
     # A column that falls short of the others by chance would be filtered too little.
     estimate = np.clip(np.median(estimate), estimate, estimate + 2 * error)
     raised = estimate + (2 + 5 * estimate) / count + error
-    return np.clip(raised, -0.9, max(1 - 1 / (_LONGEST_MEMORY * count), 0.8))
+    return np.clip(raised, -0.9, max(1 - 1 / (settings.LONGEST_MEMORY * count), 0.8))
 
 
 def _filtered(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
@@ -148,4 +143,4 @@ def _filtered(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
 def _slow_coefficients(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
     from scipy import fft
 
-    return fft.dct(_filtered(series, correlation), norm="ortho", axis=0)[:_FREQUENCIES]
+    return fft.dct(_filtered(series, correlation), norm="ortho", axis=0)[: settings.FREQUENCIES]

@@ -3,31 +3,48 @@
 import html
 import math
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..arviz_versions import autocorrelation, bulk_ess, split_rhat
-from .advice import CAVEAT
 from .evidence import Evidence
 
 if TYPE_CHECKING:
     import pandas
 
+#: A part of a printed report: "heading", "text", "list" or "table", and its content.
+Block = tuple[str, Any]
+
 _COLUMNS = ["kind", "r_hat", "ess", "lag_one", "skew", "kurtosis", "normality_p", "coverage"]
 _WORST_FIRST = ("collapsed", "drifting", "non_gaussian", "too_few", "gaussian")
 _WIDTH = 88
+_QUESTION = "Can this guide be trusted?"
+_CAVEAT = (
+    "Gaussian iterates do not prove a correct posterior width, because the learning rate and the "
+    "batch size set their spread. Only held-out data can check it, as tune() does."
+)
+_UNUSED = (
+    "The guide's width does not come from SGD's iterates, so their shape and drift say nothing "
+    "about its error bars."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis:
-    """What one run's iterates show. Print it, or leave it last in a notebook cell.
+    """What `diagnose` found. Print it, or leave it last in a notebook cell.
 
     Attributes:
-        verdict: ``"gaussian"``, ``"non_gaussian"``, ``"drifting"``, ``"collapsed"`` or
-            ``"too_few"``.
+        trusted: Whether a guide's error bars can be trusted. It is None if nothing has checked
+            them, and so for every network.
+        trust: That answer in words, with its grounds. It is empty for a collector.
+        iterates_used: False if the width came from gradients or from Markov chains. Then
+            `verdict` and the statistics below have no bearing on the guide.
+        verdict: What the iterates are: ``"gaussian"``, ``"non_gaussian"``, ``"drifting"``,
+            ``"collapsed"`` or ``"too_few"``.
         finding: The reason for the verdict.
         advice: What to try next.
         p_values: Of the ``"drift"``, ``"modes"`` and ``"normality"`` tests, each adjusted for
@@ -39,6 +56,8 @@ class Diagnosis:
         num_frozen: How many traced columns never moved, and were left out.
         settled_from: For a drifting run, a snapshot number from which on no drift is found, if
             there is one.
+        drift_share: For a drifting run, the share of an average traced weight's variance that
+            the drift explains; otherwise NaN.
     """
 
     verdict: str
@@ -50,6 +69,10 @@ class Diagnosis:
     variance_captured: float = math.nan
     num_frozen: int = 0
     settled_from: int | None = None
+    drift_share: float = math.nan
+    trusted: bool | None = None
+    trust: str = ""
+    iterates_used: bool = True
     _evidence: Evidence | None = None
     _coverages: np.ndarray | None = None
 
@@ -89,32 +112,26 @@ class Diagnosis:
         return table.rename_axis(None)
 
     def __repr__(self) -> str:
-        return self._text() + "\n\n" + textwrap.fill(CAVEAT, _WIDTH)
+        return _as_text([*self._blocks(), *self._caveat()])
 
     def _repr_html_(self) -> str:
-        return f"{self._html()}<p><em>{html.escape(CAVEAT)}</em></p>"
+        return _as_html([*self._blocks(), *self._caveat()])
 
-    def _text(self) -> str:
-        parts = [f"{self._heading()}\n{textwrap.fill(self.finding, _WIDTH)}"]
+    def _blocks(self) -> list[Block]:
+        """The report, in the order in which a reader needs it."""
+        blocks: list[Block] = [("heading", _QUESTION), ("text", self.trust)] if self.trust else []
+        advice: list[Block] = [("list", self.advice)] if self.advice else []
+        if not self.iterates_used:
+            return [*blocks, *advice, ("text", _UNUSED)]
+        count, name = self.num_snapshots, "Iterates" if self.trust else "Verdict"
+        heading = f"{name}: {self.verdict} ({count:,} snapshot{'s' * (count != 1)})"
+        blocks += [("heading", heading), ("text", self.finding), *advice]
         if self._evidence is not None:
-            parts += [self._rounded().to_string(), "\n".join(self._notes())]
-        bullets = [
-            textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ")
-            for line in self.advice
-        ]
-        return "\n\n".join(filter(None, [*parts, "\n".join(bullets)]))
+            blocks += [("table", self._rounded()), ("text", " ".join(self._notes()))]
+        return blocks
 
-    def _html(self) -> str:
-        parts = [f"<h4>{self._heading()}</h4><p>{html.escape(self.finding)}</p>"]
-        if self._evidence is not None:
-            notes = "<br>".join(map(html.escape, self._notes()))
-            parts += [self._rounded().to_html(), f"<p>{notes}</p>"]
-        bullets = "".join(f"<li>{html.escape(line)}</li>" for line in self.advice)
-        return f"{''.join(parts)}<ul>{bullets}</ul>"
-
-    def _heading(self) -> str:
-        count = self.num_snapshots
-        return f"Verdict: {self.verdict} ({count:,} snapshot{'s' * (count != 1)})"
+    def _caveat(self) -> list[Block]:
+        return [] if self.trust else [("text", _CAVEAT)]
 
     def _rounded(self) -> "pandas.DataFrame":
         formats = {"tested": "d", "ess": ".0f", "normality_p": ".2g", "coverage": ".0%"}
@@ -127,12 +144,12 @@ class Diagnosis:
         p_values = ", ".join(f"{name} {p:.2g}" for name, p in self.p_values.items())
         notes = [
             "Each row shows its worst direction, except for coverage, which is a mean.",
-            f"Adjusted p-values: {p_values}.",
-            f"95% intervals fitted to the first half cover {self.coverage:.0%} of the second.",
+            f"The adjusted p-values are: {p_values}.",
+            f"The 95% intervals of the first half cover {self.coverage:.0%} of the second.",
             f"The stored deviations span {self.variance_captured:.0%} of the traced variance.",
         ]
         if self.num_frozen:
-            notes.append(f"Traced values that never moved, and were left out: {self.num_frozen}.")
+            notes.append(f"{self.num_frozen} of the traced values never moved, and were left out.")
         return notes
 
 
@@ -147,19 +164,61 @@ class MixtureDiagnosis:
         """The worst member's verdict."""
         return min((member.verdict for member in self.members), key=_WORST_FIRST.index)
 
+    @property
+    def trusted(self) -> bool | None:
+        """False if any member is not trusted, and True only if all are."""
+        answers = {member.trusted for member in self.members}
+        return False if False in answers else None if None in answers else True
+
     def __repr__(self) -> str:
-        members = [f"Member {i}. {member._text()}" for i, member in enumerate(self.members)]
-        return "\n\n".join([self._heading(), *members, textwrap.fill(CAVEAT, _WIDTH)])
+        return _as_text(self._blocks())
 
     def _repr_html_(self) -> str:
-        members = "".join(
-            f"<details><summary>Member {i}: {member.verdict}</summary>{member._html()}</details>"
-            for i, member in enumerate(self.members)
-        )
-        return f"<h4>{self._heading()}</h4>{members}<p><em>{html.escape(CAVEAT)}</em></p>"
+        return _as_html(self._blocks())
 
-    def _heading(self) -> str:
-        return f"Verdict: {self.verdict} (the worst of {len(self.members)} members)"
+    def _blocks(self) -> list[Block]:
+        count = len(self.members)
+        blocks: list[Block] = [
+            ("heading", f"Verdict: {self.verdict} (the worst of {count} members)")
+        ]
+        if self.members[0].trust:
+            answers = [member.trusted for member in self.members]
+            summary = (
+                f"Of its {count} members, {answers.count(True)} can be trusted and "
+                f"{answers.count(False)} cannot. All have the same weight, so a mode's weight is "
+                "the share of runs that found it, and not its posterior mass."
+            )
+            blocks = [("heading", _QUESTION), ("text", summary)]
+        for number, member in enumerate(self.members):
+            (_, heading), *rest = member._blocks()
+            blocks += [("heading", f"Member {number}. {heading}"), *rest]
+        return [*blocks, *self.members[0]._caveat()]
+
+
+def _as_text(blocks: list[Block]) -> str:
+    def bullet(line: str) -> str:
+        return textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ")
+
+    styles: dict[str, Callable[[Any], str]] = {
+        "heading": str,
+        "text": lambda text: textwrap.fill(text, _WIDTH) + "\n",
+        "list": lambda lines: "\n".join(map(bullet, lines)) + "\n",
+        "table": lambda table: table.to_string() + "\n",
+    }
+    return "\n".join(styles[kind](content) for kind, content in blocks).rstrip()
+
+
+def _as_html(blocks: list[Block]) -> str:
+    def tagged(tag: str, text: str) -> str:
+        return f"<{tag}>{html.escape(text)}</{tag}>"
+
+    styles: dict[str, Callable[[Any], str]] = {
+        "heading": lambda text: tagged("h4", text),
+        "text": lambda text: tagged("p", text),
+        "list": lambda lines: f"<ul>{''.join(tagged('li', line) for line in lines)}</ul>",
+        "table": lambda table: table.to_html(),
+    }
+    return "".join(styles[kind](content) for kind, content in blocks)
 
 
 def _largest(values: "pandas.Series") -> float:

@@ -12,6 +12,7 @@ from ...core.errors import NotFittedError, SWAGError
 from ..iterates.coverage import spectrum
 from ..iterates.directions import Directions, standardise
 from ..iterates.record import Record, collected_moments
+from ..trust import uses_iterates
 from .canvas import axes_grid, single_axes
 
 _PANELS = 6
@@ -38,7 +39,8 @@ def plot_traces(
         ax.plot(record.snapshot_numbers, running, linewidth=1.6, label="running mean")
         ax.set_title(label, fontsize="medium")
         ax.set(xlabel="Snapshot", ylabel=units)
-    axes[0].legend(fontsize="small")
+    axes[0].legend(fontsize="small", loc="upper right")
+    note_if_unused(source, axes[0])
     return axes
 
 
@@ -57,6 +59,7 @@ def plot_qq(
         ax.axline((0, 0), slope=1, color="gray", linestyle="--", linewidth=1)
         ax.set_title(label, fontsize="medium")
         ax.set(xlabel="Gaussian quantile", ylabel="Iterate quantile")
+    note_if_unused(source, axes[0])
     return axes
 
 
@@ -81,7 +84,23 @@ def plot_spectrum(source: Any, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="Principal direction", ylabel="Share of variance", yscale="log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.legend(fontsize="small")
+    note_if_unused(source, ax)
     return ax
+
+
+def note_if_unused(source: Any, ax: Axes) -> None:
+    """Warn in the plot itself, which may be shown without the code that made it."""
+    if not uses_iterates(source):
+        ax.text(
+            0.5,
+            0.03,
+            "These iterates were not used for the width.\nThe guide took it from gradients.",
+            transform=ax.transAxes,
+            horizontalalignment="center",
+            verticalalignment="bottom",
+            fontsize="x-small",
+            bbox={"facecolor": "lightyellow", "edgecolor": "0.6", "alpha": 0.9},
+        )
 
 
 def _series(record: Record, wanted: Sequence[str] | None) -> dict[str, np.ndarray]:

@@ -46,9 +46,8 @@ def plot_marginals(
             values = as_array(by_site[site][(slice(None), *index)])
             if not np.isfinite(values).all():
                 raise SWAGError(f"The draws of '{site}' from '{name}' hold NaN or infinite values.")
-            _density(ax, values, color=f"C{number}", label=name)
-        title = f"{site}[{', '.join(map(str, index))}]" if index else site
-        ax.set(xlabel=title, ylabel="Density", ylim=(0, None))
+            plot_density(ax, values, color=f"C{number}", label=name)
+        ax.set(xlabel=element_label(site, index), ylabel="Density", ylim=(0, None))
         ax.locator_params(nbins=5)
     axes[0].legend(fontsize="small")
     return axes
@@ -90,7 +89,11 @@ def _panels(
     return sorted(panels, key=lambda panel: chosen.index(panel[0]))
 
 
-def _density(ax: Axes, values: np.ndarray, **style: Any) -> None:
+def element_label(site: str, index: tuple[int, ...]) -> str:
+    return f"{site}[{', '.join(map(str, index))}]" if index else site
+
+
+def plot_density(ax: Axes, values: np.ndarray, **style: Any) -> None:
     # Staying inside the draws keeps the curve within the site's support.
     low, high = np.quantile(values, [0.001, 0.999])
     if low == high:

@@ -19,6 +19,7 @@ from ...networks.posterior import Draw
 from ...networks.variants import Variant
 from ..iterates.record import collected_moments
 from .canvas import as_array, single_axes
+from .iterates import note_if_unused
 
 _ELLIPSES = {0.5: "-", 0.95: "--"}
 
@@ -77,6 +78,7 @@ def plot_plane(
     ax.set(xlim=grid[0, [0, -1]], ylim=grid[1, [0, -1]])
     ax.locator_params(nbins=5)
     ax.legend(fontsize="x-small", loc="upper center", ncols=3, columnspacing=1)
+    note_if_unused(source, ax)
     return ax
 
 
