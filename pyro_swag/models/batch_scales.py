@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..core.errors import ModelError, warn
+from ..settings.data import REPEAT_TOLERANCE
 from .calls import Call
 from .cuts import try_cut
 from .log_joint import declared_scale
@@ -15,6 +16,7 @@ from .probing import Run
 from .row_sites import RowSites, Shapes, shapes_of
 
 _CURE = "Put the likelihood in pyro.plate('data', N, subsample_size=len(batch))."
+_EITHER_CURE = f"{_CURE} Or, if it is a weight, give it as a tensor with one entry a row."
 
 #: A batch's shapes, and for each site the number that scales it and its plates' part in that.
 Record = tuple[Shapes, tuple[tuple[str, float, float], ...]]
@@ -72,52 +74,58 @@ class BatchScales:
     def _classify(self, name: str, batches: list[tuple[int, float, float, int]]) -> None:
         rows, cut = self._rows, self._rows.cut
         lengths, factors, declared, counts = zip(*batches, strict=True)
-        is_fixed = _is_constant(factors)
-        is_inverse = _is_constant([n * f for n, f in zip(lengths, factors, strict=True)])
-        was_tried = cut is not None and name in cut.sites
         if cut is not None and name in cut.oddly_scaled:
             raise ModelError(
                 f"The scale of '{name}' depends on the batch, but not as N/B does, so its share "
                 "of all the data is unknown. Normalise any row weights over all the rows, before "
                 "they go in the loader."
             )
-        is_tried_inverse = cut is not None and name in cut.self_scaled
-        if is_tried_inverse or (max(declared) > 1 and not was_tried):
-            if is_inverse or (is_fixed and is_tried_inverse):
+        is_fixed = _is_constant(factors)
+        is_inverse = _is_constant([n * f for n, f in zip(lengths, factors, strict=True)])
+        covered = sum(count / factor for count, factor in zip(counts, factors, strict=True))
+        was_seen_to_scale = cut is not None and name in cut.self_scaled
+        is_declared = max(declared) > 1 and rows.is_subsampled(name)
+        if is_declared:
+            share = sum(count / scale for count, scale in zip(counts, declared, strict=True))
+            self.share_seen = min(self.share_seen, share)
+        if was_seen_to_scale and (is_inverse or is_fixed):
+            self._self_scaled.append(name)
+        elif was_seen_to_scale or is_declared or (not is_fixed and _is_constant([covered, 1])):
+            # Each batch says what share it is, though not through the length of its tensors.
+            self.is_portable = False
+            if is_inverse:
                 self._self_scaled.append(name)
             else:
-                self._uneven[name] = 1 / sum(c / f for c, f in zip(counts, factors, strict=True))
-                self.is_portable = False
-            if max(declared) > 1:
-                share = sum(c / d for c, d in zip(counts, declared, strict=True))
-                self.share_seen = min(self.share_seen, share)
-        elif is_inverse and not is_fixed:  # The loader supplies each batch's N/B itself.
-            self._self_scaled.append(name)
-            self.is_portable = False
-        elif is_fixed and self._is_batch_scale(name, factors[0] / declared[0], max(lengths)):
+                self._uneven[name] = 1 / covered
+        elif is_fixed and self._is_batch_scale(name, factors[0] / declared[0], lengths, counts):
             self._plain[name] = declared[0] / factors[0]
         elif name in rows.unexplained:
             raise ModelError(
                 f"'{name}' depends on the batch but does not have one entry a row, so its share "
                 f"of all the data is unknown. {_CURE}"
             )
+        elif not is_fixed and (cut is None or is_inverse):
+            raise ModelError(
+                f"The scale of '{name}' changes with the batch, and could be a weight, or N/B for "
+                f"other rows than the loader's. {_EITHER_CURE}"
+            )
         else:
             self._plain[name] = 1.0
 
-    def _is_batch_scale(self, name: str, factor: float, batch_size: int) -> bool:
+    def _is_batch_scale(
+        self, name: str, factor: float, lengths: Sequence[int], counts: Sequence[int]
+    ) -> bool:
         """Whether a fixed factor is N/B. One that is smaller can only be a weight."""
-        batches = self.total / batch_size
-        if factor <= 1 or factor < math.floor(batches):
+        if factor <= 1 or factor < self.total // max(lengths):
             return False
-        cure = f"{_CURE} Or, if it is a weight, give it as a tensor with one entry a row."
-        if factor > math.ceil(batches):
+        if factor > sum(counts):
             raise ModelError(
                 f"The model scales '{name}' by a fixed {factor:g}, which could be a weight, or "
-                f"N/B for more rows than the loader's {self.total:,}. {cure}"
+                f"N/B for more batches than the loader's {sum(counts):,}. {_EITHER_CURE}"
             )
         warn(
             f"The model scales '{name}' by a fixed {factor:g}, which is taken to be the batch "
-            f"scale N/B and not a weight, because the loader has that many batches. {cure}"
+            f"scale N/B and not a weight, because the loader has that many batches. {_EITHER_CURE}"
         )
         return True
 
@@ -138,4 +146,4 @@ class BatchScales:
 
 
 def _is_constant(values: Sequence[float]) -> bool:
-    return math.isclose(min(values), max(values), rel_tol=1e-6)
+    return math.isclose(min(values), max(values), rel_tol=REPEAT_TOLERANCE)

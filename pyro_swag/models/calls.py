@@ -68,7 +68,7 @@ class Arguments:
         self._convert = Converter(self._model)
         self._first: Call | None = None
         self.is_loader = len(args) == 1 and is_loader(args[0], self._holds_batches)
-        self.loader = args[0] if self.is_loader else None
+        self.loader: Any = args[0] if self.is_loader else None
         if self.is_loader:
             check_reiterable("The loader", self.loader)
             check_sampler("The loader", self.loader)

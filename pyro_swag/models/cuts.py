@@ -165,11 +165,11 @@ def survives_shuffling(probe: Probe, call: Call, whole: Run, axes: Axes) -> bool
     shuffled = probe.attempt(_take(call, axes, order))
     if shuffled is None or shuffled.terms.keys() != whole.terms.keys():
         return False
-    changed = {
-        name
-        for name in whole.terms
-        if not agree(*(run.terms[name].weighted.flatten().sort()[0] for run in (whole, shuffled)))
-    }
+    before, after = (
+        {name: term.weighted.flatten().sort().values for name, term in run.terms.items()}
+        for run in (whole, shuffled)
+    )
+    changed = {name for name in before if not agree(before[name], after[name])}
     return not changed or changed <= probe.noisy_sites(call)
 
 

@@ -43,10 +43,10 @@ def summarised(values: Any) -> float:
 
 def row_keys(call: Call, axes: Mapping[int, int]) -> list[int]:
     """A hash of each row of a batch."""
-    tensors, keys = call.tensors(), np.uint64(0)
+    tensors, keys = call.tensors(), np.zeros(1, np.uint64)
     for position, axis in axes.items():
         keys = _mixed(keys + _row_hashes(tensors[position], axis))
-    return np.asarray(keys).tolist()
+    return keys.tolist()
 
 
 def _row_hashes(tensor: Tensor, axis: int | None) -> np.ndarray:

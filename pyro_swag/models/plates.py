@@ -42,7 +42,8 @@ def drawn_plates(probe: Probe, call: Call, trace: Any) -> tuple[dict[str, Plate]
 
     A model that is handed its batch may declare `subsample_size` for the sake of the scale alone.
     """
-    plates, unread = {}, {}
+    plates = {}
+    unread: dict[str, None] = {}
     for name, site in trace.nodes.items():
         if site["type"] != "sample" or not site_is_subsample(site):
             continue

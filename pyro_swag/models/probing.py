@@ -161,7 +161,7 @@ def _term(site: Message, overall: float) -> Term:
             log_prob = log_prob.expand(entries)
         for mask in masks:
             assert isinstance(mask, Tensor)
-            log_prob = log_prob.where(mask[(..., *[0] * joint_dim)], 0.0)
+            log_prob = log_prob.where(mask.reshape(mask.shape[: mask.dim() - joint_dim]), 0.0)
     scale = site["scale"] / overall
     factor = declared_scale(site) if getattr(scale, "ndim", 0) else float(scale)
     if isinstance(scale, Tensor):

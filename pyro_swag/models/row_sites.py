@@ -101,6 +101,11 @@ class RowSites:
         changing = (shapes[n] for n in sorted(self.changes.tensors) if n < len(shapes))
         return next((shape[0] for shape in changing if shape), 1)
 
+    def is_subsampled(self, name: str) -> bool:
+        """Whether a plate declares the site's rows to be a subsample."""
+        site, axis = self.run.sites[name], self.axes.get(name)
+        return any(axis in (None, plate_axes(site).get(f.name)) for f in _subsampled(site))
+
     def _candidates(self, loader: Any) -> Iterator[Axes]:
         """Tensors that change together in length, with as few constant ones as will do."""
         batches = list(self.changes.shapes)

@@ -21,6 +21,12 @@ def linear(x, y=None):
         pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
 
+def declared(x, y):
+    w = weights()
+    with pyro.plate("rows", 60, subsample_size=len(x)):
+        pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+
 def rows(count=60, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(count, 2, generator=generator)

@@ -12,6 +12,7 @@ from pyro_swag import SWAGError, SWAGWarning
 from pyro_swag.settings import data as settings
 from tests.models.potentials import (
     assert_close,
+    declared,
     linear,
     linear_losses,
     loader,
@@ -31,12 +32,6 @@ def scaled(factor):
             pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
     return model
-
-
-def declared(x, y):
-    w = weights()
-    with pyro.plate("rows", 60, subsample_size=len(x)):
-        pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
 
 def without_plate(x, y):
@@ -236,3 +231,25 @@ def test_a_list_argument_to_a_model_whose_prior_cannot_be_sampled():
 
     expected = linear_losses(X, Y) - linear_losses(X, Y, 0.0)
     assert_close(losses(target_of(model, [X, Y]).data), expected)
+
+
+@pytest.mark.parametrize("total", [60, 100])
+def test_a_scale_that_cannot_be_tried_out_must_add_up(total):
+    def model(x, y):
+        scaled(lambda x: total / len(x))(torch.from_numpy(x), torch.from_numpy(y))
+
+    batches = [(x.numpy(), y.numpy()) for x, y in loader(X, Y)]
+    if total == 60:
+        assert_close(losses(target_of(model, batches).data), linear_losses(X, Y))
+    else:
+        with pytest.raises(SWAGError, match="changes with the batch"):
+            target_of(model, batches)
+
+
+def test_a_plate_whose_size_is_a_multiple_of_the_batch():
+    def model(x, y):
+        w = weights()
+        with pyro.plate("rows", 4 * len(x), subsample=y):
+            pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+    assert_close(losses(target_of(model, loader(X, Y)).data), linear_losses(X, Y))

@@ -21,6 +21,7 @@ from pyro_swag.settings import data as settings
 from tests.models.potentials import (
     POINTS,
     assert_close,
+    declared,
     linear,
     linear_losses,
     loader,
@@ -43,12 +44,6 @@ def full_blocks_only(x, y):
     w = weights()
     with pyro.plate("rows", len(x), subsample_size=16) as chosen:
         pyro.sample("y", dist.Normal(x[chosen].view(16, 2) @ w, 1.0), obs=y[chosen])
-
-
-def declared(x, y):
-    w = weights()
-    with pyro.plate("rows", 60, subsample_size=len(x)):
-        pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
 
 class Augmented(Dataset):
