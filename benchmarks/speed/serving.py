@@ -22,7 +22,7 @@ def _times(swag: SWAG, inputs: Tensor, passes: int, calls: int = 1) -> list[floa
         for _ in range(passes * calls):
             net(inputs)
 
-    both = fastest(lambda: [predictor(inputs) for _ in range(calls)], bare, repeats=8)
+    both = fastest(lambda: [predictor(inputs) for _ in range(calls)], bare, repeats=8 * calls)
     return [seconds / calls for seconds in both]
 
 
@@ -45,7 +45,7 @@ def token_scores(vocabulary: int, length: int, sequences: int) -> Iterator[Row]:
 
 def measure() -> Iterator[Row]:
     work, against = "`Predictor`, 30 draws", "30 bare forward passes"
-    times = _times(filled(mlp().eval()), torch.randn(1, 784), 30, calls=50)
+    times = _times(filled(mlp().eval()), torch.randn(1, 784), 30, calls=10)
     yield Row(f"{work}, 784-64-10, one row", *times, against, at_most=1.5)
     for images in (1, 32):
         times = _times(filled(cnn().eval()), torch.randn(images, 1, 28, 28), 30)

@@ -48,7 +48,7 @@ class Average:
         """The average over the first batch dimension, in which each draw has `share`."""
         task = task_of(distributions)
         means, variances = mean_and_variance(distributions)
-        mean, count = means.mean(0), len(means)
+        (epistemic, mean), count = torch.var_mean(means, 0, correction=0), means.shape[0]
         log_density = None
         if targets is not None:
             log_density = distributions.log_prob(targets).logsumexp(0) - math.log(count)
@@ -56,7 +56,7 @@ class Average:
             task,
             share * count,
             mean,
-            (means - mean).square().mean(0),
+            epistemic,
             variances.mean(0),
             entropy_from_moments(task, means, variances).mean(0),
             log_density,

@@ -1,5 +1,6 @@
 """Averaging predictions over draws, batch by batch."""
 
+import math
 from collections.abc import Iterable
 from itertools import groupby
 from operator import itemgetter
@@ -89,15 +90,15 @@ class Averager:
         def single(draw: int) -> Any:
             return tree_map_only(Tensor, itemgetter(draw), stacked)
 
-        distributions = self.likelihood.stacked_distribution(stacked, spread)
+        targets = self._targets.of(
+            number, batch, lambda: self.likelihood.distribution(single(0), spread)
+        )
+        distributions = self.likelihood.stacked_distribution(stacked, spread, targets is not None)
         if distributions is None:
             for draw in range(count):
                 self.add_one(number, batch, single(draw), share, spread)
             return
         self._check_shape(number, distributions.batch_shape[1:])
-        targets = self._targets.of(
-            number, batch, lambda: self.likelihood.distribution(single(0), spread)
-        )
         self._merge(number, Average.of_stack(distributions, share, targets))
         if self.keep_draws:
             self._keep(number, *mean_and_variance(distributions), share)
@@ -172,4 +173,4 @@ def check_same_shape(first: torch.Size, other: torch.Size) -> None:
 
 
 def _all_finite(parts: Iterable[Tensor | None]) -> bool:
-    return all(part is not None and part.isfinite().all() for part in parts)
+    return all(part is not None and math.isfinite(part.detach().sum()) for part in parts)

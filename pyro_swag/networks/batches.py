@@ -18,7 +18,7 @@ from ..core.checks import check_count, check_reiterable
 from ..core.errors import SWAGError, warn
 from ..core.loaders import check_sampler, is_loader
 from ..core.private import tree_leaves, tree_map, tree_map_only
-from ..core.targets import as_tensor, is_array
+from ..core.targets import as_tensor, is_array, is_table
 from ..settings import networks as settings
 
 #: Maps a batch to ``(inputs, targets)``; inputs are a tensor, a tuple or a dict of keywords.
@@ -152,8 +152,16 @@ class BatchParser:
         )
 
     def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
+        features: list[Tensor] = []
+
+        def converted(value: Any) -> Any:
+            tensor = _as_tensor(value)
+            if tensor is not value and _holds_features(value):
+                features.append(tensor)
+            return tensor
+
         if not isinstance(batch, Tensor):
-            batch = tree_map(_as_tensor, dict(batch) if isinstance(batch, Mapping) else batch)
+            batch = tree_map(converted, dict(batch) if isinstance(batch, Mapping) else batch)
         if self.unpack is not None:
             inputs, targets = self.unpack(batch)
             if isinstance(inputs, Mapping):
@@ -171,7 +179,16 @@ class BatchParser:
                 "These batches have no targets. Give (inputs, targets) pairs, or dicts with one "
                 f"of the keys {', '.join(TARGET_KEYS)}, or pass unpack=."
             )
-        return parsed
+        return self._with_float_features(parsed, features) if features else parsed
+
+    def _with_float_features(self, batch: Batch, features: list[Tensor]) -> Batch:
+        """Whole numbers, as from `get_dummies`, are features unless the network looks them up."""
+        first = next(iter(batch.tensors()), None)
+        if first is None or first.is_floating_point() or all(first is not f for f in features):
+            return batch
+        if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.network.modules()):
+            return batch
+        return batch.map(lambda tensor: tensor.float() if tensor is first else tensor)
 
     def _parse_dict(self, batch: dict[str, Any], targets: Any = None) -> Batch:
         key = next((k for k in TARGET_KEYS if k in batch and k not in self.required), None)
@@ -373,6 +390,11 @@ def _has_no_rows(batch: Batch) -> bool:
 def _as_tensor(value: Any) -> Any:
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
     return as_tensor(value) if is_array(value) and not is_text else value
+
+
+def _holds_features(array: Any) -> bool:
+    """Whether it is a table, or the matrix that a table of flags becomes."""
+    return is_table(array) or (array.ndim == 2 and array.dtype == bool)
 
 
 def _is_packed(value: Any) -> bool:

@@ -74,8 +74,11 @@ class Likelihood:
     def distribution(self, selected: Any, spread: Any) -> Distribution:
         raise NotImplementedError
 
-    def stacked_distribution(self, stacked: Any, spread: Any) -> Distribution | None:
-        """For several draws' outputs, with draws first. None if each needs its own call."""
+    def stacked_distribution(self, stacked: Any, spread: Any, scores: bool) -> Distribution | None:
+        """For several draws' outputs, with draws first. None if each needs its own call.
+
+        Unless it `scores` targets, only its moments are needed.
+        """
         return self.distribution(stacked, spread)
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
@@ -126,20 +129,24 @@ class Categorical(Likelihood):
         return self.dim if self.dim is not None else (1 if rank > 3 else -1)
 
     def distribution(self, selected: Tensor, spread: Any) -> Distribution:
-        return self._over(selected, self.class_dim(selected.dim()), spread)
+        logits = self._logits(selected, self.class_dim(selected.dim()), spread)
+        return dist.Categorical(logits=logits, validate_args=False)
 
-    def stacked_distribution(self, stacked: Tensor, spread: Any) -> Distribution:
+    def stacked_distribution(self, stacked: Tensor, spread: Any, scores: bool) -> Distribution:
         dim = self.class_dim(stacked.dim() - 1)
-        return self._over(stacked, dim + (dim >= 0), spread)
+        logits = self._logits(stacked, dim + (dim >= 0), spread)
+        if scores:
+            return dist.Categorical(logits=logits, validate_args=False)
+        return torch.distributions.Categorical(logits.softmax(-1), validate_args=False)
 
-    def _over(self, outputs: Tensor, dim: int, spread: Any) -> Distribution:
+    def _logits(self, outputs: Tensor, dim: int, spread: Any) -> Tensor:
         logits = outputs if dim == -1 else outputs.movedim(dim, -1)
         if logits.shape[-1] < 2:
             raise SWAGError(
                 "A categorical likelihood needs two or more outputs per row. For one logit use "
                 "likelihood='bernoulli', and for regression likelihood='gaussian'."
             )
-        return dist.Categorical(logits=logits / spread if spread else logits, validate_args=False)
+        return logits / spread if spread else logits
 
     def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
         assert isinstance(distribution, torch.distributions.Categorical)
@@ -243,7 +250,7 @@ class _Custom(Likelihood):
     def select(self, outputs: Any) -> Any:
         return outputs
 
-    def stacked_distribution(self, stacked: Any, spread: Any) -> None:
+    def stacked_distribution(self, stacked: Any, spread: Any, scores: bool) -> None:
         return None
 
     def distribution(self, selected: Any, spread: Any) -> Distribution:

@@ -46,7 +46,7 @@ class DrawStack:
     _group_sizes: dict[tuple[int, ...], int] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
-        return len(next(iter(self.stacked.values())))
+        return next(iter(self.stacked.values())).shape[0]
 
     def draw(self, number: int) -> Draw:
         buffers = {**self.shared, **self.own_values(number)}

@@ -309,7 +309,9 @@ class NetworkWeights:
 
 
 def _stand_in(live: Tensor, value: Tensor | None) -> Tensor:
-    source = live.detach() if value is None else value.to(live)
+    source = live.detach() if value is None else value
+    if source.dtype != live.dtype or source.device != live.device:
+        source = source.to(live)
     if not isinstance(live, nn.Parameter):
         return source.clone()
     if live.dim() == 4 and not live.is_contiguous() and not transforms_active():

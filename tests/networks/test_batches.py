@@ -232,3 +232,11 @@ def test_an_encoder_decoder_gets_its_labels():
     for batch in ({"input_ids": tokens, "labels": labels}, ({"input_ids": tokens}, labels)):
         for options in ({}, {"scores_only": True, "batch_size": 1}):
             assert run(swa, batch, **options).nll == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_table_of_whole_numbers_is_features_unless_the_network_embeds_it():
+    flags, swag, tokens = X > 0, collected(mlp()), collected(Tokens())
+    table = pd.DataFrame(flags.long().numpy())
+    for inputs in (table, flags.numpy()):
+        assert_close(run(swag, (inputs, Y)).log_density, run(swag, (flags.float(), Y)).log_density)
+    assert_close(run(tokens, table).mean, run(tokens, flags.long()).mean)
