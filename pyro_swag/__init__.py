@@ -18,6 +18,7 @@ from .core.errors import (
 )
 from .fitting.report import FitReport
 from .guides.auto_swag import AutoSWAG
+from .guides.corrected import CorrectedGuide
 from .guides.fast_predictive import FastPredictive
 from .guides.inference import SWAGInference
 from .guides.lift import lift
@@ -42,6 +43,7 @@ __all__ = [
     "SWAG",
     "AutoMultiSWAG",
     "AutoSWAG",
+    "CorrectedGuide",
     "DivergenceError",
     "FastPredictive",
     "FitReport",

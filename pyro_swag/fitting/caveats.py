@@ -9,6 +9,7 @@ from ..core.gaussian import LowRankGaussian
 from ..core.layout import FlatLayout
 from ..models.target import Target
 from ..settings import statistical as settings
+from .check import check_warning
 from .options import FitOptions
 from .report import FitReport
 from .result import Result
@@ -27,9 +28,13 @@ def caveat(result: Result, options: FitOptions, layout: FlatLayout) -> str | Non
         return None
     if result.gaussian is None:
         return _not_converged(report) if report.reached_mode is False else None
+    doubts = [
+        check_warning(report) if options.check else None,
+        None if report.converged else _not_converged(report),
+    ]
     return (
         _unresolved(result.gaussian, layout)
-        or (None if report.converged else _not_converged(report))
+        or " ".join(filter(None, doubts))
         or _rank_too_low(report, options.rank, layout.size)
     )
 

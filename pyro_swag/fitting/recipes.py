@@ -9,6 +9,7 @@ from ..models.architecture import is_network
 from ..models.target import Target
 from .assess import assess
 from .calibrate import calibrate
+from .check import check
 from .collect import collect
 from .mode import find_mode
 from .monitor import Monitor
@@ -28,10 +29,10 @@ class Recipe:
     stages: tuple[Stage, ...]
 
 
-STATISTICAL = Recipe("statistical", (optimise, find_mode, collect, calibrate, assess))
+STATISTICAL = Recipe("statistical", (optimise, find_mode, collect, calibrate, assess, check))
 PUBLISHED = Recipe("statistical", (optimise, find_mode, collect, assess))
 #: For snapshots or a Gaussian that the user's own loop has made.
-CALIBRATION = Recipe("statistical", (calibrate, assess))
+CALIBRATION = Recipe("statistical", (calibrate, assess, check))
 
 
 def recipe_for(target: Target, options: FitOptions) -> Recipe:

@@ -31,6 +31,7 @@ from ..models.serving import Serving
 from ..models.sites import Model, init_to_known, unblocked
 from ..models.target import Target
 from ..settings.statistical import INITIAL_SCALE
+from .corrected import CorrectedGuide
 from .flat_guide import picklable_or_none
 from .iterate import Iterate
 from .learner import Learner
@@ -197,6 +198,16 @@ class AutoSWAG(TrainableGuide, Persistent):
         Takes what `fit` takes, and needs all the data. Returns the guide.
         """
         return self._calibrate(self._source[0], args, kwargs)
+
+    def correct(self, *args: Any, **kwargs: Any) -> CorrectedGuide:
+        """A new guide over draws from the exact posterior, by Markov chains that start here.
+
+        Takes what `fit` takes, and leaves this guide unchanged. It runs until the effective
+        sample size is 400 and the chains agree, or for 30,000 gradients in each chain, and warns
+        if they have not converged. Ctrl-C keeps the draws so far.
+        """
+        corrected = CorrectedGuide(self._source[0], progress=self.options.progress)
+        return corrected.run(self, *args, **kwargs)
 
     def variant(self, name: str, scale: float = 1.0) -> "AutoSWAG":
         """A new guide that reads the same snapshots as a published estimator, uncalibrated."""

@@ -1,0 +1,150 @@
+"""The stage that finds the sites whose error bars are wrong.
+
+Short Markov chains start at draws from the Gaussian, and drift toward the posterior. Each has a
+twin that follows the Gaussian itself with the same random numbers (Pinto and Neal, 2001). Where
+the Gaussian is right the twins stay together, so few draws settle the matter, however many
+latents there are. Where it is wrong, the gap between the two sets of draws is its error.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.linalg import precise
+from ..core.noise import noise_like
+from ..models.target import Target
+from ..settings import chains as settings
+from .hmc import Chains, Plan, WhitenedLoss, adapted, first_step, transition
+from .monitor import Monitor
+from .options import FitOptions
+from .report import FitReport
+from .state import FitState, Info
+
+_NAMED_SITES = 5
+
+
+class _Errors(NamedTuple):
+    """One site's worst errors. The last two are shares of an error that counts as wrong."""
+
+    shift: float
+    ratio: float
+    severity: float
+    upper_bound: float
+
+
+@torch.no_grad()
+def check(
+    target: Target,
+    state: FitState,
+    generator: torch.Generator,
+    options: FitOptions,
+    monitor: Monitor,
+) -> tuple[FitState, Info]:
+    """Compare the mean and sd of every visible site with the posterior's. The state is kept."""
+    if not options.check or state.gaussian is None or target.data.is_random:
+        return state, {"checked": False}
+    loss = WhitenedLoss(target, state.params, state.gaussian.loc, state.gaussian.axes)
+    starts = noise_like(loss.loc, settings.CHAINS, target.size, generator=generator)
+    chains, twins = Chains.at(starts, loss), Chains.at(starts, _standard_normal)
+    budget, step = _budget(target), first_step(target.size)
+    monitor.begin("Checking", budget)
+    path: list[Tensor] = []
+    turns, next_look = 0.0, settings.FIRST_LOOK
+    while budget > 0:
+        most = min(settings.CHECK_LEAPFROGS, budget)
+        plan = Plan.draw(starts, step, settings.QUARTER_TURN, most, generator)
+        chains, stats = transition(loss, chains, plan)
+        twins, _ = transition(_standard_normal, twins, plan)
+        path.append(torch.stack([chains.positions, twins.positions]))
+        turns += plan.leapfrogs * step * float(stats.acceptance_rate.mean()) / settings.QUARTER_TURN
+        step, budget = adapted(step, stats), budget - plan.leapfrogs
+        monitor.advance(plan.leapfrogs)
+        if len(path) == next_look or not budget:
+            errors, next_look = _site_errors(loss, path), 2 * next_look
+            suspects = [name for name, e in errors.items() if e.severity > settings.ALARM_SHARE]
+            has_travelled = turns >= settings.FEWEST_TURNS
+            if has_travelled and not suspects and all(e.upper_bound < 1 for e in errors.values()):
+                break
+    if not (suspects or has_travelled):
+        return state, {"checked": False}
+    return state, {
+        "checked": True,
+        "suspect_sites": sorted(suspects, key=lambda name: -errors[name].severity),
+        "site_errors": {name: [e.shift, e.ratio] for name, e in errors.items()},
+    }
+
+
+def check_warning(report: FitReport) -> str | None:
+    """What to tell the user once `check` has run, or None if the guide passed."""
+    if not report.checked:
+        return (
+            "The guide's error bars could not be checked, because Markov chains could not move on "
+            "this model. Either its log density is random, as with dropout, or the posterior is "
+            "far from Gaussian. In the second case, call guide.correct() with the same arguments."
+        )
+    if not report.suspect_sites:
+        return None
+    named = report.suspect_sites[:_NAMED_SITES]
+    findings = "; ".join(_finding(name, *report.site_errors[name]) for name in named)
+    if others := len(report.suspect_sites) - len(named):
+        findings += f"; and {others} more, in guide.report.suspect_sites"
+    return (
+        f"Some of the guide's error bars are wrong: {findings}. These are estimates from short "
+        "Markov chains, and the true errors may be larger. Call guide.correct() with the same "
+        "arguments for draws from the exact posterior."
+    )
+
+
+def _finding(name: str, shift: float, ratio: float) -> str:
+    faults = []
+    if abs(math.log(ratio)) > settings.ALARM_SHARE * math.log(settings.WRONG_RATIO):
+        faults.append(f"about {ratio:.2g} times its true sd")
+    if shift > settings.ALARM_SHARE * settings.WRONG_SHIFT:
+        faults.append(f"a mean about {shift:,.1f} sd off")
+    return f"'{name}' has {' and '.join(faults)}"
+
+
+def _standard_normal(positions: Tensor) -> tuple[Tensor, Tensor]:
+    return positions.square().sum(1) / 2, positions
+
+
+def _budget(target: Target) -> int:
+    share = min(1.0, settings.CHECK_FULL_ROWS / target.data.num_rows)
+    return max(round(share * settings.CHECK_GRADIENTS), settings.FEWEST_CHECK_GRADIENTS)
+
+
+def _site_errors(loss: WhitenedLoss, path: list[Tensor]) -> dict[str, _Errors]:
+    visible = loss.target.visible
+    positions = torch.stack(path[int(settings.CHECK_BURN_IN * len(path)) :], 2)
+    points = loss.colour(positions)[..., : visible.layout.size].to(loss.target.start)
+    return {
+        name: _errors(precise(values).reshape(*positions.shape[:3], -1))
+        for name, values in visible.constrain(points).items()
+        if values.numel()
+    }
+
+
+def _errors(values: Tensor) -> _Errors:
+    """From values of shape (2, chains, draws, elements): the chains' own, then their twins'."""
+    # A value that overflows has no spread to compare, and the largest number stands in for it.
+    values = values.nan_to_num(0.0, *(sign * torch.finfo(torch.float32).max for sign in (1, -1)))
+    chain_means = values.mean(2)
+    means = chain_means.mean(1, keepdim=True)
+    chain_variances = (values - means[:, None]).square().mean(2)
+    # The floor gives a constant, such as a zero of a triangular matrix, no error.
+    variances = chain_variances.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny
+    shifts = (chain_means[1] - chain_means[0]) / variances[0].sqrt()
+    log_ratio = (variances[1, 0] / variances[0, 0]).log() / 2
+    # Each chain's part in the log ratio, to first order. Chains are independent, and draws not.
+    parts = (chain_variances[1] / variances[1] - chain_variances[0] / variances[0]) / 2
+    bounds = values.new_tensor([[settings.WRONG_SHIFT], [math.log(settings.WRONG_RATIO)]])
+    severities = torch.stack([shifts.mean(0), log_ratio]).abs() / bounds
+    doubts = torch.stack([shifts.std(0), parts.std(0)]) / math.sqrt(len(shifts)) / bounds
+    return _Errors(
+        float(shifts.mean(0).abs().max()),
+        float(log_ratio[log_ratio.abs().argmax()].exp()),
+        float(severities.max()),
+        float((severities + settings.SURE_ERRORS * doubts).max()),
+    )
