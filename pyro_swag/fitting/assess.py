@@ -7,8 +7,7 @@ from ..core.estimators import estimate
 from ..core.gaussian import LowRankGaussian
 from ..models.domain import check_gaussian, check_point
 from ..models.target import Target
-from ..settings import statistical as settings
-from .importance import effective_share, log_weights, pareto_k
+from .importance import affordable_draws, effective_share, log_weights, pareto_k
 from .monitor import Monitor
 from .options import FitOptions
 from .state import FitState, Info
@@ -28,8 +27,7 @@ def assess(
         check_point(target, state.moments.mean, state.params)
     if not isinstance(posterior, LowRankGaussian):
         return state, {}
-    affordable = settings.IMPORTANCE_WORK // (target.data.num_rows + target.size)
-    count = min(max(affordable, settings.FEWEST_IMPORTANCE_DRAWS), settings.IMPORTANCE_DRAWS)
+    count = affordable_draws(target)
     weights = log_weights(target, posterior, state.params, count, generator)
     return state, {
         "elbo": weights.mean().item(),

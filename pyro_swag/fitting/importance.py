@@ -15,6 +15,12 @@ from ..settings import statistical as settings
 _BLOCK_ELEMENTS = 1 << 20
 
 
+def affordable_draws(target: Target) -> int:
+    """How many draws to spend on the ELBO and k̂, which is fewer where each is costly."""
+    affordable = settings.IMPORTANCE_WORK // (target.data.num_rows + target.size)
+    return min(max(affordable, settings.FEWEST_IMPORTANCE_DRAWS), settings.IMPORTANCE_DRAWS)
+
+
 def log_weights(
     target: Target, gaussian: LowRankGaussian, params: Tensor, count: int, generator: Generator
 ) -> Tensor:

@@ -197,7 +197,7 @@ class AutoSWAG(TrainableGuide, Persistent):
 
         Takes what `fit` takes, and needs all the data. Returns the guide.
         """
-        return self._calibrate(self._source[0], args, kwargs)
+        return self._calibrate(self._source[0], args, kwargs, self.options.check)
 
     def correct(self, *args: Any, **kwargs: Any) -> CorrectedGuide:
         """A new guide over draws from the exact posterior, by Markov chains that start here.
@@ -235,7 +235,7 @@ class AutoSWAG(TrainableGuide, Persistent):
         return lambda point: target.differentiable(torch.cat([point.to(rest), rest]), target.params)
 
     @one_at_a_time()
-    def _calibrate(self, model: Model, args: tuple, kwargs: dict[str, Any]) -> Self:
+    def _calibrate(self, model: Model, args: tuple, kwargs: dict[str, Any], check: bool) -> Self:
         began, earlier = time.perf_counter(), self.result
         if earlier.is_empty or self.latents is None:
             raise NotFittedError(
@@ -246,7 +246,7 @@ class AutoSWAG(TrainableGuide, Persistent):
         target = self._target(model, args, kwargs)
         target.visible.layout.check_same(self.latents.layout)
         check_all_rows_seen(target)
-        options = replace(self.options, calibrate=True, variant="swag", scale=1.0)
+        options = replace(self.options, calibrate=True, variant="swag", scale=1.0, check=check)
         steps = self.iterate.steps if self.iterate else earlier.report and earlier.report.steps
         state = FitState(target.start, target.params, steps or 0, gaussian=target.widened(start))
         began -= self.fit_seconds or 0.0

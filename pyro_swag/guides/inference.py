@@ -1,5 +1,6 @@
 """SWAG inside an existing SVI loop."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -110,7 +111,9 @@ class SWAGInference(SVI):
             own = list(part._meet(call.args, call.kwargs).sites)
             fitted_params = part.fitted_params
             model = with_locals_from(self._point_guide, self.model, local)
-            part._calibrate(poutine.block(model, expose=own), args, kwargs)
+            with warnings.catch_warnings():  # The local guide's draws are meant to be random.
+                warnings.filterwarnings("ignore", "The model's log density is random")
+                part._calibrate(poutine.block(model, expose=own), args, kwargs, check=False)
             part.fitted_params = fitted_params
         return self.guide
 

@@ -3,7 +3,6 @@
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from pyro import distributions as dist
 from torch import Tensor
 
@@ -29,9 +28,8 @@ class Iterate:
         self.moments.update([*self.moments.layout.unflatten(self.point.detach()).values()])
         return Result(self.moments)
 
-    @torch.no_grad()
     def follow(self, like: Tensor) -> None:
-        self.point.data = self.point.data.to(like)
+        self.point = self.point.detach().to(like).requires_grad_()
 
     def state(self) -> dict[str, Any]:
         return {"point": self.point, "steps": self.steps}

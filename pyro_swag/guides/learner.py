@@ -88,9 +88,7 @@ class Learner:
         return Result(moments, gaussian.to(self.rows), report)
 
     def follow(self, like: Tensor) -> None:
-        """Move to the device and dtype of `like`. The parameters stay the same objects."""
-        for parameter in self.parameters.values():
-            parameter.data = parameter.data.to(like)
+        """Move all else to where the parameters now are."""
         self.load(self.state())
 
     def state(self) -> dict[str, Any]:

@@ -47,6 +47,10 @@ class AutoMultiSWAG(FlatGuide, Persistent):
         return None if None in times else sum(time or 0.0 for time in times)
 
     @property
+    def is_fitted(self) -> bool:
+        return all(member.is_fitted for member in self.members)
+
+    @property
     def label(self) -> str:
         return f"Multi{self.members[0].label}"
 

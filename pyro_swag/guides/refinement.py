@@ -51,9 +51,7 @@ class Refinement:
         return replace(self.result, gaussian=self.distribution(), report=report)
 
     def follow(self, like: Tensor) -> None:
-        """Move to the device and dtype of `like`. The parameters stay the same objects."""
-        for parameter in self.parameters.values():
-            parameter.data = parameter.data.to(like)
+        """Move all else to where the parameters now are."""
         self.result, self.base = self.result.to(like), self.base.to(like)
         self._reported = self._reported.to(like)
 

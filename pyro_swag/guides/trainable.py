@@ -63,6 +63,11 @@ class TrainableGuide(FlatGuide):
         return self._result
 
     @property
+    def is_fitted(self) -> bool:
+        """Whether the guide has learnt anything of the posterior."""
+        return not self.result.is_empty
+
+    @property
     def loc(self) -> Tensor:
         """A copy of the posterior mean of the flat unconstrained latents."""
         return self.get_posterior().mean.clone()
@@ -208,9 +213,14 @@ class TrainableGuide(FlatGuide):
 
     def _follow(self, like: Tensor) -> None:
         self._hold(self.result.to(like))
-        for trained in (self.iterate, self._trainee):
-            if trained is not None:
-                trained.follow(like)
+        if self.iterate is not None:
+            self.iterate.follow(like)
+        # Where torch can, it moves parameters in place, so that an optimiser still holds them.
+        torch.nn.Module._apply(self, lambda tensor: tensor.to(like))
+        if self._trainee is not None:
+            self._trainee.parameters.update(self._parameters)
+            self._trainee.follow(like)
+        self._train_with(self._trainee)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_store_name": ""})

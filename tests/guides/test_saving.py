@@ -1,5 +1,6 @@
 import copy
 import pickle
+import shutil
 from pathlib import Path
 
 import pyro
@@ -8,7 +9,7 @@ import pytest
 import torch
 from pyro.infer import Predictive
 
-from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning
+from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGInference, SWAGWarning
 from tests.guides.test_pyro_interface import Linear
 from tests.scenarios import QUICK, conjugate, fitted, regression
 
@@ -135,3 +136,60 @@ def test_a_checkpoint_of_other_data_is_not_resumed(tmp_path):
     with pytest.warns(SWAGWarning, match="other data"):
         guide = AutoSWAG(regression, **options).fit(data.x, data.y)
     assert ((guide.loc - data.mean).abs() < data.sd).all()
+
+
+def test_a_loader_of_other_data_of_the_same_length_is_not_resumed(tmp_path):
+    data = conjugate()
+    options = {"checkpoint": tmp_path / "fit", "checkpoint_every": 50, **QUICK}
+    other, ours = ([*zip(data.x.split(50), y.split(50), strict=True)] for y in (-data.y, data.y))
+    with pytest.raises(OSError):
+        AutoSWAG(regression, schedule=stop_at(150, OSError()), **options).fit(other)
+    with pytest.warns(SWAGWarning, match="unfinished fit, with"):
+        AutoSWAG(regression).load(tmp_path / "fit")
+    with pytest.warns(SWAGWarning, match="other data"):
+        data.check(AutoSWAG(regression, **options).fit(ours).get_posterior())
+
+
+@pytest.mark.parametrize("name", ["missing/fit", "."])
+def test_a_bad_checkpoint_path_is_refused_before_any_step(tmp_path, name):
+    data = conjugate()
+    guide = AutoSWAG(regression, checkpoint=tmp_path / name, schedule=stop_at(0, AssertionError()))
+    with pytest.raises(OSError, match="Cannot save"):
+        guide.fit(data.x, data.y)
+
+
+def test_a_full_disk_does_not_lose_the_fit(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    data = conjugate()
+    monkeypatch.setattr("pyro_swag.core.files.save_file", full)
+    with pytest.warns(SWAGWarning, match="No space left.*not lost"):
+        guide = AutoSWAG(regression, checkpoint=tmp_path / "fit", **QUICK).fit(data.x, data.y)
+    data.check(guide.get_posterior())
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    data, steps = conjugate(), []
+    path = shutil.copy(FIXTURES / "guide-unfinished-v1.safetensors", tmp_path)
+    guide = AutoSWAG(regression, checkpoint=path, schedule=lambda n: steps.append(n) or 1, **QUICK)
+    data.check(guide.fit(data.x, data.y).get_posterior())
+    assert steps == list(range(250, 320))
+
+
+def test_a_version_1_loop_continues():
+    data = conjugate()
+    guide = AutoSWAG(regression).load(FIXTURES / "guide-loop-v1.safetensors")
+    before = guide.iterate.point.detach().clone()
+    svi = SWAGInference(regression, guide, pyro.optim.SGD({"lr": 1e-4}), start=2, every=2)
+    svi.step(data.x, data.y)
+    gradient = data.covariance.inverse() @ (before - data.mean)
+    assert torch.allclose(guide.iterate.point.double(), before - 1e-4 * gradient, atol=1e-5)
+    assert (guide.iterate.steps, guide.num_snapshots) == (8, 4)
+
+
+@pytest.mark.parametrize("name", ["guide-v2", "guide-svi-v2"])
+def test_the_version_2_fixtures_open(name):
+    guide = AutoSWAG(regression).load(FIXTURES / f"{name}.safetensors")
+    conjugate().check(guide.get_posterior())
+    assert guide.report.recipe == ("svi" if "svi" in name else "statistical")

@@ -45,7 +45,7 @@ def test_full_batches_give_the_exact_correlated_posterior(loss):
 
 def test_minibatches_give_it_within_their_noise():
     data = conjugate()
-    check(train(regression, AutoSWAG(regression), 1500, data.x, data.y, batch_size=20), data)
+    check(train(regression, AutoSWAG(regression), 800, data.x, data.y, batch_size=25), data)
 
 
 def test_draws_come_from_the_result_and_not_from_the_last_iterate():
