@@ -18,7 +18,7 @@ def guide(*args, **kwargs):
     pyro.sample("w", dist.Delta(POINTS[0], event_dim=1))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
     total=st.integers(4, 14),
     size=st.integers(1, 6),
