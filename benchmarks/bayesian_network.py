@@ -1,7 +1,9 @@
-"""Held-out log-likelihood of a Bayesian neural network: the default against the published SWAG."""
+"""Held-out log densities of a small Bayesian regression network, by SWAG and the baselines."""
 
 import argparse
+import time
 from pathlib import Path
+from statistics import mean
 
 import numpy as np
 import pyro
@@ -12,11 +14,30 @@ from benchmarks.markdown import markdown
 from examples.bayesian_network import BayesianNetwork, standardised_split
 from pyro_swag import AutoSWAG, baselines, compare
 
+BASELINES = {"Mean-field SVI": baselines.fit_normal, "Laplace": baselines.fit_laplace}
+
+
+def one_split(x, y, seed, with_baselines):
+    pyro.set_rng_seed(seed)
+    train, test = standardised_split(x, y)
+    model, began = BayesianNetwork(x.shape[1], 50), time.process_time()
+    guide = AutoSWAG(model, progress=False).fit(*train)
+    seconds = time.process_time() - began
+    guides = {"Default": guide, "Published SWAG": guide.variant("swag")}
+    for name, fit in BASELINES.items() if with_baselines else ():
+        guides[name] = fit(model, *train, progress=False)
+    scores = {}
+    for name, each in guides.items():
+        pyro.set_rng_seed(seed)  # So that equal guides get equal scores.
+        scores[name] = compare([each], *test, num_samples=1000)["log_density"].item()
+    return scores | {"Seconds for the default": seconds}
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder with uci/NAME.npz, for two more sets")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--no-baselines", dest="baselines", action="store_false")
     options = parser.parse_args()
     torch.set_num_threads(1)
     sets = {"diabetes": load_diabetes(return_X_y=True)}
@@ -24,38 +45,15 @@ def main():
         arrays = np.load(options.data / "uci" / f"{name}.npz")
         sets[name] = arrays["x"], arrays["y"]
 
-    rows = []
+    each_split, means = [], []
     for name, (x, y) in sets.items():
-        for seed in range(options.seeds):
-            pyro.set_rng_seed(seed)
-            train, test = standardised_split(x, y)
-            model = BayesianNetwork(x.shape[1], 50)
-            guide = AutoSWAG(model, progress=False).fit(*train)
-            guides = {
-                "default": guide,
-                "published": guide.variant("swag"),
-                "mean-field SVI": baselines.fit_normal(model, *train, progress=False),
-            }
-            scores = {}
-            for label, each in guides.items():
-                pyro.set_rng_seed(seed)  # So that equal guides get equal scores.
-                scores[label] = f"{compare([each], *test)['log_density'].item():.3f}"
-            report = guide.report
-            kept = (
-                "iterates"
-                if report.calibration == "none"
-                else f"temperature {report.temperature:g}"
+        splits = [one_split(x, y, seed, options.baselines) for seed in range(options.seeds)]
+        for seed, scores in enumerate(splits):
+            each_split.append(
+                {"Data": name, "Seed": seed} | {k: f"{v:.3f}" for k, v in scores.items()}
             )
-            rows.append(
-                {
-                    "data": name,
-                    "seed": seed,
-                    **scores,
-                    "kept": kept,
-                    "seconds": f"{report.seconds:.0f}",
-                }
-            )
-    print(markdown(rows))
+        means.append({"Data": name} | {k: f"{mean(s[k] for s in splits):.3f}" for k in splits[0]})
+    print(markdown(each_split), markdown(means), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,11 @@
 
 #: Passes over the rows. It is the length of a usual SWAG run on a small image set.
 EPOCHS = 30
-#: A few hundred rows need many more passes than that, so the default budget has this many steps.
+#: A small data set needs more passes than that, so the default budget has at least this many steps.
 LEAST_STEPS = 3000
+#: Batches below `BATCH_SIZE` get more steps in proportion, up to this many. On 350 rows of UCI
+#: data, 8,000 steps predicted 0.02 nats better than 3,000.
+MOST_SMALL_STEPS = 8000
 #: Rows in a minibatch, unless that would leave an epoch with fewer than `LEAST_BATCHES`. SWAG's
 #: width comes from the noise between minibatches, so a small data set gets small ones.
 BATCH_SIZE, LEAST_BATCHES = 128, 8
@@ -47,6 +50,9 @@ STEPS_PER_CHECK = 25
 #: The share of the rows that choose the window and the width, and the most that are needed. With
 #: a thousand, the standard error of a difference in log density is about 0.005.
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
+#: A default gives way only to a choice that still wins without this many of its best rows, or a
+#: tenth of them if that is fewer. Among a few dozen rows, three outliers can outweigh the rest.
+OUTLIERS, MOST_OUTLIER_SHARE = 3, 0.1
 #: Draws that score a candidate. They come in mirrored pairs, which cancels most of their noise.
 SCORING_DRAWS = 16
 #: Draws are scored together in about this much memory. More would only fall out of the cache.

@@ -95,13 +95,25 @@ class HeldOut:
                         best, shifts = densities, moved
                     if shifts[name] != origin:
                         break
-        return (best, shifts) if is_measurable(best - unshifted) else (unshifted, {})
+        is_real = is_measurable(trimmed(best - unshifted)) or unshifted.isinf().any()
+        return (best, shifts) if is_real else (unshifted, {})
 
     def _terms(self, call: Call, values: Values) -> Values:
         with unvalidated():
             bind = Bind(self._target.latents.constrain(values["point"]), call, strict=False)
             trace = poutine.trace(bind(self._model)).get_trace(*call.args, **call.kwargs)
             return {"terms": held_out_terms(trace)}
+
+
+def trimmed(gains: Tensor) -> Tensor:
+    """The rows' gains without the largest few, so that outliers alone cannot decide a choice."""
+    count = min(settings.OUTLIERS, int(settings.MOST_OUTLIER_SHARE * len(gains)))
+    return gains.sort().values[: len(gains) - count]
+
+
+def is_better(densities: Tensor, default: Tensor) -> bool:
+    """Whether to leave a default for the choice that gives `densities`."""
+    return bool(trimmed(densities - default).mean() > 0 or default.isinf().any())
 
 
 def noise_offsets(architecture: Architecture, shifts: Shifts) -> Tensor:

@@ -38,7 +38,7 @@ def initialise(
     seed = state.memo.get("seed", spawn_generator(generator).initial_seed())
     generator = torch.Generator("cpu").manual_seed(seed)
     whole = trial = target.on(target.data.in_batches(_batch_size(target.data, options)))
-    steps = budget(options, whole.data.num_batches)
+    steps = budget(options, whole.data)
     windows, calls = ladder(options, steps), None
     if options.validation is not None:
         calls = _validation_calls(target, options.validation)

@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 
-from ...core.estimators import PUBLISHED_SCALES, scaled_gaussian
+from ...core.estimators import scaled_gaussian
 from ...core.moments import RunningMoments
 from ...models.target import Target
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState, Info
 from .descent import Descent
+from .held_out import is_better
 from .plan import Plan
+from .windows import Window, first_scales
+
+#: A window's start, snapshots and scores, in a form that a checkpoint can hold.
+Candidate = dict[str, Any]
 
 
 def train(
@@ -39,9 +44,7 @@ def train(
         state = descent.run(state, window, state.step - window.start)
         memo = {**state.memo, "windows_done": number + 1}
         if window.count:
-            candidate = _scored(state, options)
-            if "best" not in memo or candidate["score"] > memo["best"]["score"]:
-                memo["best"] = candidate
+            memo["best"] = _better(memo.get("best"), _scored(state, options), window, plan)
         state = replace(state, memo=memo)
     best = dict(state.memo["best"])
     moments = RunningMoments.from_state(best.pop("moments"))
@@ -49,15 +52,25 @@ def train(
     return replace(state, moments=moments, memo=memo), {}
 
 
-def _scored(state: FitState, options: FitOptions) -> dict[str, Any]:
-    """The window that has just ended, with its held-out log density at the published width."""
+def _better(best: Candidate | None, new: Candidate, window: Window, plan: Plan) -> Candidate:
+    """The last window is the default, so an earlier one must beat it by more than a few rows."""
+    if best is None:
+        return new
+    stays = best["densities"].mean() > new["densities"].mean()
+    if window == plan.windows[-1]:
+        stays = stays and is_better(best["densities"], new["densities"])
+    return best if stays else new
+
+
+def _scored(state: FitState, options: FitOptions) -> Candidate:
+    """The window that has just ended, with each held-out observation's log density."""
     assert state.moments is not None
-    held_out, params, score = state.plan.held_out, state.memo["mean_params"], 0.0
-    if held_out is not None:
-        draws = held_out.draws(scaled_gaussian(state.moments, *PUBLISHED_SCALES["swag"]))
-        if options.calibrate:
-            score = held_out.with_best_noise(draws, params)[0].mean().item()
-        else:
-            score = held_out.log_densities(draws, params, {}).mean().item()
-    found = {"score": score, "moments": state.moments.state(), "mean_params": params}
-    return {**state.memo["origin"], **found}
+    plan, origin, params = state.plan, state.memo["origin"], state.memo["mean_params"]
+    found = {**origin, "moments": state.moments.state(), "mean_params": params}
+    if sum(window.count > 0 for window in plan.windows) == 1:
+        return found
+    scales = first_scales(plan.windows[origin["window"]], options)
+    draws = plan.held_out.draws(scaled_gaussian(state.moments, *scales))
+    if options.calibrate:
+        return {**found, "densities": plan.held_out.with_best_noise(draws, params)[0]}
+    return {**found, "densities": plan.held_out.log_densities(draws, params, {})}

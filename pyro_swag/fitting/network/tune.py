@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from ...models.target import Target
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState, Info
-from .held_out import HeldOut
+from .held_out import HeldOut, is_better
+from .windows import first_scales
 
 
 def tune(
@@ -28,15 +29,21 @@ def tune(
     monitor: Monitor,
 ) -> tuple[FitState, Info]:
     """Put the result of `choose_width` in the memo, as ``"tuning"``."""
+    held_out, params = state.plan.held_out, state.memo["mean_params"]
     if "tuning" not in state.memo:
         assert state.moments is not None
-        gaussian_at, params = partial(scaled_gaussian, state.moments), state.memo["mean_params"]
-        published = PUBLISHED_SCALES["swag"]
-        tuning = choose_width(state.plan.held_out, gaussian_at, published, params, monitor)
+        gaussian_at = partial(scaled_gaussian, state.moments)
+        start = first_scales(state.plan.windows[state.memo["best"]["window"]], options)
+        tuning = choose_width(held_out, gaussian_at, start, params, monitor)
+        if held_out is not None:
+            draws = held_out.draws(gaussian_at(*PUBLISHED_SCALES["swag"]))
+            tuning["published"] = held_out.log_densities(draws, params, {}).mean().item()
         state = replace(state, memo={**state.memo, "tuning": tuning})
-    scales, scores = state.memo["tuning"]["scales"], state.memo["tuning"]["scores"]
-    info = {"calibration": "held_out", "scales": list(scales), "held_out": scores}
-    return state, info if scores else {}
+    if held_out is None:
+        return state, {}
+    tuning = state.memo["tuning"]
+    scores = {"chosen": tuning["score"], "published": tuning["published"]}
+    return state, {"calibration": "held_out", "scales": [*tuning["scales"]], "held_out": scores}
 
 
 def choose_width(
@@ -46,30 +53,28 @@ def choose_width(
     params: Tensor,
     monitor: Monitor,
 ) -> dict[str, Any]:
-    """The best ``"scales"`` for `gaussian_at`, the noise ``"shifts"``, and their ``"scores"``."""
+    """The best ``"scales"`` for `gaussian_at`, the noise ``"shifts"``, and their ``"score"``."""
     if held_out is None:
         warn(
             "No rows could be held out of these data, so the guide's width was not chosen, and may "
             "be far off. Pass validation=(x, y), or give the model its rows as tensor arguments."
         )
-        return {"scales": start, "shifts": {}, "scores": {}}
+        return {"scales": start, "shifts": {}}
 
+    @cache
     def losses(scales: Scales) -> Tensor:
         monitor.advance()
         return -held_out.log_densities(held_out.draws(gaussian_at(*scales)), params, shifts)
 
     monitor.begin("choosing the width")
-    draws = held_out.draws(gaussian_at(*start))
-    untuned = held_out.log_densities(draws, params, {})
-    shifts = held_out.with_best_noise(draws, params)[1]
+    densities, shifts = held_out.with_best_noise(held_out.draws(gaussian_at(*start)), params)
     choice = search_scales(losses, start)
     if not math.isfinite(choice.loss):
         raise DivergenceError(
             "The held-out log density is not finite at any width. Check the rows for NaN, and "
             "for values that the likelihood cannot produce."
         )
-    densities, shifts = held_out.with_best_noise(
-        held_out.draws(gaussian_at(*choice.scales)), params
-    )
-    scores = {"chosen": densities.mean().item(), "published": untuned.mean().item()}
-    return {"scales": choice.scales, "shifts": shifts, "scores": scores}
+    scales = choice.scales if is_better(-losses(choice.scales), densities) else start
+    if scales != start:
+        densities, shifts = held_out.with_best_noise(held_out.draws(gaussian_at(*scales)), params)
+    return {"scales": scales, "shifts": shifts, "score": densities.mean().item()}

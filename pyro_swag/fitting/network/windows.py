@@ -3,6 +3,9 @@
 import math
 from typing import NamedTuple
 
+from ...core.estimators import PUBLISHED_SCALES
+from ...core.scale_search import Scales
+from ...models.data import Data
 from ...settings import network as settings
 from ..options import FitOptions
 
@@ -28,10 +31,23 @@ class Window(NamedTuple):
         return self.start + self.length
 
 
-def budget(options: FitOptions, steps_per_epoch: int) -> int:
+def first_scales(window: Window, options: FitOptions) -> Scales:
+    """The published scales, widened to make up for a rate that is below the first one.
+
+    The iterates' variance is in proportion to the rate, and the posterior's does not depend on it.
+    """
+    is_ours = options.lr is None and options.optim is None and options.schedule is None
+    factor = settings.RATES[0] / window.rate if is_ours and options.calibrate else 1.0
+    return tuple(factor * scale for scale in PUBLISHED_SCALES["swag"])
+
+
+def budget(options: FitOptions, data: Data) -> int:
+    """How many steps a fit may take."""
     if options.epochs is not None:
-        return options.epochs * steps_per_epoch
-    return max(settings.EPOCHS * steps_per_epoch, settings.LEAST_STEPS)
+        return options.epochs * data.num_batches
+    smallness = settings.BATCH_SIZE * data.num_batches / data.num_rows
+    small_steps = min(round(smallness * settings.LEAST_STEPS), settings.MOST_SMALL_STEPS)
+    return max(settings.EPOCHS * data.num_batches, settings.LEAST_STEPS, small_steps)
 
 
 def ladder(options: FitOptions, steps: int) -> list[Window] | None:

@@ -1,0 +1,185 @@
+import math
+
+import pyro
+import pytest
+import torch
+from pyro import distributions as dist
+from pyro.infer.autoguide import init_to_feasible
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning, compare, diagnose, lift
+from pyro_swag.fitting.network.windows import ladder
+from pyro_swag.fitting.options import FitOptions
+from pyro_swag.likelihoods import Gaussian
+from tests.network_models import SHORT, Regression, best_log_density, curve, mlp
+
+pytestmark = pytest.mark.filterwarnings("error::pyro_swag.SWAGWarning")
+
+
+def scores(guide, *test):
+    return compare([guide], *test, num_samples=50).iloc[0]
+
+
+def test_a_fit_finds_the_curve_and_the_noise():
+    guide = AutoSWAG(Regression(scale=0.7), epochs=250, progress=False).fit(*curve(400))
+    report = guide.report
+    assert (report.recipe, report.calibration, report.converged) == ("network", "held_out", True)
+    assert report.held_out["chosen"] == pytest.approx(best_log_density(0.2), abs=0.3)
+    assert "held out" in str(report) and "Pareto" not in str(report)
+    assert scores(guide, *curve(1000))["log_density"] > best_log_density(0.2) - 0.12
+    noise = guide.sample(2000)["noise"]
+    assert noise.mean() == pytest.approx(0.2, rel=0.2)
+    assert noise.log().std() == pytest.approx(1 / math.sqrt(2 * 400), rel=0.3)
+    assert guide.get_posterior().mean.dtype == torch.float32
+    assert diagnose(guide).num_snapshots == report.num_snapshots == 40
+
+
+def test_held_out_rows_stop_a_wide_prior_from_fitting_the_noise():
+    net = nn.Sequential(nn.Linear(20, 50), nn.ReLU(), nn.Linear(50, 1))
+    x = torch.randn(1200, 20)
+    y = x[:, 0] + torch.randn(1200)
+    guide = AutoSWAG(Regression(net, scale=10.0), epochs=100, progress=False).fit(x[:200], y[:200])
+    assert scores(guide, x[200:], y[200:])["log_density"] > best_log_density(1.0) - 0.25
+
+
+@pytest.mark.parametrize("scale", [0.3, 100.0])
+def test_a_small_fixed_noise_and_raw_inputs_need_no_options(scale):
+    x, y = curve(1000, noise=0.01)
+    guide = AutoSWAG(Regression(noise=0.01, scale=scale), **SHORT | {"epochs": 120})
+    assert scores(guide.fit(100 * x[:500], y[:500]), 100 * x[500:], y[500:])["rmse"] < 0.25
+
+
+def test_a_priors_scale_ends_at_the_size_of_its_weights():
+    def model(x, y=None):
+        spread = pyro.sample("spread", dist.HalfCauchy(1.0))
+        first = pyro.sample("first", dist.Normal(0.0, spread).expand([3, 100]).to_event())
+        last = pyro.sample("last", dist.Normal(0.0, 1.0).expand([100]).to_event())
+        noise = pyro.param("noise", torch.tensor(1.0), constraint=dist.constraints.positive)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(torch.tanh(x @ first) @ last, noise), obs=y)
+
+    guide = AutoSWAG(model, **SHORT | {"epochs": 100}).fit(*curve())
+    draws = guide.sample(500)
+    assert draws["spread"].mean() == pytest.approx(
+        draws["first"].square().mean().item() ** 0.5, rel=0.1
+    )
+    assert draws["spread"].log().std() == pytest.approx(1 / math.sqrt(2 * 300), rel=0.2)
+    assert pyro.param("noise").item() == pytest.approx(0.25, abs=0.1)
+
+
+def test_plain_hidden_layers_are_trained_with_a_bayesian_last_one():
+    guide = AutoSWAG(Regression(prefix="2"), **SHORT | {"epochs": 100}).fit(*curve())
+    assert guide.report.recipe == "network" and guide.latent_dim == 26
+    assert scores(guide, *curve())["rmse"] < 0.3
+
+
+def test_validation_data_choose_the_noise_and_leave_all_rows_to_train():
+    loader = DataLoader(TensorDataset(*curve(400, noise=2.0)), 100)
+    guide = AutoSWAG(Regression(), validation=loader, **SHORT).fit(*curve())
+    assert guide.median()["noise"] == pytest.approx(2.0, rel=0.15)
+    with pytest.raises(SWAGError, match="tuple of the model's arguments"):
+        AutoSWAG(Regression(), validation=torch.zeros(5, 3), **SHORT).fit(*curve())
+
+
+def test_the_held_out_rows_are_in_the_final_fit():
+    x, y = curve(200)
+
+    def model(x, y):
+        # Each row has an offset of its own, which only that row can move.
+        rows, inputs = x[:, 0].long(), x[:, 1:]
+        offset = pyro.sample("offset", dist.Normal(0.0, 10.0).expand([200]).to_event())
+        first = pyro.sample("first", dist.Normal(0.0, 0.01).expand([3, 4]).to_event())
+        last = pyro.sample("last", dist.Normal(0.0, 0.01).expand([4]).to_event())
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal((inputs @ first).tanh() @ last + offset[rows], 0.1), obs=y)
+
+    x = torch.cat([torch.arange(200.0)[:, None], x], dim=1)
+    options = {"warmup_steps": 0, "every": 10, "num_snapshots": 30, "lr": 0.1}
+    guide = AutoSWAG(model, init_loc_fn=init_to_feasible, progress=False, **options)
+    assert guide.fit(x, torch.full_like(y, 3.0)).median()["offset"].min() > 2
+
+
+def test_a_start_of_the_users_or_of_a_lifted_network_is_kept():
+    still = {"lr": 1e-6, "warmup_steps": 0, "every": 1, "num_snapshots": 5, "progress": False}
+    guide = AutoSWAG(Regression(), init_loc_fn=init_to_feasible, **still).fit(*curve())
+    assert guide.median()["net.0.weight"].abs().max() < 1e-4
+    fresh = AutoSWAG(Regression(), **still).fit(*curve()).median()["net.2.weight"]
+    assert 0.8 < fresh.abs().max() * math.sqrt(24) < 1.001
+    swag = SWAG(net := mlp())
+    for _ in range(2):
+        nn.init.normal_(net[0].weight)
+        swag.collect()
+    guide = AutoSWAG(lift(swag, Gaussian(0.2))[0], **still).fit(*curve())
+    assert torch.allclose(guide.get_posterior().mean, swag.posterior().mean, atol=1e-4)
+
+
+def test_the_optimiser_options_and_counts_are_honoured():
+    rates = []
+
+    class Spy(torch.optim.SGD):
+        def step(self):
+            rates.append(self.param_groups[0]["lr"])
+            super().step()
+
+    options = {"warmup_steps": 20, "every": 3, "num_snapshots": 10, "calibrate": False, "rank": 4}
+    guide = AutoSWAG(
+        Regression(),
+        optim=lambda parameters: Spy(parameters, lr=0.02),
+        schedule=lambda step: 1 / (1 + step),
+        variant="low_rank",
+        progress=False,
+        **options,
+    ).fit(*curve())
+    assert rates == pytest.approx([0.02 / (1 + step) for step in range(50)])
+    assert (guide.num_snapshots, guide.report.steps, guide.report.scales) == (10, 50, None)
+    assert guide.get_posterior().cov_factor.shape[1] == 4
+
+
+def test_a_pyro_scheduler_goes_on_where_it_was_when_a_window_is_repeated():
+    steps = []
+
+    def factor(step):
+        steps.append(step)
+        return 1.0
+
+    settings = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.01}}
+    optim = pyro.optim.LambdaLR({**settings, "lr_lambda": factor})
+    options = {"warmup_steps": 20, "every": 1, "num_snapshots": 10, "progress": False}
+    AutoSWAG(Regression(), optim=optim, **options).fit(*curve())
+    assert steps.count(30) == 2 and steps[-1] == 30
+
+
+@pytest.mark.parametrize("steps", [150, 3000, 14_071])
+def test_the_windows_and_the_repeat_fill_the_budget(steps):
+    windows = ladder(FitOptions(), steps)
+    assert [w.start for w in windows[1:]] == [w.stop for w in windows[:-1]]
+    assert windows[-1].stop + windows[-1].length == steps
+    assert min(w.count for w in windows) >= 20
+
+
+@pytest.mark.parametrize("stop", [90, 290])
+def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, stop):
+    data, calls = curve(), []
+
+    def schedule(step):
+        calls.append(step)
+        if len(calls) == stop:
+            raise KeyboardInterrupt
+        return 3.0
+
+    options = {"schedule": schedule, "checkpoint": tmp_path / "fit.safetensors", **SHORT}
+    with pytest.warns(SWAGWarning, match="Interrupted"):
+        guide = AutoSWAG(Regression(), **options).fit(*data)
+    assert guide.report.interrupted and guide.num_snapshots
+    guide = AutoSWAG(Regression(), **options).fit(*data)
+    assert guide.report.calibration == "held_out" and not guide.report.interrupted
+    assert 0 < len(calls) - guide.report.steps <= 25
+    assert scores(guide, *curve())["rmse"] < 0.5
+
+
+def test_a_model_that_closes_over_its_data_is_fitted():
+    (x, y), inner = curve(), Regression()
+    guide = AutoSWAG(lambda: inner(x, y), epochs=400, progress=False).fit()
+    assert guide.report.recipe == "network"
+    assert compare([guide], *curve(), model=inner, num_samples=20)["rmse"].item() < 0.35
