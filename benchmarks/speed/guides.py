@@ -9,7 +9,7 @@ from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal
 
 from benchmarks.speed.rows import Row
 from benchmarks.speed.timing import fastest, now
-from examples.demo import BayesianNetwork
+from examples.bayesian_network import BayesianNetwork
 from pyro_swag import AutoSWAG, FastPredictive
 
 
@@ -24,6 +24,7 @@ def fit_step_seconds(model, x, y, **options):
 
     guide = AutoSWAG(
         model,
+        recipe="statistical",
         calibrate=False,
         find_mode=False,
         num_snapshots=600,
@@ -41,9 +42,10 @@ def measure() -> Iterator[Row]:
     y = x[:, 0].sin() + 0.3 * torch.randn(64)
 
     svi = SVI(model, AutoNormal(model), pyro.optim.Adam({"lr": 0.01}), Trace_ELBO())
-    svi_step = fastest(lambda: [svi.step(x, y) for _ in range(100)], repeats=3)[0] / 100
+    with pyro.validation_enabled(False):  # As in a step of fit.
+        svi_step = fastest(lambda: [svi.step(x, y) for _ in range(100)], repeats=3)[0] / 100
     step, guide = fit_step_seconds(model, x, y)
-    against = "`SVI.step` with `AutoNormal`"
+    against = "`SVI.step` with `AutoNormal`, both without validation"
     yield Row("One `AutoSWAG.fit` step, 13-50-1 network", step, svi_step, against, speedup=4)
     step, compiled = fit_step_seconds(model, x, y, compile=True)
     note = f"after {compiled.report.compile_seconds:.0f} s of compiling"

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.utils import lazy_property
 
-from .linalg import add_mixed_rows_, column_blocks, precise
+from .linalg import add_mixed_rows_, column_blocks, converted, precise
 from .memory import check_memory, large_empty
 from .noise import standard_normal_
+
+_STREAM_BYTES = 7 << 20
 
 
 class Axes(NamedTuple):
@@ -81,10 +83,12 @@ class LowRankGaussian(LowRankMultivariateNormal):
         return self.axes.stretched(whitened) * self.axes.scale.to(whitened)
 
     def colour(self, whitened: Tensor) -> Tensor:
-        return self.loc.to(whitened) + self.offsets(whitened)
+        return converted(self.loc, whitened) + self.offsets(whitened)
 
     def whiten(self, points: Tensor) -> Tensor:
-        return self.axes.stretched((points - self.loc.to(points)) / self.axes.scale.to(points), -1)
+        return self.axes.stretched(
+            (points - converted(self.loc, points)) / self.axes.scale.to(points), -1
+        )
 
     def whiten_gradient(self, gradients: Tensor) -> Tensor:
         """Rᵀ g for each row g: the gradient with respect to the whitened coordinates."""
@@ -177,7 +181,11 @@ class LowRankGaussian(LowRankMultivariateNormal):
             alternative = "Draw fewer at a time, or use predict(), which streams over draws."
             check_memory(count * size * loc.element_size(), loc.device, what, alternative)
             out = large_empty(loc, count, size)
-        mixing, noise = self._noise(out, generator)
+        return self._coloured_(*self._noise(out, generator))
+
+    def _coloured_(self, mixing: Tensor, noise: Tensor) -> Tensor:
+        """Draws from standard normal noise, which is overwritten unless a gradient is needed."""
+        loc, out = self.loc[(0,) * len(self.batch_shape)], noise
         mixing, cov_diag = mixing * self.row_scale, self._unbroadcasted_cov_diag
         with torch.autocast(loc.device.type, enabled=False):
             if torch.is_grad_enabled() and any(t.requires_grad for t in (loc, cov_diag, self.rows)):
@@ -192,16 +200,21 @@ class LowRankGaussian(LowRankMultivariateNormal):
     def stream(
         self, count: int, generator: torch.Generator | None = None, antithetic: bool = False
     ) -> Iterator[Tensor]:
-        """`count` draws, one at a time, each overwriting the last.
+        """`count` draws, one at a time, which later ones overwrite.
 
         With `antithetic`, every second draw mirrors the one before it through the mean.
         """
-        out = self.loc.new_empty(1, *self.event_shape)
-        for number in range(count):
-            if antithetic and number % 2:
-                yield out[0].neg_().add_(self.loc, alpha=2)
-            else:
-                yield self.draw(1, generator, out)[0]
+        fresh = (count + 1) // 2 if antithetic else count
+        # Short draws are coloured in groups, which read the rows once. The noise is draw(1)'s.
+        size = max(1, min(fresh, _STREAM_BYTES // max(1, self.loc.nbytes)))
+        out = self.loc.new_empty(size, *self.event_shape)
+        for start in range(0, fresh, size):
+            group = out[: fresh - start]
+            mixing = torch.cat([self._noise(row, generator)[0] for row in group.split(1)])
+            for number, draw in enumerate(self._coloured_(mixing, group), start):
+                yield draw
+                if antithetic and 2 * number + 1 < count:
+                    yield draw.neg_().add_(self.loc, alpha=2)
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.shape[-1:] != self.event_shape:
@@ -265,7 +278,7 @@ class LowRankGaussian(LowRankMultivariateNormal):
     def _whitened_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         for block in column_blocks(self.rows):
             scale = precise(self._unbroadcasted_cov_diag[block]).rsqrt() * self.row_scale
-            yield block, self.rows[:, block].to(scale) * scale
+            yield block, converted(self.rows[:, block], scale) * scale
 
 
 class Colouring(Transform):

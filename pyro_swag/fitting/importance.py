@@ -33,7 +33,7 @@ def log_weights(
         # The model sees the draws rounded to its own precision, so the Gaussian must too.
         draws = gaussian.colour(noise).to(target.start)
         losses = target.value(draws, params)
-        parts.append(-losses - gaussian.log_prob(precise(draws)).to(losses))
+        parts.append(-losses - precise(gaussian.log_prob(draws)))
     return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf).cpu()
 
 

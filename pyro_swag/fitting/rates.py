@@ -6,6 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from ..core.gaussian import LowRankGaussian
+from ..core.linalg import precise
 from ..core.noise import noise_like
 from ..models.target import Target
 from ..settings import statistical as settings
@@ -51,7 +52,7 @@ def _noise_variances(
         target.gradient(point, params, next(batches))[: target.size]
         for _ in range(settings.NOISE_BATCHES)
     ]
-    return basis.whiten_gradient(torch.stack(gradients).to(basis.loc)).var(0)
+    return basis.whiten_gradient(precise(torch.stack(gradients))).var(0)
 
 
 def _top_curvature(

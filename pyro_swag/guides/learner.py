@@ -132,7 +132,7 @@ class Learner:
         return precise(tensor) if self.is_dense else tensor
 
     def _averaged(self, stretch: Block) -> LowRankGaussian:
-        return LowRankGaussian(stretch.draw, self.rows.to(stretch.draw), stretch.scale.square())
+        return LowRankGaussian(stretch.draw, self._working(self.rows), stretch.scale.square())
 
     @torch.no_grad()
     def _record(self, draws: Tensor, gradients: Tensor) -> None:
