@@ -92,7 +92,8 @@ class NonCentred:
     def _elements(self, mapper: DrawMapper, points: Tensor) -> Elements:
         whole = Elements(torch.zeros_like(points), torch.zeros_like(points), points.clone())
         own = points.to(self.target.start)
-        with forked_rng(own.device):
+        # A loan of the parameters has no effect if it is made inside vmap.
+        with forked_rng(own.device), self.target.using(self.target.params):
             found = mapper(len(own), lambda rows: {"point": own[rows]})
         views = [self._layout.unflatten(field) for field in whole]
         for (name, number), part in found.items():
