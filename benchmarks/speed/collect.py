@@ -26,7 +26,7 @@ def measure() -> Iterator[Row]:
     copy, usual, at_low, at_high = fastest(
         copier(net), swag.collect, low.collect, high.collect, repeats=20
     )
-    against = "one copy of the weights"
+    against = "copying the weights once"
     yield Row("`collect()`, ResNet-18, rank 20", usual, copy, against, at_most=6)
     yield Row("`collect()`, the first, which allocates", first, copy, against)
     yield Row("`collect()`, rank 40", at_high, at_low, "rank 2", at_most=1.2)

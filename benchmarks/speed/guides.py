@@ -53,12 +53,14 @@ def measure() -> Iterator[Row]:
 
     low_rank = AutoLowRankMultivariateNormal(model, rank=20)
     low_rank(x, y)
-    fast, stock, stock_low_rank = fastest(
-        lambda: FastPredictive(model, guide=guide, num_samples=1000)(x),
-        lambda: Predictive(model, guide=guide, num_samples=1000)(x),
-        lambda: Predictive(model, guide=low_rank, num_samples=1000)(x),
-        repeats=2,
-    )
-    yield Row("`FastPredictive`, 1,000 draws, 64 rows", fast, stock, "`Predictive`", speedup=30)
+    with pyro.validation_enabled(False):  # As in FastPredictive.
+        fast, stock, stock_low_rank = fastest(
+            lambda: FastPredictive(model, guide=guide, num_samples=1000)(x),
+            lambda: Predictive(model, guide=guide, num_samples=1000)(x),
+            lambda: Predictive(model, guide=low_rank, num_samples=1000)(x),
+            repeats=2,
+        )
+    against = "`Predictive`, both without validation"
+    yield Row("`FastPredictive`, 1,000 draws, 64 rows", fast, stock, against, speedup=30)
     against = "on `AutoLowRankMultivariateNormal`"
     yield Row("`Predictive` on `AutoSWAG`, 1,000 draws", stock, stock_low_rank, against, at_most=1)
