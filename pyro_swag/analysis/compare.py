@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, SequentialSampler
 
 from ..core.checks import check_count
-from ..core.errors import SWAGError, warn
+from ..core.errors import ModelError, SWAGError, warn
 from ..core.loaders import is_loader
 from ..core.threads import one_at_a_time
 from ..guides.fast_predictive import LatentSource, fitted_params_of, served
@@ -134,19 +135,20 @@ def _guide_row(
     call = arguments.first()
     with fitted_params_of(method, call):
         example = LatentSource(latents, call).example
-
-        def target_on(given: Given) -> Target:
-            return Target.of(served(model, method), init_to_known(example, init_near_prior), *given)
-
-        if count is None:
-            params = getattr(getattr(method, "fitted_params", None), "values", {})
-            size = sum(tensor.numel() for tensor in (*example.values(), *params.values()))
-            is_costly = size > settings.LARGE_NETWORK and (
-                isinstance(model, NetworkModel) or is_network(target_on(training or test))
-            )
-            count = settings.NETWORK_DRAWS if is_costly else settings.GUIDE_DRAWS
-        if training is not None and not isinstance(latents, Mapping):
-            target = target_on(training)
+        params = getattr(getattr(method, "fitted_params", None), "values", {})
+        size = sum(tensor.numel() for tensor in (*example.values(), *params.values()))
+        may_be_costly = count is None and size > settings.LARGE_NETWORK
+        is_weighed = training is not None and not isinstance(latents, Mapping)
+        target = None
+        if is_weighed or may_be_costly:
+            # A model with local or discrete latents has no flat target, but can still be scored.
+            with suppress(ModelError):
+                start = init_to_known(example, init_near_prior)
+                target = Target.of(served(model, method), start, *(training or test))
+        if may_be_costly and (isinstance(model, NetworkModel) or (target and is_network(target))):
+            count = settings.NETWORK_DRAWS
+        count = count or settings.GUIDE_DRAWS
+        if is_weighed and target is not None:
             row = importance_scores(method, target, next(target.data.stream()), count)
     if is_tested:
         result = held_out(method, model, arguments, count)

@@ -36,7 +36,9 @@ def train(
             log_joint.model(*call.args, **call.kwargs)
 
     def bound_guide(call: Call) -> None:
-        guide(*call.args, **call.kwargs)
+        # An `AutoMessenger` runs the whole model, observed sites included.
+        with poutine.block(hide_types=["observe"]):
+            guide(*call.args, **call.kwargs)
 
     def run(_: None, count: int) -> None:
         options = {

@@ -28,7 +28,7 @@ _WRITERS = ("masked_fill_", "index_put_", "scatter_", "scatter_add_", "index_add
 _FILLED_LIKE = ("ones_like", "zeros_like", "full_like", "new_zeros", "new_ones", "new_full")
 # Python's own bindings of these parse their arguments twice as fast as torch.ops does.
 _FUNCTIONS = "add addmm cat div exp log log1p mm mul mv neg pow relu sigmoid sub sum t tanh where"
-_METHODS = "expand permute select squeeze transpose unsqueeze view"
+_METHODS = "expand permute reshape select squeeze transpose unsqueeze view"
 
 
 def simplify(recording: Recording) -> None:
@@ -68,8 +68,11 @@ def keeping(recording: Recording, outputs: Sequence[int]) -> Recording:
 def for_vmap(recording: Recording) -> Recording:
     """A copy without the operations that `vmap` handles badly."""
     recording = _copy(recording)
+    mutable = _mutable_nodes(recording)
     for node in recording.graph.nodes:
-        if _name(node) in ("log_sigmoid_forward", "log_sigmoid_backward"):
+        if node.target is aten.view.default and node not in mutable:
+            node.target = aten.reshape.default  # A batch need not be laid out as one point was.
+        elif _name(node) in ("log_sigmoid_forward", "log_sigmoid_backward"):
             node.target = private.decomposition(_name(node)) or node.target
         elif node.target is aten.index_put.default and len(node.args) == 3:
             source, (mask, *others), value = node.args

@@ -149,3 +149,17 @@ def test_a_large_pyro_network_gets_few_draws():
     x, y = torch.randn(30, 3), torch.randint(4, (30,))
     table = compare([lift(collected(net), "categorical")[1]], x, y, train=(x, y))
     assert table["elbo"].notna().all() and "pareto_k" not in table and "elpd_loo" not in table
+
+
+def test_a_guide_with_a_discrete_latent_is_scored_without_an_elbo():
+    def model(y):
+        coin = pyro.sample("coin", dist.Bernoulli(0.5))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(coin, 1.0), obs=y)
+
+    def guide(y):
+        pyro.sample("coin", dist.Bernoulli(1.0))
+
+    y = torch.ones(3)
+    table = compare([guide], y, train=(y,), model=model)
+    assert table["nll"].item() == pytest.approx(math.log(2 * math.pi) / 2) and "elbo" not in table
