@@ -56,13 +56,18 @@ def set_covariance(guide: Any, target: Target, covariance: Covariance) -> None:
             guide.cov_factor.copy_((rows / scale).T.to(like))
 
 
-def finished(guide: Any, target: Target, params: Tensor, began: float) -> Any:
-    """Write the fitted parameters into the model, as SVI would have, and note how the fit went."""
+def keep_params(guide: Any, target: Target, params: Tensor) -> None:
+    """Write the fitted parameters into the model, as SVI would have, and remember them."""
     guide.fitted_params = FittedParams(
         target.live_params, target.named_params(params.to(target.start))
     )
     guide.fitted_params.restore()
     guide.register_forward_pre_hook(_check_params)
+
+
+def finished(guide: Any, target: Target, params: Tensor, began: float) -> Any:
+    """Keep the fitted parameters, and note how the fit went."""
+    keep_params(guide, target, params)
     guide.fit_seconds = time.perf_counter() - began
     target, call = target.starting_at(params=params), next(target.data.stream())
     affordable = statistical.IMPORTANCE_WORK // (target.data.num_rows + target.size)

@@ -5,9 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pyro import poutine
 from pyro.infer import autoguide
-from pyro.infer.autoguide.utils import deep_setattr
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -25,10 +23,11 @@ from ..fitting.network.train import train
 from ..fitting.network.tune import choose_width
 from ..fitting.options import FitOptions
 from ..fitting.state import FitState
-from ..guides.refinable import unique_name
-from ..models.params import FittedParams
+from ..models.contexts import full_precision
 from ..models.target import Target
 from ..settings import network as settings
+from .autoguides import keep_params, new_guide, set_covariance
+from .families import Covariance
 from .network_gaussians import Family, Variational, laplace
 
 
@@ -59,7 +58,7 @@ def fit_network_guide(
         None if lr is None else check_positive("lr", lr),
         generator,
     )
-    with tqdm(disable=not options.progress) as bar, torch.no_grad():
+    with tqdm(disable=not options.progress) as bar, torch.no_grad(), full_precision():
         monitor, state = Monitor(bar), FitState(target.start, target.params)
         for stage in (initialise, train):
             state = stage(target, state, generator, options, monitor)[0]
@@ -121,39 +120,23 @@ def _score(held_out: HeldOut, family: Family) -> float:
 def _autoguide(
     kind: str, target: Target, state: FitState, centre: Tensor, gaussian: LowRankGaussian
 ) -> Any:
-    """Pyro's own guide of this kind, with its parameters set, and the model's written back."""
-    point, params = centre[: target.size].clone(), centre[target.size :]
+    """Pyro's own guide of this kind, for the model as it should predict."""
+    point, params, rank = centre[: target.size], centre[target.size :], len(gaussian.rows)
     serving = state.serving and state.serving.at_mean(target, point, params)
-    make, label = {
-        "normal": (autoguide.AutoNormal, None),
-        "low_rank": (
-            partial(autoguide.AutoLowRankMultivariateNormal, rank=len(gaussian.rows)),
-            None,
-        ),
-        "laplace": (autoguide.AutoDiagonalNormal, "Laplace (diagonal)"),
-        "map": (autoguide.AutoDelta, None),
+    make: Any = {
+        "normal": autoguide.AutoNormal,
+        "low_rank": partial(autoguide.AutoLowRankMultivariateNormal, rank=rank),
+        "laplace": autoguide.AutoDiagonalNormal,
+        "map": autoguide.AutoDelta,
     }[kind]
-    model = serving.wrap(target.model) if serving else target.model
-    values = target.latents.constrain(point)
-    guide = make(model, init_loc_fn=autoguide.init_to_value(values=values))
-    guide._pyro_name = unique_name(type(guide).__name__)
-    call = next(target.data.stream(spawn_generator()))
-    with poutine.block():
-        guide._setup_prototype(*call.args, **call.kwargs)
-    sd = gaussian.cov_diag.sqrt()
-    if kind == "normal":
-        for name, part in target.latents.layout.unflatten(sd).items():
-            deep_setattr(guide.scales, name, part.clone())
-    elif kind != "map":
-        guide.scale = sd
-    if kind == "low_rank":
-        guide.cov_factor.data.copy_(gaussian.cov_factor / sd[:, None])
-    if label:
-        guide.label, guide.damping, guide.reached_mode = label, 0.0, False
-    guide.converged = True
-    guide.fitted_params = FittedParams(target.live_params, target.named_params(params))
-    guide.fitted_params.restore()
-    guide.serving = serving
+    guide = new_guide(make, target.wrapped(serving.wrap) if serving else target, point)
+    if kind != "map":
+        rows = gaussian.rows * gaussian.row_scale
+        set_covariance(guide, target, Covariance(gaussian.cov_diag.sqrt(), rows))
+    if kind == "laplace":
+        guide.label, guide.damping, guide.reached_mode = "Laplace (diagonal)", 0.0, False
+    guide.converged, guide.serving = True, serving
+    keep_params(guide, target, params)
     if serving:
         serving.install(target.model)
     return guide

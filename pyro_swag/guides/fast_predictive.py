@@ -79,7 +79,9 @@ def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
 
 def served(model: Model, guide: Any) -> Model:
     """`model`; for a network's guide, with dropout off and BatchNorm refreshed for each draw."""
-    parts = guide.modules() if isinstance(guide, nn.Module) else ()
+    parts = (
+        [*guide.modules(), *getattr(guide, "members", ())] if isinstance(guide, nn.Module) else []
+    )
     serving = next(filter(None, (getattr(part, "serving", None) for part in parts)), None)
     return model if serving is None else serving.wrap(model)
 

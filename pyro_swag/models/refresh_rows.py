@@ -32,12 +32,13 @@ def _compact(target: Target, call: Call) -> Call:
     The cut is kept only if the model then gives the same scores.
     """
     tensors = call.tensors()
-    if len(call.indices) != 1 or not tensors:
+    drawn = [(plate, rows) for plate, rows in call.indices.items() if rows is not None]
+    if len(drawn) != 1 or not tensors:
         return call
-    ((plate, rows),) = call.indices.items()
+    plate, rows = drawn[0]
     length = max(tensor.shape[:1] for tensor in tensors)
     cut = call.with_tensors(t[rows] if t.dim() and t.shape[:1] == length else t for t in tensors)
-    cut = replace(cut, indices={plate: torch.arange(len(rows), device=rows.device)})
+    cut = replace(cut, indices={**call.indices, plate: torch.arange(len(rows), device=rows.device)})
     start = target.start
     probe = Probe(target.log_joint.model, target.latents.constrain(start), start.device)
     before, after = held_out_terms(probe.run(call).trace), probe.attempt(cut)

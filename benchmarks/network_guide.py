@@ -1,0 +1,137 @@
+"""The network recipe with no options: its cost and test NLL beside `fit_swag`, and how it scales.
+
+Times are CPU seconds on one thread.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import time
+from pathlib import Path
+
+import pyro
+import torch
+from pyro.infer import Predictive
+from torch import nn
+from torch.nn.functional import cross_entropy, nll_loss
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from benchmarks.markdown import markdown
+from examples.bayesian_cnn import BayesianClassifier, small_cnn
+from examples.fashion_mnist import load_fashion_mnist
+from pyro_swag import AutoSWAG, fit_swag, predict
+
+DRAWS = 30
+
+
+def mlp(width=128):
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10))
+
+
+def timed(function, *args, **kwargs):
+    began = time.process_time()
+    return function(*args, **kwargs), time.process_time() - began
+
+
+def fashion(options):
+    x, y = load_fashion_mnist(options.data, True)
+    rows = TensorDataset(x[: options.rows].clone(), y[: options.rows].clone())
+    return DataLoader(rows, 128, shuffle=True), load_fashion_mnist(options.data, False)
+
+
+def scores(probabilities, y):
+    accuracy = (probabilities.argmax(-1) == y).float().mean()
+    return {"Test NLL": f"{nll_loss(probabilities.log(), y):.3f}", "Accuracy": f"{accuracy:.3f}"}
+
+
+def stock_predictive(model, guide, x):
+    logits = Predictive(model, guide=guide, num_samples=DRAWS, return_sites=["_RETURN"])(x)
+    return logits["_RETURN"].softmax(-1).mean(0)
+
+
+def against_fit_swag(options):
+    loader, (x, y) = fashion(options)
+    for name, make in {"784-128-10": mlp, "Small CNN": small_cnn}.items():
+        pyro.set_rng_seed(options.seed)
+        model = BayesianClassifier(make())
+        guide, seconds = timed(AutoSWAG(model, progress=False).fit, loader)
+        row = {"Network": name, "Method": "`AutoSWAG`", "Seconds": f"{seconds:.1f}"}
+        yield row | scores(stock_predictive(model, guide, x), y)
+        for lr in (0.01, 0.05):  # Its default, and a rate that suits training from scratch.
+            swag, plain = timed(fit_swag, make(), loader, cross_entropy, 30, lr, progress=False)
+            row |= {"Method": f"`fit_swag`, 30 epochs at {lr}", "Seconds": f"{plain:.1f}"}
+            found = scores(predict(swag, x, num_samples=DRAWS).mean, y)
+            yield row | found | {"`AutoSWAG`'s time over this": f"{seconds / plain:.2f}"}
+
+
+def batchnorm(options):
+    loader, (x, y) = fashion(options)
+    pyro.set_rng_seed(options.seed)
+    net = mlp()
+    net.insert(2, nn.BatchNorm1d(128))
+    net.insert(4, nn.Dropout(0.2))
+    model = BayesianClassifier(net)
+    guide = AutoSWAG(model, progress=False).fit(loader)
+    for name, used, is_training in (
+        ("`guide.model`", guide.model, True),
+        ("`model.eval()`", model, False),
+        ("`model.train()`", model, True),
+    ):
+        pyro.set_rng_seed(options.seed)
+        model.train(is_training)
+        yield {"Model given to `Predictive`": name} | scores(stock_predictive(used, guide, x), y)
+
+
+class Generated(Dataset):
+    """Rows that are made when they are asked for, so that the data set itself takes no memory."""
+
+    def __init__(self, rows):
+        self.rows, self.pool = rows, torch.randn(1000, 784)
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, row):
+        x = self.pool[row % 1000] + self.pool[row // 1000 % 1000]
+        return x, x[:10].argmax()
+
+
+def cost(width, rows, epochs):
+    """Seconds and the rise in peak memory, after a tiny fit has loaded everything."""
+    torch.set_num_threads(1)
+    pyro.set_rng_seed(0)
+
+    def fit(width, rows):
+        guide = AutoSWAG(BayesianClassifier(mlp(width)), epochs=epochs, progress=False)
+        return guide.fit(DataLoader(Generated(rows), 128, shuffle=True))
+
+    fit(2, 512)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    guide, seconds = timed(fit, width, rows)
+    rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    sizes = {"Weights": f"{guide.latent_dim:,}", "Rows": f"{rows:,}", "Epochs": epochs}
+    return sizes | {"Seconds": f"{seconds:.1f}", "Memory, MiB": f"{rise:.0f}"}
+
+
+def scaling(options):
+    cases = [(width, 4000, 10) for width in (128, 400, 1280)]
+    cases += [(32, rows, 1) for rows in (50_000, 200_000)]
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        return pool.starmap(cost, cases, chunksize=1)
+
+
+def main():
+    tables = {table.__name__: table for table in (against_fit_swag, batchnorm, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="Fashion-MNIST's IDX files; by default, download")
+    parser.add_argument("--tables", nargs="+", choices=[*tables], default=[*tables])
+    parser.add_argument("--rows", type=int, default=12_000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for name in options.tables:
+        print(markdown(tables[name](options)), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-from .trainable import unique_name as unique_name
