@@ -111,3 +111,17 @@ def test_latents_that_the_guide_lacks_give_no_log_likelihood():
     with pytest.warns(SWAGWarning, match="no posterior for 'k'"):
         result = to_arviz(AutoNormal(pyro.poutine.block(model, hide=["k"])), torch.zeros(2))
     assert "log_likelihood" not in arviz_versions.group_names(result)
+
+
+def test_a_corrected_guide_exports_its_own_chains_and_their_statistics():
+    data = conjugate()
+    corrected = fitted().correct(data.x, data.y)
+    result = to_arviz(corrected, data.x, data.y, batch_size=30, num_samples=5)
+    w = corrected.get_samples(group_by_chain=True)["w"].numpy()
+    np.testing.assert_array_equal(result["posterior"]["w"], w)
+    expected = stats.norm(w @ data.x.numpy().T, NOISE).logpdf(data.y.numpy())
+    np.testing.assert_allclose(result["log_likelihood"]["y"], expected, rtol=1e-3, atol=1e-3)
+    np.testing.assert_array_equal(result["sample_stats"]["lp"], corrected.sample_stats["lp"])
+    assert result["sample_stats"]["diverging"].dims == ("chain", "draw")
+    assert result["posterior"].attrs["independent_draws"] == 0
+    assert len(w) > 1 and float(az.rhat(result, var_names=["w"])["w"].max()) < 1.1
