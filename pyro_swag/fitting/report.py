@@ -65,7 +65,7 @@ class FitReport:
             return "only the far tails differ: the importance ratios are nearly equal"
         if self.pareto_k < settings.USABLE_PARETO_K:
             return "usable, though the posterior's tails are heavier than the Gaussian's"
-        return "the Gaussian misses part of the joint posterior, as is usual with many latents"
+        return "the Gaussian misses part of the joint posterior"
 
     def __str__(self) -> str:
         rows = {"recipe": self.recipe}

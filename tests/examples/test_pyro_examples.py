@@ -1,16 +1,24 @@
 import arviz as az
 import numpy as np
+import pytest
 from sklearn.linear_model import Ridge
 
-from examples import demo, penalised_regression
+from examples import amortised, demo, penalised_regression
 
 
-def test_the_demo_beats_the_marginal_and_writes_its_files(tmp_path):
-    table = demo.run(tmp_path, hidden=1, svi_steps=150)
-    assert (table["rmse"] < 0.85).all()  # Predicting the mean gives 1.
-    assert table["coverage"].between(0.88, 1).all()
-    assert az.from_netcdf(tmp_path / "swag.nc")["log_likelihood"]["y"].shape == (1, 1000, 309)
-    assert (tmp_path / "calibration.png").stat().st_size > 10_000
+def test_the_demo_finds_the_funnel_learns_the_digits_and_writes_its_files(tmp_path, capsys):
+    schools, digits = demo.run(tmp_path, hidden=16, epochs=40)
+    assert "Warning: Some of the guide's error bars are wrong" in capsys.readouterr().out
+    assert schools.loc["SWAG", "sd_ratio_min"] < 0.75 and (digits["accuracy"] > 0.9).all()
+    tau = az.from_netcdf(tmp_path / "schools.nc")["posterior"]["tau"]
+    assert float(tau.median()) == pytest.approx(2.7, abs=0.4)  # From long runs of NUTS.
+    assert (tmp_path / "schools.png").stat().st_size > 10_000
+
+
+@pytest.mark.filterwarnings("ignore:The SVI loop has not yet")
+def test_the_autoencoder_beats_independent_pixels():
+    elbo, independent = amortised.run(epochs=40)
+    assert elbo > independent + 1
 
 
 def test_ridge_matches_scikit_learn_and_lasso_shrinks_harder(tmp_path):
