@@ -90,6 +90,8 @@ def compare(
     is_network_row = [isinstance(method, NetworkPosterior) for method in named.values()]
     is_mixed = any(is_network_row) and not all(is_network_row)
     rows, scored = {}, {}
+    row: dict[str, float]
+    result: HeldOut | None
     for name, method in named.items():
         if isinstance(method, NetworkPosterior):
             options = _keywords(predict, kwargs) if is_mixed else kwargs

@@ -30,6 +30,7 @@ def full_precision() -> AbstractContextManager:
 def _rounding_settings() -> list[tuple[Callable[[Any], None], Any, Any]]:
     """For each setting that lowers float32's precision: its setter, its value and the exact one."""
     backends: Any = torch.backends
+    found: list[tuple[Callable[[Any], None], Any, Any]]
     try:
         found = [
             (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "highest")

@@ -1,4 +1,4 @@
-"""Shortening a recorded graph without changing a bit of its results.
+"""Shortening a recorded graph without changing its results.
 
 On a small model each operation costs more to dispatch than to compute, so time follows their
 number. Most of a log density's operations only rebuild its priors' constants.
@@ -79,7 +79,44 @@ def for_vmap(recording: Recording) -> Recording:
             is_mask = not others and _form(mask).dtype == torch.bool
             if is_mask and _form(mask).shape == _form(source).shape and not _form(value).shape:
                 node.target, node.args = aten.where.self, (mask, value, source)
+    if not any("strided" in _name(node) for node in recording.graph.nodes):
+        for node in list(recording.graph.nodes):
+            if _name(node) and not mutable & {node, *node.all_input_nodes}:
+                _select_rows(recording, node)
+                _expand_last(recording, node)
+    _drop_unused(recording)
     return recording
+
+
+def _select_rows(recording: Recording, node: Any) -> None:
+    """Turn ``effects[group]`` and its gradient into kernels that are several times quicker."""
+    is_gradient = node.target is aten.index_put.default and node.args[3:] == (True,)
+    if not (is_gradient or node.target is aten.index.Tensor) or len(node.args[1]) != 1:
+        return
+    source, (index,) = node.args[:2]
+    if index.op != "get_attr" or _form(index).dtype != torch.long or len(_form(index).shape) != 1:
+        return
+    shape, rows = _form(source).shape, recording.constants[index.target]
+    if is_gradient and _form(node.args[2]).shape != (len(rows), *shape[1:]):
+        return
+    index = _attribute(recording, node, rows.to(_form(source).device) % shape[0])
+    node.target = aten.index_add.default if is_gradient else aten.index_select.default
+    node.args = (source, 0, index, *node.args[2:3])
+
+
+def _expand_last(recording: Recording, node: Any) -> None:
+    """Take ``log(scale.expand(rows))`` once, and not for every row. Distributions expand first."""
+    if torch.Tag.pointwise not in node.target.tags or len(node.all_input_nodes) != 1:
+        return
+    expanded, form = node.all_input_nodes[0], _form(node)
+    is_copy = _name(node) == "clone"  # Its point is to have memory of its own.
+    if _name(expanded) != "expand" or is_copy or _has_effect(node) or form is None:
+        return
+    with recording.graph.inserting_after(node):
+        result = recording.graph.call_function(aten.expand.default, (node, list(form.shape)))
+    node.replace_all_uses_with(result, lambda user: user is not result)
+    node.replace_input_with(expanded, expanded.args[0])
+    result.meta["form"] = form
 
 
 def as_module(recording: Recording) -> GraphModule:
@@ -243,6 +280,8 @@ def _constant_value(recording: Recording, node: Any) -> Any:
         like = torch.empty(form.shape, dtype=form.dtype, device=form.device)
         return node.target(like, *node.args[1:], **node.kwargs)
     if all(source.op == "get_attr" for source in node.all_input_nodes):
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: recording.constants[n.target])
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda n: recording.constants[str(n.target)]
+        )
         return node.target(*args, **kwargs)
     return None

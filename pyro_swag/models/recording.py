@@ -168,7 +168,8 @@ class _Reads(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, read = getattr(func, "__name__", ""), kwargs or {}, ()
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        read: Sequence[Any] = ()
         if name in _READS_FIRST:
             read = args[:1]
         elif name in _READS_OTHERS:

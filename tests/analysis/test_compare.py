@@ -11,6 +11,7 @@ from pyro_swag import (
     SWAG,
     AutoSWAG,
     SWAGError,
+    baselines,
     compare,
     lift,
     metrics,
@@ -163,3 +164,13 @@ def test_a_guide_with_a_discrete_latent_is_scored_without_an_elbo():
     y = torch.ones(3)
     table = compare([guide], y, train=(y,), model=model)
     assert table["nll"].item() == pytest.approx(math.log(2 * math.pi) / 2) and "elbo" not in table
+
+
+def test_a_corrected_guide_is_a_row_and_the_reference():
+    data = conjugate()
+    exact = fitted().correct(data.x, data.y)
+    mean_field = baselines.fit_normal(regression, data.x, data.y, progress=False)
+    table = compare({"SVI": mean_field}, train=(data.x, data.y), reference=exact)
+    narrowest = (data.covariance.inverse().diagonal().rsqrt() / data.sd).min().item()
+    assert table["sd_ratio_min"].tolist() == pytest.approx([narrowest, 1], rel=0.15)
+    assert table["elbo"].isna().tolist() == [False, True] and table["elpd_loo"].notna().all()

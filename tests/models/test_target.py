@@ -375,3 +375,18 @@ def test_a_modules_mode_is_not_frozen():
     assert gradients_at_zero(target).unique().tolist() == [-40]
     layer.train()
     assert len(gradients_at_zero(target).unique()) > 5 and target.fallback is None
+
+
+def test_vectorised_group_effects_equal_the_eager_models():
+    def model(group, y):
+        effects = pyro.sample("effects", dist.Normal(torch.zeros(3, 2), 1.0).to_event(2))
+        noise = pyro.sample("noise", dist.HalfNormal(torch.ones(2)).to_event(1))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.StudentT(3 + noise[0], effects[group], noise).to_event(1), obs=y)
+
+    target = target_of(model, torch.tensor([0, -1, 2, 0, -2]), torch.randn(5, 2))
+    points = torch.randn(6, 8, requires_grad=True)
+    expected = torch.stack([target.differentiable(point, NONE) for point in points])
+    losses, gradients = target.value_and_grad(points, NONE)
+    torch.testing.assert_close(losses.float(), expected)
+    torch.testing.assert_close(gradients.float(), torch.autograd.grad(expected.sum(), points)[0])
