@@ -12,13 +12,12 @@ from torch import Tensor
 
 from ..core import private
 from ..core.validation import unvalidated
-from ..fitting.importance import pareto_k
+from ..fitting.importance import affordable_draws, pareto_k
 from ..guides.ratios import log_ratios
 from ..guides.trainable import unique_name
 from ..models.modules import kept_buffers
 from ..models.params import FittedParams
 from ..models.target import Target
-from ..settings import statistical
 from .families import Covariance
 
 
@@ -70,9 +69,7 @@ def finished(guide: Any, target: Target, params: Tensor, began: float) -> Any:
     keep_params(guide, target, params)
     guide.fit_seconds = time.perf_counter() - began
     target, call = target.starting_at(params=params), next(target.data.stream())
-    affordable = statistical.IMPORTANCE_WORK // (target.data.num_rows + target.size)
-    count = min(max(affordable, statistical.FEWEST_IMPORTANCE_DRAWS), statistical.IMPORTANCE_DRAWS)
-    if (ratios := log_ratios(guide, target, call, count)) is not None:
+    if (ratios := log_ratios(guide, target, call, affordable_draws(target))) is not None:
         guide.elbo, guide.pareto_k = ratios.mean().item(), pareto_k(ratios)
     return guide
 

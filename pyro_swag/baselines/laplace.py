@@ -73,11 +73,14 @@ def fit_laplace(
         curvature = _Curvature(target.hessian(target.start, target.params))
         chosen = _choose_damping(target, curvature, damping, generator)
         if damping == "auto" and (chosen or not state.reached_mode):
-            place = "the mode" if state.reached_mode else "a mean-field fit, for want of a mode,"
+            causes = {
+                "it is centred on a mean-field fit, for want of a mode": not state.reached_mode,
+                f"its Hessian is damped by {chosen:.3g} times its diagonal": chosen > 0,
+            }
+            cause = ", and ".join(text for text, holds in causes.items() if holds)
             warn(
-                f"The Laplace approximation is rough: it is centred on {place} and its Hessian "
-                f"is damped by {chosen:.3g} times its diagonal. Pass damping='elbo' to accept "
-                "that, or use AutoSWAG."
+                f"The Laplace approximation is rough, because {cause}. Pass damping='elbo' to "
+                "accept that, or use AutoSWAG."
             )
         guide = new_guide(AutoMultivariateNormal, target, target.start)
         set_covariance(guide, target, Covariance(curvature.scale[:0], curvature.root(chosen).T))
