@@ -90,11 +90,17 @@ def check_warning(report: FitReport) -> str | None:
     findings = "; ".join(_finding(name, *report.site_errors[name]) for name in named)
     if others := len(report.suspect_sites) - len(named):
         findings += f"; and {others} more, in guide.report.suspect_sites"
-    return (
+    message = (
         f"Some of the guide's error bars are wrong: {findings}. These are estimates from short "
         "Markov chains, and the true errors may be larger. Call guide.correct() with the same "
         "arguments for draws from the exact posterior."
     )
+    if any(report.site_errors[name][1] > settings.WRONG_RATIO for name in report.suspect_sites):
+        message += (
+            " Where an error bar is too wide, also check that gradients reach the latent: "
+            ".item(), NumPy and comparisons cut them off."
+        )
+    return message
 
 
 def _finding(name: str, shift: float, ratio: float) -> str:

@@ -189,7 +189,8 @@ def test_a_funnel_does_not_trap_the_fit():
         with pyro.plate("schools", 8):
             pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
 
-    guide = AutoSWAG(centred, progress=False).fit()
+    with pytest.warns(SWAGWarning, match="'tau' has about 0.[1-4]"):
+        guide = AutoSWAG(centred, progress=False).fit()
     assert guide.report.converged and not guide.report.reached_mode
     # Long MCMC runs give tau a median of 2.7, and mu a mean of 4.4 and an sd of 3.3.
     assert 2 < guide.median()["tau"] < 8
@@ -365,7 +366,7 @@ def test_a_latent_that_no_gradient_reaches_gets_a_warning():
         w = pyro.sample("w", dist.Normal(0.0, 3.0))
         pyro.sample("y", dist.Normal(w.detach(), 0.07), obs=y)
 
-    with pytest.warns(SWAGWarning, match="far from the posterior.*gradients reach"):
+    with pytest.warns(SWAGWarning, match="error bars are wrong.*gradients reach"):
         AutoSWAG(model, **QUICK).fit(torch.tensor(2.0))
 
 
@@ -386,7 +387,7 @@ def test_calibration_settles_between_a_flat_side_and_a_steep_wall(seed):
     elbos = log_joint(grid[:, :1] + grid[:, 1:] * noise).mean(1) + grid[:, 1].log()
     mean, sd = grid[elbos.argmax()].tolist()
     pyro.set_rng_seed(seed)
-    guide = AutoSWAG(model, **QUICK).fit()
+    guide = AutoSWAG(model, check=False, **QUICK).fit()
     assert guide.report.converged
     assert guide.loc.item() == pytest.approx(mean, abs=0.15 * sd)
     assert guide.get_posterior().stddev.item() == pytest.approx(sd, rel=0.1)
