@@ -51,4 +51,5 @@ def pareto_k(weights: Tensor) -> float:
     if tail[0] > settings.FLAT_TAIL:
         return 0.0  # The ratios are all but equal, and their tail is rounding error.
     excess = tail[1:] - tail[0]
-    return float(fit_generalized_pareto(excess[excess > 0])[0])
+    with excess.device:  # Pyro makes its grid on the default device.
+        return float(fit_generalized_pareto(excess[excess > 0])[0])
