@@ -50,7 +50,8 @@ plugins:
               - "!^_"
               - "^__call__$"
               # What the package's own classes use of each other.
-              - "!^(extra_repr|is_stepping|potential|prepare|result|serving|start_stepping)$"
+              - "!^(extra_repr|is_fitted|is_stepping|iterate|options|potential|prepare|result|run)$"
+              - "!^(serving|start_stepping)$"
             inherited_members: true
             members_order: source
             merge_init_into_class: true
