@@ -6,13 +6,14 @@ from typing import Any
 
 from ..core.moments import RunningMoments
 from ..guides.auto_swag import AutoSWAG
+from ..guides.corrected import CorrectedGuide
 from .iterates import advice
 from .iterates.coverage import later_coverage, variance_captured
 from .iterates.evidence import Evidence
 from .iterates.findings import Finding, explain, why_untestable
 from .iterates.record import Record, moments_of
 from .iterates.report import Diagnosis, MixtureDiagnosis
-from .trust import trust_in_gaussian, uses_iterates
+from .trust import trust_in_chains, trust_in_gaussian, uses_iterates
 
 
 def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
@@ -37,6 +38,17 @@ def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
 
 
 def _diagnose_one(source: Any) -> Diagnosis:
+    if isinstance(source, CorrectedGuide):
+        trust = trust_in_chains(source.report)
+        return Diagnosis(
+            "too_few",
+            "A corrected guide holds draws from Markov chains, and no iterates.",
+            trust.advice,
+            num_snapshots=0,
+            trusted=trust.trusted,
+            trust=trust.reason,
+            iterates_used=False,
+        )
     moments = moments_of(source)
     if isinstance(source, AutoSWAG):
         return _diagnose_guide(source, moments)

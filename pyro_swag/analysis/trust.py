@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..fitting.convergence import CorrectionReport
 from ..fitting.report import FitReport
 
 #: The most suspect sites that are described one by one.
@@ -78,6 +79,20 @@ def trust_in_gaussian(report: FitReport | None, num_snapshots: int) -> Trust:
         reason += f" Its Pareto k is {report.pareto_k:.2f}: {report.pareto_k_meaning}."
     advice = "To see how far off they are, compare it with the result of guide.correct()."
     return Trust(None, reason, (advice,))
+
+
+def trust_in_chains(report: CorrectionReport | None) -> Trust:
+    if report is None:
+        return Trust(False, "No. It has no draws yet.", (_CORRECT,))
+    if not report.converged:
+        return Trust(False, f"No. {report.warning()}")
+    return Trust(
+        True,
+        f"Yes. Its {report.num_chains} Markov chains converged: the effective sample size is at "
+        f"least {report.ess:.0f}, R-hat is at most {report.r_hat:.3f}, and "
+        f"{report.divergent_share:.1%} of the trajectories diverged. The chains cannot find a "
+        "mode that all their starts missed.",
+    )
 
 
 def _trust_in_network(report: FitReport) -> Trust:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro
@@ -6,10 +8,18 @@ import torch
 from pyro import distributions as dist
 from pyro.infer import SVI, Trace_ELBO
 
-from pyro_swag import AutoMultiSWAG, AutoSWAG, SWAGInference, diagnose, plots
+from pyro_swag import (
+    AutoMultiSWAG,
+    AutoSWAG,
+    SWAGError,
+    SWAGInference,
+    SWAGWarning,
+    diagnose,
+    plots,
+)
 from pyro_swag.analysis.iterates.advice import for_statistical_guide
 from pyro_swag.analysis.iterates.findings import Finding
-from pyro_swag.analysis.trust import trust_in_gaussian
+from pyro_swag.analysis.trust import trust_in_chains, trust_in_gaussian
 from pyro_swag.fitting.options import FitOptions
 from pyro_swag.fitting.report import FitReport
 
@@ -52,7 +62,7 @@ def test_a_calibrated_guide_and_its_plots_say_that_the_iterates_were_not_used():
     guide = AutoSWAG(conjugate, **QUICK)
     assert diagnose(guide).trusted is False and "not been fitted" in diagnose(guide).trust
     diagnosis = diagnose(guide.fit())
-    assert not diagnosis.iterates_used and diagnosis.num_snapshots == 30
+    assert diagnosis.trusted and not diagnosis.iterates_used and diagnosis.num_snapshots == 30
     for text in (str(diagnosis), diagnosis._repr_html_().removeprefix("<h4>")):
         assert text.startswith("Can this guide be trusted?") and "does not come from SGD" in text
         assert diagnosis.verdict not in text and "learning rate" not in text
@@ -108,3 +118,38 @@ def test_a_networks_guide_is_judged_by_its_predictions():
     assert diagnosis.trusted is None and diagnosis.iterates_used
     assert diagnosis.trust.startswith("Only for predictions")
     assert not any(word in " ".join(diagnosis.advice) for word in ("correct(", "tune(", " rate"))
+
+
+@pytest.mark.filterwarnings("ignore:The model has no observed site")
+def test_a_wrong_guide_is_named_then_corrected_and_plotted_against_the_truth():
+    def model():
+        pyro.sample("plain", dist.Normal(3.0, 1.0))
+        pyro.sample("skewed", dist.Gumbel(0.0, 1.0))
+        scale = pyro.sample("neck", dist.Normal(0.0, 1.0)).exp()
+        pyro.sample("funnel", dist.Normal(torch.zeros(4), scale).to_event(1))
+
+    with pytest.warns(SWAGWarning, match="error bars"):
+        guide = AutoSWAG(model, progress=False).fit()
+    diagnosis = diagnose(guide)
+    assert diagnosis.trusted is False and "correct()" in diagnosis.advice[0]
+    assert "'neck'" in diagnosis.trust and "'plain'" not in diagnosis.trust
+
+    corrected = guide.correct()
+    diagnosis = diagnose(corrected)
+    assert diagnosis.trusted and f"{corrected.report.ess:.0f}" in diagnosis.trust
+    assert "too_few" not in str(diagnosis) + diagnosis._repr_html_()
+    stuck = trust_in_chains(replace(corrected.report, converged=False, r_hat=1.7))
+    assert stuck.trusted is False and "1.700" in stuck.reason
+
+    axes = {ax.get_xlabel(): ax for ax in plots.plot_correction(guide, corrected, max_panels=4)}
+    assert list(axes)[2:] == ["skewed", "plain"]
+    # The true sd of the neck is 1, so the ratio is the guide's own sd.
+    ratio = float(axes["neck"].get_title().split("×")[1])
+    assert ratio == pytest.approx(guide.sample(4000)["neck"].std().item(), rel=0.15)
+    heights, edges, _ = axes["plain"].patches[0].get_data()
+    assert heights @ np.diff(edges) == pytest.approx(0.99, abs=0.01)
+    with pytest.raises(SWAGError, match="AutoSWAG guide first"):
+        plots.plot_correction(corrected, guide)
+    with pytest.raises(SWAGError, match="Cannot plot"):
+        plots.plot_correction(guide, corrected, sites=["missing"])
+    plt.close("all")

@@ -8,6 +8,8 @@ import numpy as np
 
 from ...core.checks import check_count
 from ...core.errors import SWAGError
+from ...guides.auto_swag import AutoSWAG
+from ...guides.corrected import CorrectedGuide
 from .canvas import as_array, axes_grid
 from .marginals import element_label, plot_density
 
@@ -15,8 +17,8 @@ _BINS = 40
 
 
 def plot_correction(
-    guide: Any,
-    corrected: Any,
+    guide: AutoSWAG,
+    corrected: CorrectedGuide,
     *,
     sites: Sequence[str] | None = None,
     num_samples: int = 4000,
@@ -36,7 +38,7 @@ def plot_correction(
         max_panels: The most values to show. Each site's worst comes before any site's second.
         axes: One for each value; by default, a new figure.
     """
-    if not (hasattr(guide, "correct") and hasattr(corrected, "sample_stats")):
+    if not (isinstance(guide, AutoSWAG) and isinstance(corrected, CorrectedGuide)):
         raise SWAGError(
             "Pass a fitted AutoSWAG guide first, and then what its correct() returned. To overlay "
             "other methods, use plot_marginals."
