@@ -66,7 +66,7 @@ class Bind(Messenger):
             self.unseen.discard(name)
             if name.endswith("_unobserved") and isinstance(msg["mask"], Tensor):
                 self.missing[name] = msg["mask"]
-        elif self.strict and not is_enumerated(msg):
+        elif self.strict and not is_enumerated(msg) and not _is_untraced(msg):
             raise changed_structure(name)
 
     def _adjust(self, msg: Message) -> None:
@@ -82,6 +82,11 @@ class Bind(Messenger):
                 found.append(rows[along])
         for mask in found if msg["mask"] is not False else ():
             msg["mask"] = mask & msg["mask"] if isinstance(msg["mask"], Tensor) else mask
+
+
+def _is_untraced(msg: Message) -> bool:
+    """A draw that the model makes for itself and weights elsewhere, as `ConjugateReparam` does."""
+    return bool(msg["infer"].get("_do_not_trace"))
 
 
 def _cast_labels(msg: Message) -> None:
@@ -120,7 +125,7 @@ class _Sum(Messenger):
         self.terms: list[Tensor] = []
 
     def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg) or msg["mask"] is False:
+        if site_is_subsample(msg) or msg["mask"] is False or _is_untraced(msg):
             return
         log_prob = msg["fn"].log_prob(msg["value"])
         if isinstance(msg["mask"], Tensor):

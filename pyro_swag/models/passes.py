@@ -74,6 +74,8 @@ def for_vmap(recording: Recording) -> Recording:
             node.target = aten.reshape.default  # A batch need not be laid out as one point was.
         elif _name(node) in ("log_sigmoid_forward", "log_sigmoid_backward"):
             node.target = private.decomposition(_name(node)) or node.target
+        elif _name(node) == "binary_cross_entropy_with_logits" and node.args[2:] == (None, None, 0):
+            node.target, node.args = _bernoulli_loss, node.args[:2]
         elif node.target is aten.index_put.default and len(node.args) == 3:
             source, (mask, *others), value = node.args
             is_mask = not others and _form(mask).dtype == torch.bool
@@ -117,6 +119,11 @@ def _expand_last(recording: Recording, node: Any) -> None:
     node.replace_all_uses_with(result, lambda user: user is not result)
     node.replace_input_with(expanded, expanded.args[0])
     result.meta["form"] = form
+
+
+def _bernoulli_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """A third of the cost of `vmap`'s own rule. Past 40, softplus is linear even in float64."""
+    return torch.nn.functional.softplus(logits, threshold=40) - logits * labels
 
 
 def as_module(recording: Recording) -> GraphModule:

@@ -104,7 +104,7 @@ class Probe:
             trace = trace_with(_Fix(self.values, call, strict=False), self.model)
             sites = {site["name"]: site for site in sample_sites(trace)}
             overall = overall_scale(list(sites.values()))
-            scored = [name for name, site in sites.items() if not is_derived(site)]
+            scored = [name for name, site in sites.items() if _is_scored(site)]
             terms = {name: _term(sites[name], overall) for name in scored}
         return Run(trace, terms, sites, counter.total)
 
@@ -147,6 +147,11 @@ def agree(first: Tensor, second: Tensor, tolerance: float = settings.ROW_TOLERAN
 def affordable_rows(first: Run, second: Run, extra_rows: int) -> int:
     """How many rows one call of an exact pass can take, if `first` ran on `extra_rows` more."""
     return int(settings.MERGED_BYTES / max((first.nbytes - second.nbytes) / extra_rows, 1))
+
+
+def _is_scored(site: Message) -> bool:
+    """A reparameteriser's derived site can carry a weight. `pyro.deterministic` is masked."""
+    return not is_derived(site) or not any(mask is False for mask in masks_of(site))
 
 
 def _term(site: Message, overall: float) -> Term:

@@ -1,16 +1,20 @@
 """Which sites hold a loader's rows, and who scales them, is read from the model."""
 
+from itertools import islice
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer.reparam import ConjugateReparam
 from torch.utils.data import IterableDataset
 
 from pyro_swag import SWAGError, SWAGWarning
 from pyro_swag.settings import data as settings
 from tests.models.potentials import (
+    POINTS,
     assert_close,
     declared,
     linear,
@@ -253,3 +257,19 @@ def test_a_plate_whose_size_is_a_multiple_of_the_batch():
             pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
     assert_close(losses(target_of(model, loader(X, Y)).data), linear_losses(X, Y))
+
+
+def test_rows_whose_latents_a_reparameteriser_draws_by_itself():
+    def model(x, y):
+        mean = x @ weights()
+        exact = ConjugateReparam(dist.Gamma(1 + y, 1.0))
+        with pyro.plate("rows", len(x)), poutine.reparam(config={"z": exact}):
+            z = pyro.sample("z", dist.Gamma(mean.exp(), 1.0))
+            pyro.sample("y", dist.Poisson(z), obs=y)
+
+    counts = Y.abs().round()
+    marginal = dist.GammaPoisson((POINTS @ X.T).exp(), 1.0).log_prob(counts).sum(1)
+    for given in [(X, counts), (loader(X, counts, size=15),)]:
+        data = target_of(model, *given).data
+        batches = list(islice(data.stream(), data.num_batches))
+        assert_close(losses(data, batches), linear_losses(X, Y, 0.0) - marginal)

@@ -229,3 +229,18 @@ def test_dropout_and_batchnorm_are_batched_quietly_and_left_as_they_were(given):
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
     with pytest.warns(SWAGWarning, match="random"):
         assert len(training.epoch) >= settings.FEWEST_RUNS
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_logistic_loss_at_many_points_is_that_at_each(dtype):
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(x.new_zeros(2), 2.0).to_event(1))
+        with pyro.plate("rows", len(x), subsample_size=16) as chosen:
+            pyro.sample("y", dist.Bernoulli(logits=x[chosen] @ w), obs=y[chosen])
+
+    x, y = X.to(dtype), (Y > 0).to(dtype)
+    points = torch.cat([POINTS, 15 * POINTS, 200 * POINTS]).to(dtype)
+    target = target_of(model, x, y)
+    expected = dist.Bernoulli(logits=points @ x.T).log_prob(y).sum(1)
+    expected = expected + dist.Normal(x.new_zeros(2), 2.0).log_prob(points).sum(1)
+    torch.testing.assert_close(-target.value(points, target.params).to(dtype), expected)
