@@ -16,6 +16,7 @@ from pathlib import Path
 import pyro
 import torch
 
+from benchmarks.timed_fit import worst
 from pyro_swag.guides.fast_predictive import draw_latents
 
 
@@ -222,11 +223,6 @@ class Case:
     def guide_errors(self, guide, count=10_000):
         """The worst of `errors` over all quantities, for draws from any guide."""
         return worst(self.errors(self.quantities(draw_latents(guide, count))).values())
-
-
-def worst(errors):
-    shifts, lows, highs = zip(*errors, strict=True)
-    return max(shifts), min(lows), max(highs)
 
 
 def load(folder: Path, name: str) -> Case:

@@ -26,12 +26,13 @@ _NAMED_SITES = 5
 
 
 class _Errors(NamedTuple):
-    """One site's worst errors. The last two are shares of an error that counts as wrong."""
+    """One site's worst errors. The severities are shares of an error that counts as wrong."""
 
     shift: float
     ratio: float
     severity: float
-    upper_bound: float
+    greatest_severity: float
+    is_suspect: bool
 
 
 @torch.no_grad()
@@ -46,9 +47,10 @@ def check(
     if not options.check or state.gaussian is None or target.data.is_random:
         return state, {"checked": False}
     loss = WhitenedLoss(target, state.params, state.gaussian.loc, state.gaussian.axes)
-    starts = noise_like(loss.loc, settings.CHAINS, target.size, generator=generator)
+    thrift = 2 if target.data.num_rows > settings.MANY_ROWS else 1
+    starts = noise_like(loss.loc, settings.CHAINS // thrift, target.size, generator=generator)
     chains, twins = Chains.at(starts, loss), Chains.at(starts, _standard_normal)
-    budget, step = _budget(target), first_step(target.size)
+    budget, step = settings.CHECK_GRADIENTS // thrift, first_step(target.size)
     monitor.begin("Checking", budget)
     path: list[Tensor] = []
     turns, next_look = 0.0, settings.FIRST_LOOK
@@ -63,11 +65,13 @@ def check(
         monitor.advance(plan.leapfrogs)
         if len(path) == next_look or not budget:
             errors, next_look = _site_errors(loss, path), 2 * next_look
-            suspects = [name for name, e in errors.items() if e.severity > settings.ALARM_SHARE]
+            suspects = [name for name, e in errors.items() if e.is_suspect]
             has_travelled = turns >= settings.FEWEST_TURNS
-            if has_travelled and not suspects and all(e.upper_bound < 1 for e in errors.values()):
+            is_sure = all(e.greatest_severity < 1 for e in errors.values())
+            if has_travelled and is_sure and not suspects:
                 break
-    if not (suspects or has_travelled):
+    has_passed = has_travelled and all(e.severity < 1 for e in errors.values())
+    if not (suspects or has_passed):
         return state, {"checked": False}
     return state, {
         "checked": True,
@@ -116,11 +120,6 @@ def _standard_normal(positions: Tensor) -> tuple[Tensor, Tensor]:
     return positions.square().sum(1) / 2, positions
 
 
-def _budget(target: Target) -> int:
-    share = min(1.0, settings.CHECK_FULL_ROWS / target.data.num_rows)
-    return max(round(share * settings.CHECK_GRADIENTS), settings.FEWEST_CHECK_GRADIENTS)
-
-
 def _site_errors(loss: WhitenedLoss, path: list[Tensor]) -> dict[str, _Errors]:
     visible = loss.target.visible
     positions = torch.stack(path[int(settings.CHECK_BURN_IN * len(path)) :], 2)
@@ -148,9 +147,11 @@ def _errors(values: Tensor) -> _Errors:
     bounds = values.new_tensor([[settings.WRONG_SHIFT], [math.log(settings.WRONG_RATIO)]])
     severities = torch.stack([shifts.mean(0), log_ratio]).abs() / bounds
     doubts = torch.stack([shifts.std(0), parts.std(0)]) / math.sqrt(len(shifts)) / bounds
+    noise = math.sqrt(settings.MULTIPLICITY * math.log(len(log_ratio))) * doubts.median(1).values
     return _Errors(
         float(shifts.mean(0).abs().max()),
         float(log_ratio[log_ratio.abs().argmax()].exp()),
         float(severities.max()),
         float((severities + settings.SURE_ERRORS * doubts).max()),
+        bool((severities.amax(1) > noise.clamp_min(settings.ALARM_SHARE)).any()),
     )

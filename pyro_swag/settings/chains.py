@@ -9,7 +9,7 @@ CHAINS = 32
 #: The mean acceptance probability that the step size is tuned for. It is Stan's default.
 ACCEPTANCE = 0.8
 #: A divergence counts as this many rejections, which holds divergences near 1% or below.
-DIVERGENCE_WEIGHT = 10.0
+DIVERGENCE_WEIGHT = 20.0
 #: If the other trajectories are accepted this often, those that diverged met a wall, such as a
 #: point where the model fails, and a smaller step would not help.
 EXACT_ACCEPTANCE = 0.98
@@ -39,8 +39,11 @@ FIRST_LOOK = 8
 CHECK_BURN_IN = 0.25
 #: The check's budget, in gradients for each chain. It buys 40 to 200 transitions.
 CHECK_GRADIENTS = 400
-#: Beyond this many rows the budget shrinks in proportion, down to the floor that follows it.
-CHECK_FULL_ROWS, FEWEST_CHECK_GRADIENTS = 20_000, 100
+#: Beyond this many rows each point's gradient is dear, so the chains and the budget are halved.
+MANY_ROWS = 20_000
+#: Among n elements an error must exceed √(this × ln n) standard errors. Noise alone reaches about
+#: √(2 ln n).
+MULTIPLICITY = 3.0
 #: The most leapfrog steps in one of the check's trajectories.
 CHECK_LEAPFROGS = 12
 #: The check passes nothing until its trajectories add up to this many quarter turns.
@@ -64,7 +67,7 @@ WARM_R_HAT = 1.3
 #: It opens no such window once it has used this share of the budget.
 WARM_UP_SHARE = 0.25
 #: Transitions that tune the step size to the final geometry.
-SETTLING = 15
+SETTLING = 20
 #: Draws from each chain before the first test of convergence, and their growth between tests.
 FIRST_DRAWS, GROWTH = 100, 1.25
 #: Sampling stops at this many draws from each chain, which bounds the memory.

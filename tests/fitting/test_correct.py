@@ -123,7 +123,7 @@ def test_a_guide_where_the_model_never_runs_is_refused():
         corrected(model)
 
 
-@pytest.mark.parametrize("transitions, warmed_up", [(2, False), (36, False), (110, True)])
+@pytest.mark.parametrize("transitions, warmed_up", [(2, False), (36, False), (115, True)])
 def test_ctrl_c_keeps_the_draws(transitions, warmed_up):
     class Impatient(Monitor):
         left = transitions
@@ -135,7 +135,7 @@ def test_ctrl_c_keeps_the_draws(transitions, warmed_up):
 
     draws, report = corrected(conjugate, *CONJUGATE_DATA, monitor=Impatient())
     assert report.interrupted and report.warmed_up == warmed_up and not report.converged
-    assert len(draws["mean"]) == 32 * {2: 2, 36: 1, 110: 30}[transitions]
+    assert len(draws["mean"]) == 32 * {2: 2, 36: 1, 115: 30}[transitions]
     assert "Interrupted" in report.warning()
     if transitions > 2:
         assert draws["mean"].mean().item() == pytest.approx(4, abs=0.7)
