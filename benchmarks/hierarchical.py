@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import torch
 
 from benchmarks.markdown import markdown
+from benchmarks.timed_fit import timed
 from pyro_swag import AutoSWAG, FastPredictive
 
 GROUPS = 1000
@@ -102,7 +103,7 @@ def main():
         for seed in range(parser.parse_args().seeds):
             pyro.set_rng_seed(seed)
             model, args, exact = make()
-            guide = AutoSWAG(model, progress=False).fit(*args)
+            guide, seconds, _ = timed(seed, AutoSWAG(model, progress=False).fit, *args)
             draws = FastPredictive(model, None, guide, 4000, list(exact))(*args)
             draws = {site: values.reshape(4000, -1) for site, values in draws.items()}
             ratios = {site: draws[site].std(0) / sd for site, (_, sd) in exact.items()}
@@ -118,7 +119,8 @@ def main():
                     "hyperparameters'": f"{shared.min():.2f}–{shared.max():.2f}",
                     "worst mean error": f"{torch.cat(errors).max():.2f}",
                     "converged": "yes" if guide.report.converged else "no",
-                    "seconds": f"{guide.report.seconds:.0f}",
+                    "suspect sites": ", ".join(guide.report.suspect_sites),
+                    "seconds": f"{seconds:.0f}",
                 }
             )
     print(markdown(rows))

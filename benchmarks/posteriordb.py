@@ -2,88 +2,94 @@
 
 import argparse
 import statistics
-import time
-import warnings
-from contextlib import suppress
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import pyro
 import torch
 from pyro.infer import MCMC, NUTS
 
+from benchmarks import numpyro_nuts
 from benchmarks.markdown import markdown
 from benchmarks.posteriordb_models import POSTERIORS, load
+from benchmarks.timed_fit import error_cell, timed
 from pyro_swag import AutoSWAG, FastPredictive, baselines
 
-NUTS_CAP_SECONDS = 180
 # On kidiq's unstandardised data, plain SGD diverges at 1e-4.
 RATES = {"SGD": (1e-7, 1e-6, 1e-5), "Adam": (1e-3, 1e-2, 1e-1)}
-METHODS = {
-    "SWAG, calibrated": lambda model, *args: AutoSWAG(model, progress=False).fit(*args),
-    "SWAG, uncalibrated": lambda model, *args: AutoSWAG(model, calibrate=False, progress=False).fit(
-        *args
-    ),
-    "AutoNormal": lambda *args: baselines.fit_normal(*args, progress=False),
-    "AutoMultivariateNormal": lambda *args: baselines.fit_multivariate_normal(
-        *args, progress=False
-    ),
-    "Laplace": lambda *args: baselines.fit_laplace(*args, progress=False),
+DEFAULT, UNCHECKED = "SWAG", "SWAG, unchecked"
+
+
+def fit_swag(model, *args, **options):
+    return AutoSWAG(model, progress=False, **options).fit(*args)
+
+
+def fit_pyro_nuts(model, *args):
+    mcmc = MCMC(NUTS(model), 1000, 500, disable_progbar=True)
+    mcmc.run(*args)
+    return mcmc.get_samples()
+
+
+SWAGS = {
+    DEFAULT: fit_swag,
+    UNCHECKED: partial(fit_swag, check=False),
+    "SWAG, uncalibrated": partial(fit_swag, calibrate=False),
+}
+BASELINES = {
+    "`AutoNormal`": partial(baselines.fit_normal, progress=False),
+    "`AutoMultivariateNormal`": partial(baselines.fit_multivariate_normal, progress=False),
+    "Laplace": partial(baselines.fit_laplace, progress=False),
 }
 
 
-def meets_target(name, error, narrowest, widest):
-    most, low, high = (0.25, 0.7, 1.35) if name == "eight_schools" else (0.2, 0.85, 1.15)
-    return error <= most and low <= narrowest and widest <= high
-
-
-def summary(posterior, errors):
-    """The worst over seeds and parameters."""
-    means, lows, highs = zip(*errors, strict=True)
-    worst = max(means), min(lows), max(highs)
-    return {
-        "worst mean error": f"{worst[0]:.2f}",
-        "sd ratios": f"{worst[1]:.2f}–{worst[2]:.2f}",
-        "within target": "yes" if meets_target(posterior.name, *worst) else "no",
-    }
-
-
-def measure(posterior, fit, seeds):
-    errors, times = [], []
+def errors_of(posterior, result):
+    """For a guide, or for draws of the latents."""
     sites = list({name.partition("[")[0] for name in posterior.parameters})
+    source = (result, None, None) if isinstance(result, dict) else (None, result, 20_000)
+    return posterior.errors(FastPredictive(posterior.model, *source, sites)(*posterior.args))
+
+
+def run_numpyro(posterior):
+    from benchmarks import posteriordb_numpyro
+
+    model = getattr(posteriordb_numpyro, posterior.model.__name__)
+    draws, seconds = numpyro_nuts.run(model, *posterior.args)
+    return posterior.errors(draws), seconds
+
+
+def measure(posterior, methods, seeds, with_numpyro):
+    """A row of errors and a row of times. Methods other than SWAG get one seed."""
+    errors, times = {"Posterior": posterior.name}, {"Seconds": posterior.name}
+    fits = {name: [] for name in methods}
     for seed in range(seeds):
-        pyro.clear_param_store()
-        pyro.set_rng_seed(seed)
-        began = time.perf_counter()
-        guide = fit(posterior.model, *posterior.args)
-        times.append(time.perf_counter() - began)
-        predictive = FastPredictive(posterior.model, None, guide, 20_000, sites)
-        errors.append(posterior.errors(predictive(*posterior.args)))
-    return summary(posterior, errors), times
+        for name, fit in (SWAGS if seed else methods).items():
+            result = timed(seed, fit, posterior.model, *posterior.args)
+            fits[name].append((result, errors_of(posterior, result.guide)))
+    seconds = {name: statistics.median(fit.seconds for fit, _ in fits[name]) for name in methods}
+    for name in methods:
+        errors[name] = error_cell(found for _, found in fits[name])
+        times[name] = f"{seconds[name]:.1f}"
+    del errors[UNCHECKED]  # The check does not change the Gaussian.
+    if with_numpyro:
+        found, taken = run_numpyro(posterior)
+        errors["NumPyro's NUTS"], times["NumPyro's NUTS"] = error_cell([found]), f"{taken:.1f}"
+    times["Checked / unchecked"] = f"{seconds[DEFAULT] / seconds[UNCHECKED]:.2f}"
+    times["Fits that warned"] = f"{sum(fit.has_warned for fit, _ in fits[DEFAULT])} of {seeds}"
+    return errors, times
 
 
-def fit_at_rate(optimiser, rate, calibrate, model, *args):
-    choice = {"lr": rate} if optimiser == "Adam" else {"optim": pyro.optim.SGD({"lr": rate})}
-    return AutoSWAG(model, calibrate=calibrate, progress=False, **choice).fit(*args)
-
-
-def run_nuts(posterior):
-    """Its summary, or None if it ran into the cap, and its seconds."""
-
-    def watch_clock(*_):
-        if time.perf_counter() - began > NUTS_CAP_SECONDS:
-            raise TimeoutError
-
-    pyro.set_rng_seed(0)
-    mcmc = MCMC(NUTS(posterior.model), 1000, 500, hook_fn=watch_clock, disable_progbar=True)
-    began = time.perf_counter()
-    with suppress(TimeoutError):
-        mcmc.run(*posterior.args)
-        seconds = time.perf_counter() - began
-        draws = FastPredictive(posterior.model, mcmc.get_samples(), return_sites=None)
-        return summary(posterior, [posterior.errors(draws(*posterior.args))]), seconds
-    return None, NUTS_CAP_SECONDS
+def rate_row(posterior, optimiser, rate, seeds):
+    row = {"Optimiser and rate": f"{optimiser}, {rate:g}"}
+    for heading, calibrate in (("Calibrated", True), ("Uncalibrated", False)):
+        errors = []
+        for seed in range(seeds):
+            rule = {"lr": rate} if optimiser == "Adam" else {"optim": pyro.optim.SGD({"lr": rate})}
+            fit = partial(fit_swag, calibrate=calibrate, check=False, **rule)
+            errors.append(
+                errors_of(posterior, timed(seed, fit, posterior.model, *posterior.args).guide)
+            )
+        row[heading] = error_cell(errors)
+    return row
 
 
 def main():
@@ -91,42 +97,31 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="a checkout of posteriordb")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", default="", help="posteriors whose name contains this")
-    parser.add_argument("--swag-only", action="store_true", help="skip the baselines and NUTS")
+    parser.add_argument("--swag-only", action="store_true", help="skip the baselines and NumPyro")
+    parser.add_argument("--pyro-nuts", action="store_true", help="add Pyro's NUTS, which is slow")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    warnings.simplefilter("default")
+    if not options.swag_only:
+        numpyro_nuts.start()
     folder = (
         options.data / "posteriordb" if (options.data / "posteriordb").is_dir() else options.data
     )
     posteriors = [load(folder, name) for name in POSTERIORS if options.only in name]
-    methods = dict(list(METHODS.items())[:1]) if options.swag_only else METHODS
-    # The first fit in a process imports torch's tracer, which is no part of any one fit.
-    METHODS["SWAG, uncalibrated"](posteriors[0].model, *posteriors[0].args)
+    methods = dict(SWAGS if options.swag_only else SWAGS | BASELINES)
+    if options.pyro_nuts:
+        methods["Pyro's NUTS"] = fit_pyro_nuts
+    # The first fit in a process imports parts of torch, which is no part of any one fit.
+    timed(0, fit_swag, posteriors[0].model, *posteriors[0].args)
 
     rows = []
     for posterior in posteriors:
-        nuts, nuts_seconds = (None, float("nan")) if options.swag_only else run_nuts(posterior)
-        for name, fit in methods.items():
-            scores, times = measure(posterior, fit, options.seeds)
-            share = f"{'< ' * (nuts is None)}{max(times) / nuts_seconds:.3f}"
-            timing = {"seconds": f"{statistics.median(times):.1f}", "slowest / NUTS": share}
-            rows.append({"posterior": posterior.name, "method": name, **scores, **timing})
-        if not options.swag_only:
-            seconds = f"{'> ' * (nuts is None)}{nuts_seconds:.0f}"
-            rows.append(
-                {"posterior": posterior.name, "method": "NUTS", **(nuts or {}), "seconds": seconds}
-            )
+        rows.append(measure(posterior, methods, options.seeds, not options.swag_only))
         print(f"finished {posterior.name}", flush=True)
-    print(markdown(rows), end="\n\n", flush=True)
-
-    rows = []
-    for optimiser, rates in RATES.items():
-        for rate, calibrate in product(rates, (True, False)):
-            fit = partial(fit_at_rate, optimiser, rate, calibrate)
-            scores, _ = measure(posteriors[0], fit, options.seeds)
-            setting = {"optimiser": optimiser, "rate": f"{rate:g}"}
-            rows.append({**setting, "calibrated": "yes" if calibrate else "no", **scores})
-    print(f"{posteriors[0].name}, by learning rate\n\n{markdown(rows)}")
+    for table in zip(*rows, strict=True):
+        print(f"\n{markdown(table)}", flush=True)
+    settings = ((optimiser, rate) for optimiser, rates in RATES.items() for rate in rates)
+    table = markdown(rate_row(posteriors[0], *setting, options.seeds) for setting in settings)
+    print(f"\n{posteriors[0].name}, by learning rate\n\n{table}")
 
 
 if __name__ == "__main__":
