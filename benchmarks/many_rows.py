@@ -5,6 +5,7 @@ python -m benchmarks.many_rows [--rows 200000 2000000]
 
 import argparse
 import resource
+import statistics
 import time
 
 import pyro
@@ -36,14 +37,14 @@ def simulate(rows, seed=0):
 
 
 def bare_gradient_seconds(x, y):
-    """The fastest of ten gradients of the same loss, by autograd and without Pyro."""
+    """The median of fifty gradients of the same loss, by autograd and without Pyro."""
     w, laps = torch.linspace(-1, 1, WEIGHTS).requires_grad_(), []
-    for _ in range(10):
+    for _ in range(50):
         began = time.process_time()
         loss = binary_cross_entropy_with_logits(x @ w, y, reduction="sum") + w.square().sum() / 2
         torch.autograd.grad(loss, w)
         laps.append(time.process_time() - began)
-    return min(laps)
+    return statistics.median(laps)
 
 
 def reference(x, y):

@@ -96,7 +96,11 @@ def _select_rows(recording: Recording, node: Any) -> None:
     if not (is_gradient or node.target is aten.index.Tensor) or len(node.args[1]) != 1:
         return
     source, (index,) = node.args[:2]
-    if index.op != "get_attr" or _form(index).dtype != torch.long or len(_form(index).shape) != 1:
+    if _form(index) is None or _form(index).dtype != torch.long or len(_form(index).shape) != 1:
+        return
+    if index.op != "get_attr":
+        if not is_gradient:
+            node.target, node.args = _gathered, (source, index)
         return
     shape, rows = _form(source).shape, recording.constants[index.target]
     if is_gradient and _form(node.args[2]).shape != (len(rows), *shape[1:]):
@@ -108,7 +112,10 @@ def _select_rows(recording: Recording, node: Any) -> None:
 
 def _expand_last(recording: Recording, node: Any) -> None:
     """Take ``log(scale.expand(rows))`` once, and not for every row. Distributions expand first."""
-    if torch.Tag.pointwise not in node.target.tags or len(node.all_input_nodes) != 1:
+    if (
+        torch.Tag.pointwise not in getattr(node.target, "tags", ())
+        or len(node.all_input_nodes) != 1
+    ):
         return
     expanded, form = node.all_input_nodes[0], _form(node)
     is_copy = _name(node) == "clone"  # Its point is to have memory of its own.
@@ -119,6 +126,12 @@ def _expand_last(recording: Recording, node: Any) -> None:
     node.replace_all_uses_with(result, lambda user: user is not result)
     node.replace_input_with(expanded, expanded.args[0])
     result.meta["form"] = form
+
+
+def _gathered(source: Tensor, rows: Tensor) -> Tensor:
+    """``source[rows]`` for rows that change from call to call, as a subsample's do."""
+    rows = rows.to(source.device)
+    return source.index_select(0, rows.where(rows >= 0, rows + len(source)))
 
 
 def _bernoulli_loss(logits: Tensor, labels: Tensor) -> Tensor:

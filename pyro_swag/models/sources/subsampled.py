@@ -43,8 +43,8 @@ class Subsampled(Source):
             indices = dict(self.call.indices)
             for plate in self._plates:
                 count, size = len(plate.rows), plate.batch_size
-                chosen = torch.from_numpy(random.choice(count, size, replace=count < size))
-                indices[plate.name] = plate.rows[chosen]
+                chosen = random.choice(count, size, replace=count < size, shuffle=False)
+                indices[plate.name] = plate.rows[torch.from_numpy(chosen)]
             yield Call(self.call.args, self.call.kwargs, indices, scales=scales)
 
     def fingerprint(self) -> list[float]:
