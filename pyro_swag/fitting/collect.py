@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Generator, Tensor
 
-from ..core.errors import DivergenceError
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.moments import RunningMoments
@@ -54,18 +53,11 @@ def collect(
         target, local(), state.params, options.precondition, generator
     )
     root, rates, noise = (tensor.to(state.point) for tensor in rule)
-    slowdowns = 0
-    while True:
-        # One snapshot for each time that SGD takes to forget where it was.
-        memory = round(1 / rates.median().item()) * options.precondition * target.data.is_minibatch
-        every = options.every or min(max(memory, fewest_steps), most_steps)
-        start = replace(state, memo={**state.memo, "rule": [root, rates, noise]})
-        try:
-            return record(ConstantRate(root, rates, noise, generator), start, every), {}
-        except DivergenceError:
-            if slowdowns == settings.MOST_SLOWDOWNS:
-                raise
-            rates, slowdowns = rates / settings.SLOWDOWN, slowdowns + 1
+    # One snapshot for each time that SGD takes to forget where it was.
+    memory = round(1 / rates.median().item()) * options.precondition * target.data.is_minibatch
+    every = options.every or min(max(memory, fewest_steps), most_steps)
+    state = replace(state, memo={**state.memo, "rule": [root, rates, noise]})
+    return record(ConstantRate(root, rates, noise, generator), state, every), {}
 
 
 def _snapshots(

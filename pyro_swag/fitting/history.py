@@ -65,13 +65,13 @@ class Block:
         return dict(vars(self))
 
 
-def extended(blocks: list[Block], step: Block, total_steps: int) -> list[Block]:
+def extended(blocks: list[Block], step: Block, most_steps: float) -> list[Block]:
     """A history, newest block first, with one more step. Older blocks are longer."""
     if blocks and blocks[0].steps < settings.BLOCK_STEPS:
         return [blocks[0] + step, *blocks[1:]]
     kept, newer = [step], 0
     for block in blocks:
-        if newer + kept[-1].steps > settings.AVERAGED_SHARE * total_steps:
+        if newer + kept[-1].steps > most_steps:
             break
         if kept[-1].steps + block.steps <= settings.MERGED_SHARE * newer:
             kept[-1] += block
@@ -81,17 +81,14 @@ def extended(blocks: list[Block], step: Block, total_steps: int) -> list[Block]:
     return kept
 
 
-def settled_stretch(blocks: list[Block]) -> Block:
-    """The last steps, as many as leave the mean gradient surest to be small.
+def settled_stretch(blocks: list[Block]) -> Block | None:
+    """The longest run of last steps whose mean gradient is zero to within its noise.
 
-    Once the optimiser has arrived, a longer stretch averages more noise away. While it is still
-    on its way, a longer stretch reaches back to where the gradient was larger.
+    There is none while the optimiser is still on its way, when an average would only lag behind.
     """
-    newest = sum(blocks[1:2], blocks[0])
-    scale = newest.scale
-
-    def doubt(stretch: Block) -> float:
-        squares = stretch.gradient.square() + stretch.gradient_error.square()
-        return (squares * scale.square()).sum().item()
-
-    return min(accumulate(blocks[2:], initial=newest), key=doubt)
+    settled = None
+    for stretch in accumulate(blocks):
+        scores = (stretch.gradient / stretch.gradient_error).nan_to_num(0)
+        if stretch.steps >= settings.BLOCK_STEPS and scores.square().mean() < 1:
+            settled = stretch
+    return settled

@@ -41,11 +41,8 @@ def find_mode(
         loss, gradient = evaluate(local.colour(whitened)[None])
         return loss.item(), local.whiten_gradient(gradient[0])
 
-    def log_mass() -> float:
-        return (local.log_volume - evaluate(local.loc[None])[0]).item()
-
     local = local_gaussian(gradients, precise(torch.cat([state.point, state.params])), generator)
-    origin, first_log_mass = torch.zeros_like(local.loc), log_mass()
+    origin = torch.zeros_like(local.loc)
     is_reached = False
     while (left := settings.MODE_EVALUATIONS - evaluations) > 0 and not is_reached:
         known = objective(origin)
@@ -56,10 +53,9 @@ def find_mode(
         is_reached = gain < settings.MODE_GAIN and is_flat
         if not is_reached:
             local = local_gaussian(gradients, local.loc, generator, local)
-    # Down a funnel, the density rises but the mass nearby falls, until rounding stops the descent.
+    # Down a funnel, the density rises for ever, and only rounding stops the descent.
     resolution = settings.ROUNDING_STEPS * torch.finfo(state.point.dtype).eps * local.loc.abs()
-    if is_reached and (local.curvature.rsqrt() < resolution).any():
-        is_reached = log_mass() > first_log_mass - 1
+    is_reached = is_reached and bool((local.curvature.rsqrt() > resolution).all())
     if is_reached:
         point, params = local.loc.to(state.point).split([size, target.params_size])
         state = replace(state, point=point, params=params)

@@ -6,7 +6,7 @@ stands out from its own noise.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -44,14 +44,15 @@ def regress(stretch: Block, guess: LowRankGaussian) -> Regression:
     return result
 
 
-def newton_step(stretch: Block, regression: Regression) -> tuple[Tensor, bool]:
-    """Where the regression puts a gradient of zero, and whether that was within reach."""
+def centred(stretch: Block, regression: Regression) -> LowRankGaussian | None:
+    """The Gaussian, moved to where the fitted gradient is zero. None if that is only a guess."""
     gaussian = regression.gaussian
     step = -gaussian.whiten_gradient(stretch.gradient)
-    # The more nearly linear the gradient is, the further it can be followed.
-    reach = max(settings.REACH, regression.residual**-0.25)
-    length = step.abs().max().item()
-    return gaussian.colour(step * reach / max(length, reach)), length <= reach
+    # A gradient that bends by √residual over one sd is off by one sd at this distance.
+    reach = max(settings.ARRIVED, regression.residual**-0.25)
+    if not (regression.is_trusted and step.abs().max() < reach):
+        return None
+    return gaussian.centred_at(gaussian.colour(step))
 
 
 def wide_rows(gaussian: LowRankGaussian) -> Tensor:
@@ -81,4 +82,4 @@ def _corrected(stretch: Block, gaussian: LowRankGaussian) -> Regression:
     least = min(max(blur, LEAST_PRECISION), AVERAGED_CHANGE[0])
     precisions = (1 + belief * gaps).abs().clamp_min(least)
     corrected = LowRankGaussian.from_root(gaussian.loc, root @ basis @ vectors * precisions.rsqrt())
-    return replace(Regression(corrected), residual=residual, blur=blur)
+    return Regression(corrected, residual, blur)

@@ -68,17 +68,31 @@ def chosen_stepper(options: FitOptions, point: Tensor) -> Stepper | None:
 class ConstantRate:
     """SGD at a constant rate for each whitened coordinate of `root`, a matrix or a diagonal.
 
-    `noise` is the standard deviation of made-up gradient noise in those coordinates.
+    `noise` is the standard deviation of made-up gradient noise in those coordinates. The rates
+    suit the curvature at one point only. A step that leads to a far steeper place, or to one where
+    the model fails, is taken back, and the rates are halved.
     """
 
     def __init__(self, root: Tensor, rates: Tensor, noise: Tensor, generator: Generator) -> None:
         self.root, self.generator = root, generator
         self.noise = noise if noise.any() else None
         self._descent = root * rates
+        self._largest = settings.LARGEST_GRADIENT * (2 / rates).sqrt()
+        self._previous: Tensor | None = None
+        self._has_arrived = False
 
     def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
         is_dense = self.root.dim() == 2
         whitened = gradient @ self.root if is_dense else gradient * self.root
+        if (whitened.abs() < self._largest).all():
+            self._has_arrived = True
+        elif self._previous is not None and (self._has_arrived or not whitened.isfinite().all()):
+            point.copy_(self._previous)
+            self._descent = self._descent / 2
+            return
+        else:  # SGD is still on its way from a distant start.
+            whitened.clamp_(-self._largest, self._largest)
+        self._previous = point.clone()
         if self.noise is not None:
             whitened.addcmul_(self.noise, noise_like(point, len(point), generator=self.generator))
         if is_dense:

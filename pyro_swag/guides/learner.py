@@ -17,7 +17,7 @@ from ..core.linalg import precise
 from ..core.moments import RunningMoments
 from ..fitting.history import Block, extended, settled_stretch
 from ..fitting.options import FitOptions
-from ..fitting.regression import newton_step, regress, wide_rows
+from ..fitting.regression import centred, regress, wide_rows
 from ..fitting.report import FitReport
 from ..fitting.result import Result
 from ..settings import learning as settings
@@ -66,17 +66,10 @@ class Learner:
         if self.steps == self._reported:
             return None
         self._reported = self.steps
-        stretch = settled_stretch(self.blocks)
-        gaussian = self._averaged(stretch)
-        if self.is_dense:
-            regression = regress(stretch, gaussian)
-            gaussian, is_converged = regression.gaussian, False
-            if regression.is_trusted:
-                mean, is_converged = newton_step(stretch, regression)
-                gaussian = gaussian.centred_at(mean)
-        else:
-            pull = (stretch.gradient.abs() - 3 * stretch.gradient_error).clamp_min(0)
-            is_converged = bool((pull * stretch.scale).max() < settings.ARRIVED)
+        gaussian, is_converged = self._estimate()
+        if gaussian is None:
+            iterate = self.parameters["iterate"].detach().clone()
+            gaussian = LowRankGaussian(iterate, self.rows, self._scale().square())
         moments = self.snapshots[0]
         report = FitReport(
             is_converged,
@@ -131,6 +124,21 @@ class Learner:
     def _working(self, tensor: Tensor) -> Tensor:
         return precise(tensor) if self.is_dense else tensor
 
+    def _estimate(self) -> tuple[LowRankGaussian | None, bool]:
+        """A better Gaussian than the optimiser's own, if there is one, and whether it is sure."""
+        settled = settled_stretch(self.blocks)
+        if self.is_dense:
+            # Where the gradient is linear, the regression can do without the optimiser's arrival.
+            stretch = settled or sum(self.blocks[1:], self.blocks[0])
+            regression = regress(stretch, self._averaged(stretch))
+            if (gaussian := centred(stretch, regression)) is not None:
+                return gaussian, True
+            return settled and regression.gaussian, False
+        if settled is None:
+            return None, False
+        pull = (settled.gradient.abs() - 3 * settled.gradient_error) * settled.scale
+        return self._averaged(settled), bool(pull.max() < settings.ARRIVED)
+
     def _averaged(self, stretch: Block) -> LowRankGaussian:
         return LowRankGaussian(stretch.draw, self._working(self.rows), stretch.scale.square())
 
@@ -138,7 +146,8 @@ class Learner:
     def _record(self, draws: Tensor, gradients: Tensor) -> None:
         self.steps += 1
         parts = map(self._working, (draws, gradients, self._scale()))
-        self.blocks = extended(self.blocks, Block.of(*parts, self.is_dense), self.steps)
+        share = settings.REGRESSED_SHARE if self.is_dense else settings.AVERAGED_SHARE
+        self.blocks = extended(self.blocks, Block.of(*parts, self.is_dense), share * self.steps)
         if self.frame:
             scale, directions = self.frame
             along = precise(draws / scale @ directions.T), precise(gradients * scale @ directions.T)
@@ -155,8 +164,8 @@ class Learner:
                 self._renew_subspace()
         is_due = self.steps >= self.renewed_at * settings.RENEWAL_GROWTH + settings.BLOCK_STEPS
         if self.is_dense and is_due:
-            stretch, self.renewed_at = settled_stretch(self.blocks), self.steps
-            self.rows = wide_rows(regress(stretch, self._averaged(stretch)).gaussian).to(self.rows)
+            gaussian, self.renewed_at = self._estimate()[0], self.steps
+            self.rows = self.rows[:0] if gaussian is None else wide_rows(gaussian).to(self.rows)
 
     def _renew_subspace(self) -> None:
         """Widen along the directions that have been measured, and measure the iterates' next."""

@@ -47,6 +47,11 @@ class AutoMultiSWAG(FlatGuide, Persistent):
         return None if None in times else sum(time or 0.0 for time in times)
 
     @property
+    def model(self) -> Model:
+        """The model, as the first member serves it."""
+        return self.members[0].model
+
+    @property
     def is_fitted(self) -> bool:
         return all(member.is_fitted for member in self.members)
 

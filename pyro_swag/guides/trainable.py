@@ -215,10 +215,10 @@ class TrainableGuide(FlatGuide):
         self._hold(self.result.to(like))
         if self.iterate is not None:
             self.iterate.follow(like)
-        # Where torch can, it moves parameters in place, so that an optimiser still holds them.
-        torch.nn.Module._apply(self, lambda tensor: tensor.to(like))
         if self._trainee is not None:
-            self._trainee.parameters.update(self._parameters)
+            # Where torch can, it moves parameters in place, so that an optimiser still holds them.
+            moved = torch.nn.ParameterDict(self._trainee.parameters).to(like.device, like.dtype)
+            self._trainee.parameters.update(moved.items())
             self._trainee.follow(like)
         self._train_with(self._trainee)
 

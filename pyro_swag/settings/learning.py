@@ -5,8 +5,11 @@ BLOCK_STEPS = 16
 #: Two blocks merge once they are this small a share of all newer steps, so that a few dozen blocks
 #: cover any run, with edges about a third apart.
 MERGED_SHARE = 0.5
-#: The first third of a run is never averaged, since the optimiser was still arriving.
-AVERAGED_SHARE = 2 / 3
+#: A regression may use this last share of a run. In the first third the optimiser was arriving.
+REGRESSED_SHARE = 2 / 3
+#: A large model averages at most this last share. A network's units keep changing their roles, so
+#: an average over longer predicts worse than the last iterate.
+AVERAGED_SHARE = 1 / 4
 #: The correlations that draws are made with are renewed whenever the run has grown by this factor.
 RENEWAL_GROWTH = 1.15
 #: Snapshots taken while the run doubles in length. The guide reports the last two doublings.
@@ -18,8 +21,5 @@ DRAWS_PER_LATENT = 3
 TRUSTED_BLUR = 0.5
 #: Rounds of the regression, each in the coordinates that the last one whitened.
 REGRESSION_ROUNDS = 4
-#: The regression may move the mean this many sds, which is about as far as the draws reach.
-REACH = 3.0
-#: Without a trusted regression, the loop has arrived if its mean gradient, less three standard
-#: errors, points to a mean under this many sds away.
+#: The loop has arrived if its mean gradient points to a mean under this many sds away.
 ARRIVED = 1.0

@@ -46,8 +46,8 @@ MODE_GAIN = 0.02
 #: At a kink, such as a lasso's, the whitened gradient stays of order one. Above this mean square,
 #: a round that gains nothing has stalled instead.
 MODE_GRADIENT = 4.0
-#: A width of fewer floating-point steps than this may be the neck of a funnel, where rounding alone
-#: stops the descent.
+#: A width of fewer floating-point steps than this is taken for the neck of a funnel, and not
+#: for a mode.
 ROUNDING_STEPS = 8
 
 # Collection
@@ -64,9 +64,9 @@ NOISE_RATIO = 10.0
 NOISE_BATCHES = 100
 #: Steps of power iteration for the largest curvature, which limits the rate.
 POWER_STEPS = 10
-#: If SGD leaves the model's domain, collection starts again this many times slower, at most so
-#: often. A thousandth of the rate at which it would be stable at the mode is still worth trying.
-SLOWDOWN, MOST_SLOWDOWNS = 4.0, 5
+#: A gradient of this many sds of the noise that its rate was chosen for never comes by chance. It
+#: shows that the rate is unstable, as it is near the wall of a funnel.
+LARGEST_GRADIENT = 10.0
 
 # Calibration
 

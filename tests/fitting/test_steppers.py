@@ -35,6 +35,16 @@ def test_iterates_of_a_quadratic_have_the_stationary_covariance(precondition):
     assert torch.allclose(point.reshape(-1, 2).T.cov(), expected.float(), rtol=0.07, atol=0.02)
 
 
+@pytest.mark.parametrize("beyond", [1e6, torch.nan])
+def test_a_step_into_a_wall_is_taken_back_and_the_next_is_shorter(beyond):
+    rule, point = ConstantRate(torch.ones(1), torch.ones(1), torch.zeros(1), None), torch.zeros(1)
+    path = []
+    for _ in range(3):
+        rule.step(point, torch.tensor([beyond if point > 0.7 else -1.0]), 1.0)
+        path.append(point.item())
+    assert path == [1.0, 0.0, 0.5]
+
+
 def test_minibatch_iterates_at_the_automatic_rate_have_the_stationary_covariance():
     data = conjugate(400)
     target = target_of(regression, data.x, data.y, batch_size=25)

@@ -193,7 +193,7 @@ def test_a_funnel_does_not_trap_the_fit():
         guide = AutoSWAG(centred, progress=False).fit()
     assert guide.report.converged and not guide.report.reached_mode
     # Long MCMC runs give tau a median of 2.7, and mu a mean of 4.4 and an sd of 3.3.
-    assert 2 < guide.median()["tau"] < 8
+    assert guide.median()["tau"].item() == pytest.approx(2.7, abs=0.3)
     assert guide.get_posterior().mean[0].item() == pytest.approx(4.4, abs=0.7)
     assert guide.get_posterior().stddev[0].item() == pytest.approx(3.3, rel=0.25)
 
@@ -267,10 +267,13 @@ def test_correlations_beyond_the_rank_still_widen_the_marginals():
     pair = dist.MultivariateNormal(torch.zeros(2), torch.tensor([[1.0, 0.9], [0.9, 1.0]]))
 
     def model():
-        z = pyro.sample("z", dist.Normal(torch.zeros(150, 2), 1.0).to_event(2).mask(False))
+        z = pyro.sample("z", dist.Normal(torch.zeros(400, 2), 1.0).to_event(2).mask(False))
         pyro.factor("pairs", pair.log_prob(z).sum())
 
-    sd = AutoSWAG(model, rank=4, **QUICK).fit().get_posterior().stddev
+    with pytest.warns(SWAGWarning, match="more correlated than rank 4"):
+        guide = AutoSWAG(model, rank=4, check=False, **QUICK).fit()
+    sd = guide.get_posterior().stddev
+    assert guide.report.calibration == "subspace"
     assert sd.median().item() == pytest.approx(1.0, abs=0.07)  # Mean-field gives 0.44.
 
 
@@ -391,3 +394,13 @@ def test_calibration_settles_between_a_flat_side_and_a_steep_wall(seed):
     assert guide.report.converged
     assert guide.loc.item() == pytest.approx(mean, abs=0.15 * sd)
     assert guide.get_posterior().stddev.item() == pytest.approx(sd, rel=0.1)
+
+
+def test_a_posterior_too_narrow_for_float32_is_found_and_reported():
+    def model(y):
+        centre = pyro.sample("centre", dist.Normal(0.0, 1e7))
+        pyro.sample("y", dist.Normal(centre, 1.0).expand([400]).to_event(1), obs=y)
+
+    with pytest.warns(SWAGWarning, match="too narrow for torch.float32"):
+        guide = AutoSWAG(model, **QUICK).fit(1e6 + torch.randn(400))
+    assert guide.loc.item() == pytest.approx(1e6, abs=0.5)

@@ -69,7 +69,8 @@ def test_a_gaussian_posterior_is_exact(name):
 def test_other_auxiliary_sites_are_fitted_and_trained(name, tmp_path):
     prior, strategy, y = OTHERS[name]
     model = observed(prior, strategy, y, 0.1)
-    AutoSWAG(model, calibrate=False, lr=0.02, progress=False, num_snapshots=20).fit().save(tmp_path / "guide")
+    guide = AutoSWAG(model, calibrate=False, lr=0.02, progress=False, num_snapshots=20)
+    guide.fit().save(tmp_path / "guide")
     draws = draws_of(model, AutoSWAG(model).load(tmp_path / "guide"))
     assert torch.allclose(draws.median(0).values, y, atol=0.06)
     svi = SVI(model, AutoSWAG(model), pyro.optim.Adam({"lr": 0.05}), Trace_ELBO())
