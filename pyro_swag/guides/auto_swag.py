@@ -25,6 +25,7 @@ from ..fitting.report import FitReport
 from ..fitting.result import Result
 from ..fitting.run import Run
 from ..fitting.state import FitState
+from ..models.architecture import is_network
 from ..models.initialization import init_near_prior, is_users_choice
 from ..models.params import FittedParams
 from ..models.serving import Serving
@@ -246,6 +247,12 @@ class AutoSWAG(TrainableGuide, Persistent):
         target = self._target(model, args, kwargs)
         target.visible.layout.check_same(self.latents.layout)
         check_all_rows_seen(target)
+        if self.options.recipe != "statistical" and is_network(target):
+            check = False
+            warn(
+                "The model is a network, and calibrate() sets the width by the ELBO, which is slow "
+                "there and can predict badly. fit() chooses a network's width on held-out rows."
+            )
         options = replace(self.options, calibrate=True, variant="swag", scale=1.0, check=check)
         steps = self.iterate.steps if self.iterate else earlier.report and earlier.report.steps
         state = FitState(target.start, target.params, steps or 0, gaussian=target.widened(start))
