@@ -29,6 +29,7 @@ def _times(swag: SWAG, inputs: Tensor, passes: int, calls: int = 1) -> list[floa
 def token_scores(vocabulary: int, length: int, sequences: int) -> Iterator[Row]:
     """On an embedding and an output layer alone: the memory is that of the logits."""
     swag = filled(nn.Sequential(nn.Embedding(vocabulary, 8), nn.Linear(8, vocabulary)), 3)
+    swag.sample()  # The variances that this caches belong to the collector.
     tokens = torch.randint(vocabulary, (4 * sequences, length))
     run = partial(predict, swag, num_samples=2, batch_size=1)
     full, few, many = (

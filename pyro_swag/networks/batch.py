@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,21 +43,23 @@ class Batch:
 
         A copy, because a `forward` that works in place would change the next draw's inputs.
         """
+        return Batch(_moved(self.args, like, keep), _moved(self.kwargs, like, keep), self.targets)
 
-        def moved(value: Any) -> Any:
-            if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-                data, sizes, *orders = value
-                return PackedSequence(moved(data), sizes, *map(moved, orders))
-            if type(value) in (list, tuple):
-                return type(value)(map(moved, value))
-            if type(value) is dict:
-                return {key: moved(item) for key, item in value.items()}
-            if not isinstance(value, Tensor):
-                return tree_map_only(Tensor, moved, value)
-            is_cast = value.is_floating_point() and value.dtype not in keep
-            return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
 
-        return Batch(moved(self.args), moved(self.kwargs), self.targets)
+def _moved(value: Any, like: Tensor, keep: Collection[torch.dtype]) -> Any:
+    # Not a closure, whose cycle would keep `like`, and so a whole draw, until garbage collection.
+    if isinstance(value, Tensor):
+        is_cast = value.is_floating_point() and value.dtype not in keep
+        return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
+    moved = partial(_moved, like=like, keep=keep)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        data, sizes, *orders = value
+        return PackedSequence(moved(data), sizes, *map(moved, orders))
+    if type(value) in (list, tuple):
+        return type(value)(map(moved, value))
+    if type(value) is dict:
+        return {key: moved(item) for key, item in value.items()}
+    return tree_map_only(Tensor, moved, value)
 
 
 def forward_of(network: nn.Module) -> Callable[[Batch], Any]:
