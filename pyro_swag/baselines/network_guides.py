@@ -15,8 +15,9 @@ from ..core.gaussian import LowRankGaussian
 from ..core.noise import spawn_generator
 from ..fitting.monitor import Monitor
 from ..fitting.network.collect import collect
-from ..fitting.network.held_out import HeldOut, noise_offsets
+from ..fitting.network.held_out import HeldOut
 from ..fitting.network.initialise import initialise
+from ..fitting.network.noise import with_noise
 from ..fitting.network.plan import Plan
 from ..fitting.network.settle import with_outside_widths, with_prior_scales
 from ..fitting.network.train import train
@@ -64,7 +65,7 @@ def fit_network_guide(
             state = stage(target, state, generator, options, monitor)[0]
         plan: Plan = state.plan
         family = method.fit(plan.trial, state, plan.held_out, monitor)
-        tuning = {"scales": (), "shifts": {}}
+        tuning = {"scales": (), "noise": {}}
         if kind != "map" or plan.held_out is not None:
             tuning = choose_width(
                 plan.held_out, family.at, family.first_scales, family.params, monitor
@@ -75,7 +76,7 @@ def fit_network_guide(
         gaussian = family.at(*tuning["scales"])
         centre = torch.cat([gaussian.loc, family.params])
         gaussian = with_outside_widths(plan, centre, gaussian, generator)
-        centre = centre + noise_offsets(plan.architecture, tuning["shifts"])
+        centre = with_noise(plan, centre, gaussian, tuning["noise"], generator)
         guide = _autoguide(kind, plan.whole, state, centre, gaussian)
     guide.fit_seconds = time.perf_counter() - began
     return guide
@@ -114,7 +115,7 @@ class _Method:
 
 def _score(held_out: HeldOut, family: Family) -> float:
     draws = (held_out.draws(family.at(scale)) for scale in (1.0, settings.SVI_NARROWING))
-    return max(held_out.with_best_noise(each, family.params)[0].mean().item() for each in draws)
+    return max(held_out.with_best_noise(each, family.params).mean().item() for each in draws)
 
 
 def _autoguide(

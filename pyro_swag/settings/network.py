@@ -58,7 +58,8 @@ SCORING_DRAWS = 16
 #: Draws are scored together in about this much memory. More would only fall out of the cache.
 SCORING_BYTES = 32 << 20
 #: A noise scale's logarithm moves in these steps, coarse and then fine, and at most this far.
-NOISE_STEPS, MOST_NOISE_SHIFT = (0.6, 0.15), 12.0
+#: The finest step is only for the final value.
+NOISE_STEPS, MOST_NOISE_SHIFT = (0.6, 0.15, 0.05), 12.0
 
 # Latents outside the network
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from pyro.infer import autoguide
@@ -11,6 +13,7 @@ from pyro_swag.fitting.network.initialise import initialise
 from pyro_swag.fitting.options import FitOptions
 from pyro_swag.fitting.state import FitState
 from pyro_swag.likelihoods import Gaussian
+from pyro_swag.models.data import Data
 from pyro_swag.models.initialization import init_near_prior
 from pyro_swag.models.target import Target
 from tests.network_models import Regression, best_log_density, curve, mlp
@@ -70,7 +73,10 @@ def test_laplaces_curvature_is_the_diagonal_of_the_precision(linear):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_svi_reaches_the_best_gaussian_of_its_family(linear, rank):
     plan, mean, precision = linear
-    svi = Variational(plan.whole, plan, mean, rank, torch.Generator())
-    found = svi.run(2000 + 5000 * rank, None, Monitor()).at(1.0)
+    # On all the rows at once, so that the noise of minibatches does not hide the correlation.
+    target = plan.whole.on(Data(plan.whole.log_joint, plan.whole.data.arguments))
+    plan = replace(plan, units=plan.units / 5)
+    svi = Variational(target, plan, mean, rank, torch.Generator())
+    found = [svi.run(stop, None, Monitor()).at(1.0).variance for stop in range(2000, 4000, 100)]
     expected = precision.inverse().diagonal() if rank else 1 / precision.diagonal()
-    assert torch.allclose(found.stddev, expected.sqrt(), rtol=0.3)
+    assert torch.allclose(torch.stack(found).mean(0), expected, rtol=0.3)

@@ -1,5 +1,6 @@
 """Scoring a network's Gaussians on rows that its training has not seen."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -66,7 +67,9 @@ class HeldOut:
     def log_densities(self, draws: Tensor, params: Tensor, shifts: Shifts) -> Tensor:
         """One for each observation, under the equal mixture of `draws`."""
         size = self._target.size
-        offsets = noise_offsets(self._architecture, shifts)
+        offsets = torch.zeros_like(self._architecture.sizes)
+        for name, shift in shifts.items():
+            offsets[self._architecture.noise[name]] = shift
         with self._target.using(params + offsets[size:]):
             parts = [
                 mapper(len(draws), lambda rows: {"point": draws[rows] + offsets[:size]})["terms"]
@@ -75,28 +78,42 @@ class HeldOut:
         terms = torch.cat(parts, dim=1).cpu().double().nan_to_num(-math.inf, neginf=-math.inf)
         return terms.logsumexp(0) - math.log(len(draws))
 
-    def with_best_noise(self, draws: Tensor, params: Tensor) -> tuple[Tensor, Shifts]:
-        """The log densities once each noise scale has moved as far as the rows ask, and the moves.
+    def with_best_noise(self, draws: Tensor, params: Tensor) -> Tensor:
+        """The log densities, with the noise scales moved if the gain from that is clear."""
+        unshifted = self.log_densities(draws, params, {})
+        best = self._search(draws, params, unshifted, settings.NOISE_STEPS[:-1])[0]
+        return best if is_clearly_better(best, unshifted) else unshifted
 
-        Training fits a noise scale to the training residuals, which are too small where the
-        network overfits and too large under dropout.
-        """
+    def best_noise(self, gaussian: LowRankGaussian, params: Tensor) -> dict[str, Tensor]:
+        """The unconstrained value of each noise scale that suits these rows best."""
+        if not self._architecture.noise:
+            return {}
+        draws, centre = self.draws(gaussian), torch.cat([gaussian.loc, params])
+        shifts = self.best_shifts(draws, params)
+        return {name: centre[at] + shifts[name] for name, at in self._architecture.noise.items()}
+
+    def best_shifts(self, draws: Tensor, params: Tensor) -> Shifts:
+        if not self._architecture.noise:
+            return {}
+        unshifted = self.log_densities(draws, params, {})
+        return self._search(draws, params, unshifted, settings.NOISE_STEPS)[1]
+
+    def _search(
+        self, draws: Tensor, params: Tensor, best: Tensor, sizes: tuple[float, ...]
+    ) -> tuple[Tensor, Shifts]:
         shifts = dict.fromkeys(self._architecture.noise, 0.0)
-        best = unshifted = self.log_densities(draws, params, shifts)
-        for name in shifts:
-            for size in settings.NOISE_STEPS:
-                origin = shifts[name]
-                for step in (size, -size):
-                    while abs(shifts[name] + step) <= settings.MOST_NOISE_SHIFT:
-                        moved = {**shifts, name: shifts[name] + step}
-                        densities = self.log_densities(draws, params, moved)
-                        if not densities.mean() > best.mean():
-                            break
-                        best, shifts = densities, moved
-                    if shifts[name] != origin:
+        for name, size in itertools.product(shifts, sizes):
+            origin = shifts[name]
+            for step in (size, -size):
+                while abs(shifts[name] + step) <= settings.MOST_NOISE_SHIFT:
+                    moved = {**shifts, name: shifts[name] + step}
+                    densities = self.log_densities(draws, params, moved)
+                    if not densities.mean() > best.mean():
                         break
-        is_real = is_measurable(trimmed(best - unshifted)) or unshifted.isinf().any()
-        return (best, shifts) if is_real else (unshifted, {})
+                    best, shifts = densities, moved
+                if shifts[name] != origin:
+                    break
+        return best, shifts
 
     def _terms(self, call: Call, values: Values) -> Values:
         with unvalidated():
@@ -111,14 +128,11 @@ def trimmed(gains: Tensor) -> Tensor:
     return gains.sort().values[: len(gains) - count]
 
 
+def is_clearly_better(densities: Tensor, default: Tensor) -> bool:
+    """`is_better`, by more than a standard error."""
+    return is_measurable(trimmed(densities - default)) or bool(default.isinf().any())
+
+
 def is_better(densities: Tensor, default: Tensor) -> bool:
     """Whether to leave a default for the choice that gives `densities`."""
     return bool(trimmed(densities - default).mean() > 0 or default.isinf().any())
-
-
-def noise_offsets(architecture: Architecture, shifts: Shifts) -> Tensor:
-    """The shifts as one flat vector, over the latents and then the parameters."""
-    offsets = torch.zeros_like(architecture.sizes)
-    for name, shift in shifts.items():
-        offsets[architecture.noise[name]] = shift
-    return offsets

@@ -57,7 +57,7 @@ def initialise(
         units = units * settings.FINE_TUNING
     if not (is_resumed or options.keeps_start):
         state = replace(state, point=start)
-    plan = Plan(whole, trial, held_out, architecture, units, windows)
+    plan = Plan(whole, trial, held_out, serving, architecture, units, windows)
     memo = {**state.memo, "seed": seed, "windows": windows}
     state = replace(state, plan=plan, serving=serving, memo=memo)
     monitor.keep(state)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...models.architecture import Architecture
+from ...models.serving import Serving
 from ...models.target import Target
 from .held_out import HeldOut
 from .windows import Window
@@ -24,6 +25,7 @@ class Plan:
     whole: Target
     trial: Target
     held_out: HeldOut | None
+    serving: Serving | None
     architecture: Architecture
     units: Tensor
     windows: list[Window]

@@ -16,7 +16,7 @@ from ...settings import network as settings
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState, Info
-from .held_out import noise_offsets
+from .noise import with_noise
 from .plan import Plan
 
 
@@ -34,14 +34,14 @@ def settle(
     """
     plan, size, moments = state.plan, target.size, copy.copy(state.moments)
     assert moments is not None
-    tuning = state.memo.get("tuning", {"scales": PUBLISHED_SCALES["swag"], "shifts": {}})
+    tuning = state.memo.get("tuning", {"scales": PUBLISHED_SCALES["swag"], "noise": {}})
     spread = scaled_gaussian(moments, *tuning["scales"])
     centre = torch.cat([moments.mean, state.memo["mean_params"]])
     centre = with_prior_scales(plan, centre, spread, generator)
     moments.mean, gaussian = centre[:size].clone(), None
     if options.calibrate:
         wide = with_outside_widths(plan, centre, spread, generator)
-        centre = centre + noise_offsets(plan.architecture, tuning["shifts"])
+        centre = with_noise(plan, centre, spread, tuning["noise"], generator)
         gaussian = LowRankGaussian(centre[:size].clone(), wide.rows, wide.cov_diag, wide.row_scale)
     params = centre[size:].clone()
     serving = state.serving and state.serving.at_mean(target, centre[:size], params)

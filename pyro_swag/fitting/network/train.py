@@ -72,5 +72,5 @@ def _scored(state: FitState, options: FitOptions) -> Candidate:
     scales = first_scales(plan.windows[origin["window"]], options)
     draws = plan.held_out.draws(scaled_gaussian(state.moments, *scales))
     if options.calibrate:
-        return {**found, "densities": plan.held_out.with_best_noise(draws, params)[0]}
+        return {**found, "densities": plan.held_out.with_best_noise(draws, params)}
     return {**found, "densities": plan.held_out.log_densities(draws, params, {})}

@@ -17,7 +17,7 @@ from ...models.target import Target
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState, Info
-from .held_out import HeldOut, is_better
+from .held_out import HeldOut, is_clearly_better
 from .windows import first_scales
 
 
@@ -53,13 +53,13 @@ def choose_width(
     params: Tensor,
     monitor: Monitor,
 ) -> dict[str, Any]:
-    """The best ``"scales"`` for `gaussian_at`, the noise ``"shifts"``, and their ``"score"``."""
+    """The best ``"scales"`` for `gaussian_at`, their ``"score"``, and the best ``"noise"``."""
     if held_out is None:
         warn(
             "No rows could be held out of these data, so the guide's width was not chosen, and may "
             "be far off. Pass validation=(x, y), or give the model its rows as tensor arguments."
         )
-        return {"scales": start, "shifts": {}}
+        return {"scales": start, "noise": {}}
 
     @cache
     def losses(scales: Scales) -> Tensor:
@@ -67,14 +67,14 @@ def choose_width(
         return -held_out.log_densities(held_out.draws(gaussian_at(*scales)), params, shifts)
 
     monitor.begin("choosing the width")
-    densities, shifts = held_out.with_best_noise(held_out.draws(gaussian_at(*start)), params)
+    # With too little noise, the search would widen the weights to stand in for it.
+    shifts = held_out.best_shifts(held_out.draws(gaussian_at(*start)), params)
     choice = search_scales(losses, start)
     if not math.isfinite(choice.loss):
         raise DivergenceError(
             "The held-out log density is not finite at any width. Check the rows for NaN, and "
             "for values that the likelihood cannot produce."
         )
-    scales = choice.scales if is_better(-losses(choice.scales), densities) else start
-    if scales != start:
-        densities, shifts = held_out.with_best_noise(held_out.draws(gaussian_at(*scales)), params)
-    return {"scales": scales, "shifts": shifts, "score": densities.mean().item()}
+    scales = choice.scales if is_clearly_better(-losses(choice.scales), -losses(start)) else start
+    noise = held_out.best_noise(gaussian_at(*scales), params)
+    return {"scales": scales, "noise": noise, "score": -losses(scales).mean().item()}
