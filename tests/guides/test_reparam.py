@@ -79,10 +79,15 @@ def test_other_auxiliary_sites_are_fitted_and_trained(name, tmp_path):
 
 def test_a_conjugate_proposal():
     def model():
-        chance = pyro.sample("z", dist.Beta(20.0, 20.0))
+        wins = pyro.sample("wins", dist.LogNormal(3.0, 0.3))
+        chance = pyro.sample("chance", dist.Beta(wins, 20.0))
         pyro.sample("y", dist.Binomial(100, chance), obs=torch.tensor(30.0))
 
-    updated = poutine.reparam(model, {"z": reparam.ConjugateReparam(dist.Beta(31.0, 71.0))})
-    draws, exact = draws_of(updated, AutoSWAG(updated, **QUICK).fit()), dist.Beta(50.0, 90.0)
-    assert draws.mean().item() == pytest.approx(exact.mean.item(), abs=0.003)
-    assert draws.std().item() == pytest.approx(exact.stddev.item(), rel=0.06)
+    updated = poutine.reparam(model, {"chance": reparam.ConjugateReparam(dist.Beta(31.0, 71.0))})
+    grid = torch.linspace(1.5, 4.5, 600)
+    marginal = dist.BetaBinomial(grid.exp(), 20.0, 100).log_prob(torch.tensor(30.0))
+    weights = (marginal + dist.Normal(3.0, 0.3).log_prob(grid)).softmax(0)
+    mean = weights @ grid
+    posterior = AutoSWAG(updated, **QUICK).fit().get_posterior()
+    assert posterior.mean.item() == pytest.approx(mean, abs=0.02)
+    assert posterior.stddev.item() == pytest.approx((weights @ (grid - mean) ** 2) ** 0.5, rel=0.05)
