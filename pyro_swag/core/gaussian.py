@@ -235,11 +235,11 @@ class LowRankGaussian(LowRankMultivariateNormal):
             mixing = mixing + step
             residual = residual - torch.cat([step @ w for _, w in self._whitened_blocks()], -1)
         distance = residual.square().sum(-1) + mixing.square().sum(-1)
-        return (self._log_peak() - 0.5 * distance).to(self.loc)
+        return converted(self._log_peak() - 0.5 * distance, self.loc)
 
     def entropy(self) -> Tensor:
         entropy = 0.5 * self.event_shape[0] - self._log_peak()
-        return entropy.to(self.loc).expand(self.batch_shape)
+        return converted(entropy, self.loc).expand(self.batch_shape)
 
     def state(self) -> dict[str, Any]:
         return {"loc": self.loc, "rows": self.cov_factor.T, "cov_diag": self.cov_diag}
@@ -251,7 +251,7 @@ class LowRankGaussian(LowRankMultivariateNormal):
     def to(self, like: Tensor) -> "LowRankGaussian":
         """The same distribution with the dtype and device of `like`."""
         parts = (self.loc, self.rows, self._unbroadcasted_cov_diag)
-        loc, rows, cov_diag = (part.to(like) for part in parts)
+        loc, rows, cov_diag = (converted(part, like) for part in parts)
         return LowRankGaussian(loc, rows, cov_diag, self.row_scale)
 
     def _noise(self, out: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
@@ -268,7 +268,7 @@ class LowRankGaussian(LowRankMultivariateNormal):
             "Use variance, cov_factor and cov_diag, which describe it in full.",
         )
         twin = self.to(precise(self.loc[..., :0]))  # In float32, the Cholesky factor can fail.
-        return getattr(super(LowRankGaussian, twin), name).to(self.loc)
+        return converted(getattr(super(LowRankGaussian, twin), name), self.loc)
 
     def _log_peak(self) -> Tensor:
         log_diag = precise(self._unbroadcasted_cov_diag).log().sum()
@@ -292,10 +292,10 @@ class Colouring(Transform):
         self.gaussian = gaussian
 
     def _call(self, x: Tensor) -> Tensor:
-        return self.gaussian.colour(precise(x)).to(x)
+        return converted(self.gaussian.colour(precise(x)), x)
 
     def _inverse(self, y: Tensor) -> Tensor:
-        return self.gaussian.whiten(precise(y)).to(y)
+        return converted(self.gaussian.whiten(precise(y)), y)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return self.gaussian.log_volume.to(x).expand(x.shape[:-1])

@@ -31,8 +31,9 @@ def precise(tensor: Tensor) -> Tensor:
 
 
 def converted(tensor: Tensor, like: Tensor) -> Tensor:
-    """``tensor.to(like)``, also where `tensor` must leave its device before it can be float64."""
-    return (precise(tensor) if like.dtype == torch.float64 else tensor).to(like)
+    """``tensor.to(like)``, such that no device without float64 meets it, even in a gradient."""
+    recast = precise(tensor) if like.dtype == torch.float64 else tensor.to(like.dtype)
+    return recast.to(like.device)
 
 
 def column_blocks(rows: Tensor) -> Iterator[slice]:
