@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[2]
 ROOT_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 # How pymdownx.arithmatex marks a formula.
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+# latex2mathml would set "log p" as "logp".
+FUNCTION_NAME = re.compile(r"<mi>[a-z]{2,}</mi>(?=<mi>)")
 
 
 def on_files(files, config):
@@ -35,6 +37,7 @@ def on_page_content(content, page, **_):
         mathml = convert(latex, display="block" if tag == "div" else "inline")
         if unknown := re.search(r">(\\[A-Za-z]+)<", mathml):
             raise PluginError(f"{page.file.src_uri}: latex2mathml does not know {unknown[1]}.")
+        mathml = FUNCTION_NAME.sub(r'\g<0><mspace width="0.17em"/>', mathml)
         return f'<{tag} class="formula">{mathml}</{tag}>'
 
     return FORMULA.sub(rendered, content)

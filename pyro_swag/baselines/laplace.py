@@ -49,8 +49,9 @@ def fit_laplace(
         args: The model's arguments, or one loader of them. So are other keywords.
         damping: A number; ``"elbo"``, for the value with the best ELBO; or ``"auto"``, which is
             zero if H is positive definite, and else ``"elbo"`` with a warning.
-        recipe, recipe_options: As for `fit_guide`. Unless `damping` is given, a network of any
-            size gets an approximate curvature, and a width that held-out rows choose.
+        recipe: As for `fit_guide`. Unless `damping` is given, a network of any size gets an
+            approximate curvature, and a width that held-out rows choose.
+        recipe_options: As for `fit_guide`.
     """
     began = time.perf_counter()
     if isinstance(damping, str):
