@@ -28,7 +28,7 @@ lint: .venv/.installed-dev
 test-wheel: .venv/.installed-dev
 	test -x $(BIN_312)/pip || $(PYTHON_312) -m venv .venv312
 	bash .ci/check-wheel $(BIN) $(BIN_312)
-	$(BIN_312)/pip install -q pytest pytest-xdist
+	$(BIN_312)/pip install -q hypothesis pytest pytest-xdist
 	$(BIN_312)/python -c "import arviz; assert arviz.__version__.startswith('1.')"
 	OMP_NUM_THREADS=1 $(BIN_312)/$(PYTEST) $(ARVIZ_TESTS)
 

@@ -23,7 +23,7 @@ from .weights import NetworkWeights
 class Collector(Variant):
     """What `SWAG` and `ShardedSWAG` share: taking snapshots, and reading them as any variant."""
 
-    _variant_class = Variant
+    _variant_class: type[Variant] = Variant
 
     @property
     def rank(self) -> int:
