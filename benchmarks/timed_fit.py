@@ -38,5 +38,6 @@ def is_accurate(shift, low, high):
 
 def error_cell(errors):
     """The worst of some errors as a table's cell, in bold if they are all accurate."""
-    text = "{:.2f} / {:.2f}–{:.2f}".format(*worst(errors))
-    return f"**{text}**" if is_accurate(*worst(errors)) else text
+    shift, low, high = worst(errors)
+    text = f"{shift:.2f} / {low:.2f}–{high:.2f}"
+    return f"**{text}**" if is_accurate(shift, low, high) else text
