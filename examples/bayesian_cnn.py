@@ -49,7 +49,7 @@ class BayesianClassifier(PyroModule):
         return logits
 
 
-def run(train, test, out, epochs=None):
+def run(train, test, out, epochs=15):
     pyro.set_rng_seed(0)
     model = BayesianClassifier(small_cnn())
     loader = DataLoader(TensorDataset(*train), batch_size=128, shuffle=True)
