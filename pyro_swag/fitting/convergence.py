@@ -45,13 +45,24 @@ def mixing_of(points: Tensor) -> Mixing:
     return Mixing(float(torch.cat(sizes).min()), float(r_hat), int(slowest))
 
 
+def spread_ess(values: Tensor) -> float:
+    """How many independent normal draws would fix the least sure sd as well as these values do.
+
+    They are shaped (chains, draws, ...). The error comes from the differences between chains.
+    """
+    values = precise(values)
+    variances = (values - values.mean((0, 1))).square().mean(1)
+    doubts = (variances / variances.mean(0)).nan_to_num(1.0).var(0) / len(variances)
+    return float(2 / doubts.max())
+
+
 @dataclass
 class CorrectionReport:
     """The outcome of `AutoSWAG.correct`. Print it for a summary in words.
 
     Attributes:
         converged: Whether the chains finished their warm-up, reached the effective sample size
-            that was asked for with an R-hat of at most 1.03, and diverged too seldom to matter.
+            that was asked for with an R-hat of at most 1.05, and diverged too seldom to matter.
         ess: The least effective sample size of any latent, in the bulk or in the tails.
         r_hat: The greatest rank-normalised split R-hat of any latent.
         slowest: The latent with that R-hat.

@@ -10,11 +10,12 @@ from torch import Tensor
 from ..core.errors import SWAGError
 from ..core.gaussian import LowRankGaussian
 from ..core.interrupts import uninterrupted
+from ..core.linalg import converted
 from ..core.noise import noise_like
 from ..models.noncentring import NonCentred
 from ..models.target import Target
 from ..settings import chains as settings
-from .convergence import CorrectionReport, Mixing, mixing_of
+from .convergence import CorrectionReport, Mixing, mixing_of, spread_ess
 from .geometry import best_centring, fitted_axes, widest_spread
 from .hmc import Chains, Plan, Stats, WhitenedLoss, adapted, first_step, transition
 from .monitor import Monitor
@@ -124,17 +125,23 @@ class _Sampler:
         self._tune(settings.SETTLING, "Warming up, step size")
 
     def draw(self) -> Mixing:
-        count, goal, label = 0, settings.FIRST_DRAWS, "Drawing"
+        count, goal, most, label = 0, settings.FIRST_DRAWS, settings.MOST_DRAWS, "Drawing"
         while True:
             self.monitor.begin(label, goal)
             self.monitor.advance(count)
             while count < goal and self.has_budget:
                 self._move(opens_window=not count, is_warm=True)
                 count += 1
-            mixing = mixing_of(self.draws().points)
-            is_spent = not self.has_budget or goal == settings.MOST_DRAWS
-            if is_spent or mixing.reaches(self.budget.ess):
+            mixing = mixing_of(points := self.draws().points)
+            if not self.has_budget or goal == settings.MOST_DRAWS:
                 return mixing
+            if mixing.reaches(self.budget.ess):
+                most = min(most, settings.HEAVY_TAIL_DRAWS * count)
+                sites = self.form.target.latents.constrain(points).values()
+                if count >= most or all(
+                    spread_ess(values) >= self.budget.ess for values in sites if values.numel()
+                ):
+                    return mixing
             goal = min(math.ceil(goal * settings.GROWTH), settings.MOST_DRAWS)
             label = f"Drawing (ESS {mixing.ess:.0f}, R-hat {mixing.r_hat:.3f})"
 
@@ -182,7 +189,7 @@ class _Sampler:
         form, count = self.form, len(self.chains.positions)
         later = self.draws().points.flip(1).tensor_split(2, 1)[0]
         thinned = later[:, :: math.ceil(later.shape[1] * count / settings.GEOMETRY_DRAWS)]
-        points = thinned.flatten(0, 1).to(self.loss.loc)
+        points = converted(thinned.flatten(0, 1), self.loss.loc)
         if form.sites:
             elements = form.elements(points)
             gradients = self._gradients(elements.centred(form.centring))

@@ -54,8 +54,11 @@ FEWEST_TURNS = 4
 #: The effective sample size that Vehtari et al. (2021) ask for before R-hat can be trusted.
 EFFECTIVE_SIZE = 400
 #: Split R-hat is about 1 + 1 / (effective draws in a chain) even when all is well. So this bound
-#: also asks each chain for over 30 of them, which the widths of skewed sites need.
-R_HAT = 1.03
+#: also asks each chain for 20 of them.
+R_HAT = 1.05
+#: A heavy tail makes an sd noisier than the effective size says, and chains that have converged go
+#: on to make up for it. They make at most this many times the draws, as there may be no finite sd.
+HEAVY_TAIL_DRAWS = 3
 #: The default budget, in gradients for each chain. It is about a minute on a small model.
 GRADIENTS = 30_000
 #: The most leapfrog steps in one trajectory.

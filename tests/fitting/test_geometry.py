@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyro_swag.core.gaussian import LowRankGaussian
-from pyro_swag.fitting.convergence import mixing_of
+from pyro_swag.fitting.convergence import mixing_of, spread_ess
 from pyro_swag.fitting.geometry import best_centring, fitted_axes, widest_spread
 from pyro_swag.models.noncentring import Elements
 
@@ -48,3 +48,12 @@ def test_mixing_is_that_of_an_autoregression_and_notices_unequal_chains():
     assert not mixing_of(points).reaches(1) and mixing_of(points).slowest == 0
     assert not mixing_of(torch.ones(16, 400, 1)).reaches(1)
     assert mixing_of(points[:, :3]).r_hat == math.inf
+
+
+def test_heavy_tails_leave_an_sd_less_sure():
+    normal = torch.randn(400, 100)
+    assert spread_ess(normal) == pytest.approx(40_000, rel=0.2)
+    # A Laplace distribution's squares have two and a half times the relative variance.
+    laplace = torch.distributions.Laplace(0.0, 1.0).sample((400, 100))
+    both = torch.stack([normal, laplace, torch.ones_like(normal)], 2)
+    assert spread_ess(both) == pytest.approx(16_000, rel=0.2)
