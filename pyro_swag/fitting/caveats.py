@@ -30,13 +30,11 @@ def caveat(result: Result, options: FitOptions, layout: FlatLayout) -> str | Non
         return _not_converged(report) if report.reached_mode is False else None
     doubts = [
         check_warning(report) if options.check else None,
-        None if report.converged else _not_converged(report),
+        _rank_too_low(report, options.rank, layout.size)
+        if report.converged
+        else _not_converged(report),
     ]
-    return (
-        _unresolved(result.gaussian, layout)
-        or " ".join(filter(None, doubts))
-        or _rank_too_low(report, options.rank, layout.size)
-    )
+    return _unresolved(result.gaussian, layout) or " ".join(filter(None, doubts)) or None
 
 
 def check_all_rows_seen(target: Target) -> None:

@@ -10,8 +10,9 @@ the units of the data.
 PRIOR_DRAWS = 15
 #: Beyond this unconstrained value, float32 has rounded a draw to the edge of its support.
 EDGE_OF_SUPPORT = 20.0
-#: Under stock SVI, a latent starts at zero if that is within this many of its prior's sds.
-PLAUSIBLE_ZERO = 3.0
+#: Under stock SVI, a latent starts at zero if that is within this many of its prior's sds. The
+#: figure is generous, because a few draws give the sd only roughly.
+PLAUSIBLE_ZERO = 10.0
 
 # Warm-up
 
@@ -108,8 +109,8 @@ INITIAL_SCALE = 0.1
 #: gain these nats. A dense pass takes a second or so at this size.
 FULL_RANK_LIMIT, FULL_RANK_GAIN = 768, 1.0
 #: Rounds of probes for the marginal variances, and each one's conjugate-gradient steps and
-#: tolerance. Together they give an sd to about a twentieth.
-MARGINAL_ROUNDS, SOLVER_STEPS, SOLVER_TOLERANCE = 4, 40, 1e-3
+#: tolerance. Together they give an sd to about 4%.
+MARGINAL_ROUNDS, SOLVER_STEPS, SOLVER_TOLERANCE = 8, 40, 1e-3
 #: Draws for the ELBO by which candidates are compared. They share their noise.
 CANDIDATE_DRAWS = 128
 

@@ -93,9 +93,9 @@ def test_a_newer_version_and_another_kind(good, tmp_path, monkeypatch):
     with pytest.raises(StateError, match="saved by Thing"):
         read_state(good, "Other")
     with monkeypatch.context() as patch:
-        patch.setattr(records, "FORMAT_VERSION", 2)
+        patch.setattr(records, "FORMAT_VERSION", 99)
         write_state(tmp_path / "new", "Thing", STATE)
-    with pytest.raises(StateError, match=r"newer.*version 2"):
+    with pytest.raises(StateError, match=r"newer.*version 99"):
         read_state(tmp_path / "new", "Thing")
 
 

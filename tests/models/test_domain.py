@@ -34,7 +34,7 @@ def test_an_optimum_outside_the_support_is_refused(fit):
 
 
 def test_a_bounded_prior_cures_it():
-    guide = AutoSWAG(shifted, **QUICK).fit(bounded=True)
+    guide = AutoSWAG(shifted, check=False, **QUICK).fit(bounded=True)
     gap = Y.min() - guide.median()["shift"]  # Exactly, it is Exponential(30).
     assert gap.item() == pytest.approx(0.693 / 30, rel=0.2)
 
