@@ -61,7 +61,7 @@ class CorrectionReport:
     """The outcome of `AutoSWAG.correct`. Print it for a summary in words.
 
     Attributes:
-        converged: Whether the chains finished their warm-up, reached the effective sample size
+        converged: Whether the chains ran to their end, reached the effective sample size
             that was asked for with an R-hat of at most 1.05, and diverged too seldom to matter.
         ess: The least effective sample size of any latent, in the bulk or in the tails.
         r_hat: The greatest rank-normalised split R-hat of any latent.
@@ -105,7 +105,7 @@ class CorrectionReport:
             source = "" if self.warmed_up else "warm-up "
             return (
                 f"Interrupted after {self.num_draws} {source}draws in each chain, which are kept. "
-                f"The chains have not converged: {figures}."
+                f"The chains may not have converged: {figures}."
             )
         if self.warmed_up and self.divergent_share > settings.DIVERGENT_SHARE:
             return (

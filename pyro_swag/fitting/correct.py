@@ -74,6 +74,7 @@ def correct(
     )
     report.converged = (
         report.warmed_up
+        and not is_interrupted
         and mixing.reaches(budget.ess)
         and report.divergent_share <= settings.DIVERGENT_SHARE
     )
