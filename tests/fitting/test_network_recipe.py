@@ -5,6 +5,7 @@ import pytest
 import torch
 from pyro import distributions as dist
 from pyro.infer.autoguide import init_to_feasible
+from pyro.nn import PyroModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -12,7 +13,7 @@ from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning, compare, diagnose,
 from pyro_swag.fitting.network.windows import ladder
 from pyro_swag.fitting.options import FitOptions
 from pyro_swag.likelihoods import Gaussian
-from tests.network_models import SHORT, Regression, best_log_density, curve, mlp
+from tests.network_models import SHORT, Regression, best_log_density, curve, mlp, with_priors
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_swag.SWAGWarning")
 
@@ -80,6 +81,8 @@ def test_validation_data_choose_the_noise_and_leave_all_rows_to_train():
     assert guide.median()["noise"] == pytest.approx(2.0, rel=0.15)
     with pytest.raises(SWAGError, match="tuple of the model's arguments"):
         AutoSWAG(Regression(), validation=torch.zeros(5, 3), **SHORT).fit(*curve())
+    with pytest.raises(SWAGError, match="no observations"):
+        AutoSWAG(Regression(), validation=(torch.zeros(5, 3),), **SHORT).fit(*curve())
 
 
 def test_the_held_out_rows_are_in_the_final_fit():
@@ -183,3 +186,31 @@ def test_a_model_that_closes_over_its_data_is_fitted():
     guide = AutoSWAG(lambda: inner(x, y), epochs=400, progress=False).fit()
     assert guide.report.recipe == "network"
     assert compare([guide], *curve(), model=inner, num_samples=20)["rmse"].item() < 0.35
+
+
+def test_a_likelihood_without_rows_to_score_is_fitted_with_a_warning():
+    net = with_priors(mlp())
+
+    def model(x, y):
+        pyro.factor("fit", -(net(x).squeeze(-1) - y).square().sum() / 0.1)
+
+    with pytest.warns(SWAGWarning, match="No rows could be held out"):
+        guide = AutoSWAG(model, **SHORT).fit(*curve())
+    assert (guide.report.recipe, guide.report.calibration) == ("network", "none")
+
+
+def test_an_embedding_and_a_recurrent_layer_learn_a_sequences_first_token():
+    class Reader(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.table, self.cell = nn.Embedding(4, 6), nn.GRU(6, 8, batch_first=True)
+            self.head = with_priors(nn.Linear(8, 4))
+
+        def forward(self, x, y=None):
+            logits = self.head(self.cell(self.table(x))[0][:, -1])
+            with pyro.plate("rows", len(x)):
+                pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+    x = torch.randint(4, (300, 3))
+    guide = AutoSWAG(Reader(), **SHORT).fit(x[:200], x[:200, 0])
+    assert guide.report.recipe == "network" and scores(guide, x[200:], x[200:, 0])["accuracy"] > 0.9

@@ -9,7 +9,6 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ...core.errors import SWAGError
 from ...core.gaussian import LowRankGaussian
 from ...core.noise import spawn_generator
 from ...core.scale_search import is_measurable
@@ -49,11 +48,6 @@ class HeldOut:
             DrawMapper(partial(self._terms, call), example, settings.SCORING_BYTES)
             for call in calls
         ]
-        if not sum(len(mapper.example["terms"]) for mapper in self._mappers):
-            raise SWAGError(
-                "The validation data have no observations to score. Pass the targets too, as in "
-                "validation=(x, y)."
-            )
 
     def draws(self, gaussian: LowRankGaussian) -> Tensor:
         """Mirrored pairs of weights. Latents outside the network stay at their means."""

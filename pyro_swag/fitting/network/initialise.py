@@ -16,6 +16,7 @@ from ...models.calls import Arguments, Call
 from ...models.data import Data
 from ...models.evaluation_mode import evaluation_mode
 from ...models.serving import Serving
+from ...models.sites import is_data, sample_sites
 from ...models.target import Target
 from ...settings import network as settings
 from ..monitor import Monitor
@@ -77,7 +78,13 @@ def _validation_calls(target: Target, validation: Any) -> list[Call]:
             "validation must be a tuple of the model's arguments, such as (x, y), or a loader of "
             f"them, and not a {type(validation).__name__}."
         )
-    with evaluation_mode(target.model):
+    with evaluation_mode(target.model), torch.no_grad():
+        trace = target.trace(target.start, target.params, arguments.first())
+        if not any(map(is_data, sample_sites(trace))):
+            raise SWAGError(
+                "The validation data have no observations to score. Pass the targets too, as in "
+                "validation=(x, y), to a model that observes them with pyro.sample."
+            )
         return list(Data(target.log_joint, arguments).epoch)
 
 
