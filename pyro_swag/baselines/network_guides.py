@@ -65,7 +65,7 @@ def fit_network_guide(
             state = stage(target, state, generator, options, monitor)[0]
         plan: Plan = state.plan
         family = method.fit(plan.trial, state, plan.held_out, monitor)
-        tuning = {"scales": (), "noise": {}}
+        tuning: dict[str, Any] = {"scales": (), "noise": {}}
         if kind != "map" or plan.held_out is not None:
             tuning = choose_width(
                 plan.held_out, family.at, family.first_scales, family.params, monitor

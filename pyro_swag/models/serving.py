@@ -163,7 +163,7 @@ class _Statistics(TorchFunctionMode):
 
     def pooled(self) -> list[list[Tensor]]:
         """Each refreshed layer's mean and variance over all its batches."""
-        pooled = []
+        pooled: list[list[Any]] = []
         for batches in self._batches.values():
             total = sum(count for count, _, _ in batches)
             mean = sum(count / total * part for count, part, _ in batches)

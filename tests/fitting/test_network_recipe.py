@@ -158,7 +158,7 @@ def test_the_windows_and_the_repeat_fill_the_budget(steps):
     windows = ladder(FitOptions(), steps)
     assert [w.start for w in windows[1:]] == [w.stop for w in windows[:-1]]
     assert windows[-1].stop + windows[-1].length == steps
-    assert min(w.count for w in windows) >= 20
+    assert min(w.snapshots for w in windows) >= 20
 
 
 @pytest.mark.parametrize("stop", [90, 290])

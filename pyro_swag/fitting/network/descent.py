@@ -95,18 +95,18 @@ class Descent:
         factor = options.schedule(step) if options.schedule else 1.0
         if options.optim is None:
             factor *= options.lr or (settings.RATES[1] if options.schedule else rate)
-        if self._stepper is not None:
-            self._stepper.step(point, gradient, factor)
-            return
-        if options.optim is None:
-            self._stepper = ScaledAdam(torch.ones_like(point) if options.lr else self.plan.units)
-        else:
-            self._stepper = UserOptimizer(options.optim, point, options.lr)
-        self._stepper.step(point, gradient, factor)
-        if isinstance(options.optim, PyroLRScheduler):  # A new scheduler must catch up.
-            scheduler = options.optim.optim_objs[self._stepper.parameter]
-            for _ in range(step):
-                scheduler.step()
+        is_first = self._stepper is None
+        stepper = self._stepper = self._stepper or self._new_stepper(point)
+        stepper.step(point, gradient, factor)
+        if is_first and isinstance(options.optim, PyroLRScheduler):
+            assert isinstance(stepper, UserOptimizer)
+            for _ in range(step):  # A new scheduler must catch up.
+                options.optim.optim_objs[stepper.parameter].step()
+
+    def _new_stepper(self, point: Tensor) -> ScaledAdam | UserOptimizer:
+        if self.options.optim is not None:
+            return UserOptimizer(self.options.optim, point, self.options.lr)
+        return ScaledAdam(torch.ones_like(point) if self.options.lr else self.plan.units)
 
     def _with_snapshot(self, state: FitState, taken: int) -> FitState:
         layout, options, moments = self.target.latents.layout, self.options, state.moments

@@ -74,7 +74,8 @@ def with_outside_widths(
         return spread
     count = settings.CURVATURE_BATCHES
     losses = (_Loss(plan, centre, spread, generator) for _ in range(count))
-    curvature = sum(loss.curvature(places) / count for loss in losses)[: len(spread.loc)]
+    total = sum((loss.curvature(places) for loss in losses), torch.zeros_like(centre))
+    curvature = total[: len(spread.loc)] / count
     is_curved = (curvature > 0) & curvature.isfinite()
     variances = curvature.reciprocal().where(is_curved, spread.cov_diag)
     return LowRankGaussian(spread.loc, spread.rows * ~is_curved, variances, spread.row_scale)

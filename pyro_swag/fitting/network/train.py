@@ -43,7 +43,7 @@ def train(
             state = replace(state, memo={**state.memo, "origin": origin})
         state = descent.run(state, window, state.step - window.start)
         memo = {**state.memo, "windows_done": number + 1}
-        if window.count:
+        if window.snapshots:
             memo["best"] = _better(memo.get("best"), _scored(state, options), window, plan)
         state = replace(state, memo=memo)
     best = dict(state.memo["best"])
@@ -67,7 +67,7 @@ def _scored(state: FitState, options: FitOptions) -> Candidate:
     assert state.moments is not None
     plan, origin, params = state.plan, state.memo["origin"], state.memo["mean_params"]
     found = {**origin, "moments": state.moments.state(), "mean_params": params}
-    if sum(window.count > 0 for window in plan.windows) == 1:
+    if sum(window.snapshots > 0 for window in plan.windows) == 1:
         return found
     scales = first_scales(plan.windows[origin["window"]], options)
     draws = plan.held_out.draws(scaled_gaussian(state.moments, *scales))

@@ -11,20 +11,20 @@ from ..options import FitOptions
 
 
 class Window(NamedTuple):
-    """`settling` steps from step `start`, and then `count` snapshots that are `every` steps apart.
+    """`settling` steps from step `start`, and then `snapshots` that are `every` steps apart.
 
     `rate` is Adam's, as a share of each weight's typical size.
     """
 
     start: int
     settling: int
-    count: int
+    snapshots: int
     every: int
     rate: float
 
     @property
     def length(self) -> int:
-        return self.settling + self.count * self.every
+        return self.settling + self.snapshots * self.every
 
     @property
     def stop(self) -> int:
