@@ -13,7 +13,7 @@ from ..networks.posterior import Draw, Tuning
 from .network_point import PointEstimate, flat_values
 
 # In eval mode the transformer classes take a fast path that skips their dropout layers.
-_DROPPING = (
+_DROPPING: tuple[Any, ...] = (
     Dropout,
     nn.RNNBase,
     nn.MultiheadAttention,
@@ -69,7 +69,7 @@ class MCDropout(PointEstimate):
         )
 
 
-def _drops(module: nn.Module) -> bool:
+def _drops(module: Any) -> bool:
     if isinstance(module, Dropout):
         return module.p > 0
     if isinstance(module, nn.RNNBase):

@@ -46,7 +46,8 @@ class _LinearisedForward:
             }
 
         with _differentiable_kernels(self._weights.network):
-            values, changes = torch.func.jvp(real_outputs, (self._centre,), (drawn - self._centre,))
+            step = drawn - self._centre
+            values, changes, *_ = torch.func.jvp(real_outputs, (self._centre,), (step,))
         for place, value in values.items():
             leaves[place] = value + changes[place]
         return tree_unflatten(leaves, structure)
@@ -61,7 +62,8 @@ def _differentiable_kernels(network: nn.Module) -> Iterator[None]:
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)
         if any(isinstance(module, nn.RNNBase) for module in network.modules()):
-            for backend in (torch.backends.cudnn, torch.backends.mkldnn):
+            backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
+            for backend in backends:
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False
         yield

@@ -53,7 +53,7 @@ def plot_correction(
     panels = _worst_first(errors)[: check_count("max_panels", max_panels)]
     axes = axes_grid(axes, len(panels))
     for ax, (site, index) in zip(axes, panels, strict=True):
-        gaussian, draws = (source[site][(slice(None), *index)] for source in (ours, exact))
+        gaussian, draws = (np.moveaxis(source[site], 0, -1)[index] for source in (ours, exact))
         # The far tails of a skewed site would squeeze everything else into a few bins.
         limits = np.quantile([*map(_central, (gaussian, draws))], [0, 1])
         counts, edges = np.histogram(draws, _BINS, tuple(limits))
