@@ -71,7 +71,7 @@ class MCDropout(PointEstimate):
 
 def _drops(module: Any) -> bool:
     if isinstance(module, Dropout):
-        return module.p > 0
+        return vars(module)["p"] > 0
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1
     return isinstance(module, nn.MultiheadAttention) and module.dropout > 0
