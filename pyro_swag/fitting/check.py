@@ -108,10 +108,12 @@ def check_warning(report: FitReport) -> str | None:
 
 
 def _finding(name: str, shift: float, ratio: float) -> str:
-    faults = []
-    if abs(math.log(ratio)) > settings.ALARM_SHARE * math.log(settings.WRONG_RATIO):
+    of_width = abs(math.log(ratio)) / math.log(settings.WRONG_RATIO)
+    of_mean = shift / settings.WRONG_SHIFT
+    least, faults = min(max(of_width, of_mean), settings.ALARM_SHARE), []
+    if of_width >= least:
         faults.append(f"about {ratio:.2g} times its true sd")
-    if shift > settings.ALARM_SHARE * settings.WRONG_SHIFT:
+    if of_mean >= least:
         faults.append(f"a mean about {shift:,.1f} sd off")
     return f"'{name}' has {' and '.join(faults)}"
 
@@ -147,11 +149,14 @@ def _errors(values: Tensor) -> _Errors:
     bounds = values.new_tensor([[settings.WRONG_SHIFT], [math.log(settings.WRONG_RATIO)]])
     severities = torch.stack([shifts.mean(0), log_ratio]).abs() / bounds
     doubts = torch.stack([shifts.std(0), parts.std(0)]) / math.sqrt(len(shifts)) / bounds
-    noise = math.sqrt(settings.MULTIPLICITY * math.log(len(log_ratio))) * doubts.median(1).values
+    doubt = doubts.median(1).values
+    noise = math.sqrt(settings.MULTIPLICITY * math.log(len(log_ratio))) * doubt
+    # A lone element's error may be underestimated, while the worst of many is overestimated.
+    alarm = torch.maximum(noise, settings.ALARM_SHARE - doubt + noise / 2)
     return _Errors(
         float(shifts.mean(0).abs().max()),
         float(log_ratio[log_ratio.abs().argmax()].exp()),
         float(severities.max()),
         float((severities + settings.SURE_ERRORS * doubts).max()),
-        bool((severities.amax(1) > noise.clamp_min(settings.ALARM_SHARE)).any()),
+        bool((severities.amax(1) > alarm).any()),
     )

@@ -76,10 +76,12 @@ class Plan(NamedTuple):
     ) -> "Plan":
         """For chains at `like`, with trajectories of about `duration` in at most `most` steps."""
         uniforms = torch.rand(3, len(like), generator=generator, device="cpu").to(like)
-        jitters = 1 + settings.JITTER * (2 * uniforms[:2] - 1)
-        leapfrogs = max(1, round(min(duration * float(jitters[0, 0]) / step, most)))
+        duration *= 1 + settings.JITTER * (2 * float(uniforms[0, 0]) - 1)
+        leapfrogs = max(1, round(min(duration / step, most)))
+        # These average `step`, and a few are small enough to free a chain from a tight corner.
+        step_sizes = step * 1.5 * uniforms[1].sqrt()
         momenta = noise_like(like, *like.shape, generator=generator)
-        return cls(momenta, step * jitters[1], leapfrogs, uniforms[2])
+        return cls(momenta, step_sizes, leapfrogs, uniforms[2])
 
 
 class Stats(NamedTuple):

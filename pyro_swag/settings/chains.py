@@ -17,8 +17,7 @@ EXACT_ACCEPTANCE = 0.98
 DIVERGENT_ENERGY = 1000.0
 #: The first step size is this many times d^(−1/4), the scaling for d whitened coordinates.
 FIRST_STEP = 1.0
-#: The step size and the duration each vary by this share, so that no period is hit every time,
-#: and a chain in a tight corner sometimes gets a step that is small enough.
+#: A trajectory's duration varies by this share, so that no period is hit every time.
 JITTER = 0.5
 #: After a quarter of its period, a standard normal's trajectory has forgotten its start.
 QUARTER_TURN = math.pi / 2
