@@ -7,7 +7,7 @@ import torch
 from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO, reparam
 
-from pyro_swag import AutoSWAG, FastPredictive
+from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning
 from tests.scenarios import QUICK
 
 Y = torch.tensor([1.0, -2.0, 0.5, 3.0])
@@ -88,6 +88,7 @@ def test_a_conjugate_proposal():
     marginal = dist.BetaBinomial(grid.exp(), 20.0, 100).log_prob(torch.tensor(30.0))
     weights = (marginal + dist.Normal(3.0, 0.3).log_prob(grid)).softmax(0)
     mean = weights @ grid
-    posterior = AutoSWAG(updated, **QUICK).fit().get_posterior()
+    with pytest.warns(SWAGWarning, match="random"):  # The model draws `chance` by itself.
+        posterior = AutoSWAG(updated, **QUICK).fit().get_posterior()
     assert posterior.mean.item() == pytest.approx(mean, abs=0.02)
     assert posterior.stddev.item() == pytest.approx((weights @ (grid - mean) ** 2) ** 0.5, rel=0.05)
