@@ -64,8 +64,9 @@ def test_it_serves_like_any_autoguide(guides):
         assert_moments(draws["y"], RATE.mean(), (RATE.mean() + RATE.var()) ** 0.5)
     assert Predictive(poisson, guide=exact, num_samples=20)()["rate"].unique().numel() > 15
     assert_moments(exact.sample(10_000)["rate"], RATE.mean(), RATE.std())
-    assert exact.median()["rate"].item() == pytest.approx(RATE.median(), rel=0.08)
-    assert exact.quantiles([0.1, 0.9])["rate"] == pytest.approx(RATE.ppf([0.1, 0.9]), rel=0.12)
+    # With an effective size of 400, a probability's standard error is at most 0.025.
+    assert RATE.cdf(exact.median()["rate"]) == pytest.approx(0.5, abs=0.06)
+    assert RATE.cdf(exact.quantiles([0.1, 0.9])["rate"]) == pytest.approx([0.1, 0.9], abs=0.04)
     table = exact.summary()
     assert table.loc["rate", "sd"] == pytest.approx(RATE.std(), rel=0.1)
     assert not table["suspect"].any() and "32 chains" in str(exact.report)
