@@ -56,7 +56,7 @@ class LowRankGaussian(LowRankMultivariateNormal):
         """The Gaussian with these `Axes`."""
         rows = directions * (stretch.square() - 1).clamp_min(0).sqrt()[:, None] * scale
         gaussian = cls(loc, rows, scale.square())
-        vars(gaussian)["axes"] = Axes(*map(precise, (scale, directions, stretch)))
+        gaussian.__dict__["axes"] = Axes(*map(precise, (scale, directions, stretch)))
         return gaussian
 
     @classmethod

@@ -62,8 +62,8 @@ def _layers(word: str) -> tuple[type, ...]:
 
 
 #: For `isinstance`: every kind of batch normalisation, and of dropout.
-BatchNorm = _find("torch.nn.modules.batchnorm:_BatchNorm") or _layers("BatchNorm")
-Dropout = _find("torch.nn.modules.dropout:_DropoutNd") or _layers("Dropout")
+BatchNorm: Any = _find("torch.nn.modules.batchnorm:_BatchNorm") or _layers("BatchNorm")
+Dropout: Any = _find("torch.nn.modules.dropout:_DropoutNd") or _layers("Dropout")
 
 
 def _cannot_enumerate(*_: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Generator, Tensor
 
-from ..core.estimators import estimate, floored_
+from ..core.estimators import best_gaussian, floored_
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.noise import spawn_generator
@@ -29,8 +29,7 @@ def calibrate(
     mass. So unless the result is plainly Gaussian, the climb is also made from the starting point,
     and the higher ELBO wins. Where there was no mode, as down a funnel, that climb comes first.
     """
-    assert state.moments is not None or state.gaussian is not None
-    iterates = state.gaussian or estimate(state.moments, "swag")
+    iterates = best_gaussian(state.gaussian, state.moments)
     shared_noise = spawn_generator(generator).get_state()
     elbos: dict[str, float] = {}
     summits: dict[str, Summit] = {}

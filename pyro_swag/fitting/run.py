@@ -101,7 +101,7 @@ class Run:
 
     def _result(self, state: FitState, **overrides: Any) -> Result:
         target = self.target
-        fields = {
+        fields: Info = {
             "converged": bool(state.reached_mode),
             "reached_mode": state.reached_mode,
             "num_snapshots": state.moments.count if state.moments else 0,

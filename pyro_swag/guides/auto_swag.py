@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import NotFittedError, SWAGError, warn
-from ..core.estimators import LABELS, estimate
+from ..core.estimators import LABELS, best_gaussian
 from ..core.files import PathLike, check_writable, read_state
 from ..core.interrupts import uninterrupted
 from ..core.moments import RunningMoments
@@ -187,7 +187,7 @@ class AutoSWAG(TrainableGuide, Persistent):
             twin._take(target, result, params)
             twin._save_checkpoint()
 
-        run = Run(recipe_for(target, options), target, options, began, path and checkpoint)
+        run = Run(recipe_for(target, options), target, options, began, checkpoint if path else None)
         self._finish(target, *run(run.start(earlier)), keeps_iterate=False)
         self._save_checkpoint()
         self._warn_of_result(options)
@@ -243,7 +243,7 @@ class AutoSWAG(TrainableGuide, Persistent):
                 "There is nothing to calibrate yet. Call fit(), or first train the guide with SVI "
                 "or SWAGInference."
             )
-        start = earlier.gaussian or estimate(earlier.moments, "swag")
+        start = best_gaussian(earlier.gaussian, earlier.moments)
         target = self._target(model, args, kwargs)
         target.visible.layout.check_same(self.latents.layout)
         check_all_rows_seen(target)
@@ -329,7 +329,9 @@ class AutoSWAG(TrainableGuide, Persistent):
         state = upgraded(state)
         commit_latents = self._load_latents(state, torch.device("cpu"))
         result, options = Result.from_state(state), replace(self.options, **state["options"])
-        iterate = state["iterate"] and Iterate(moments=result.moments, **state["iterate"])
+        iterate = None
+        if state["iterate"] is not None and result.moments is not None:
+            iterate = Iterate(moments=result.moments, **state["iterate"])
         learner = state["learner"] and Learner.from_state(state["learner"], options)
         if result.unfinished is not None:
             warn(

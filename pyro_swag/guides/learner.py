@@ -15,6 +15,7 @@ from ..core.gaussian import LowRankGaussian
 from ..core.layout import FlatLayout
 from ..core.linalg import precise
 from ..core.moments import RunningMoments
+from ..core.private import tree_map_only
 from ..fitting.history import Block, extended, settled_stretch
 from ..fitting.options import FitOptions
 from ..fitting.regression import centred, regress, wide_rows
@@ -107,7 +108,7 @@ class Learner:
         like = self.parameters["iterate"].detach()
 
         def block(saved: dict[str, Any], like: Tensor) -> Block:
-            return Block(**{k: v.to(like) if torch.is_tensor(v) else v for k, v in saved.items()})
+            return Block(**tree_map_only(Tensor, lambda tensor: tensor.to(like), saved))
 
         for name, parameter in self.parameters.items():
             parameter.data.copy_(state["parameters"][name])
@@ -133,7 +134,7 @@ class Learner:
             regression = regress(stretch, self._averaged(stretch))
             if (gaussian := centred(stretch, regression)) is not None:
                 return gaussian, True
-            return settled and regression.gaussian, False
+            return (regression.gaussian if settled else None), False
         if settled is None:
             return None, False
         pull = (settled.gradient.abs() - 3 * settled.gradient_error) * settled.scale
@@ -145,9 +146,10 @@ class Learner:
     @torch.no_grad()
     def _record(self, draws: Tensor, gradients: Tensor) -> None:
         self.steps += 1
-        parts = map(self._working, (draws, gradients, self._scale()))
+        working = self._working
+        step = Block.of(working(draws), working(gradients), working(self._scale()), self.is_dense)
         share = settings.REGRESSED_SHARE if self.is_dense else settings.AVERAGED_SHARE
-        self.blocks = extended(self.blocks, Block.of(*parts, self.is_dense), share * self.steps)
+        self.blocks = extended(self.blocks, step, share * self.steps)
         if self.frame:
             scale, directions = self.frame
             along = precise(draws / scale @ directions.T), precise(gradients * scale @ directions.T)

@@ -29,8 +29,8 @@ def summarise(
     step, parts = max(1, _DRAWN_ELEMENTS // latents.layout.size), []
     with seeded(0, posterior.mean.device):
         for start in range(0, _DRAWS, step):
-            values = latents.constrain(posterior.sample((min(step, _DRAWS - start),)))
-            parts.append([values[name].clone() for name in names])
+            drawn = latents.constrain(posterior.sample((min(step, _DRAWS - start),)))
+            parts.append([drawn[name].clone() for name in names])
     draws = dict(zip(names, map(torch.cat, zip(*parts, strict=True)), strict=True))
 
     import arviz

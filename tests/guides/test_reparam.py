@@ -90,5 +90,6 @@ def test_a_conjugate_proposal():
     mean = weights @ grid
     with pytest.warns(SWAGWarning, match="random"):  # The model draws `chance` by itself.
         posterior = AutoSWAG(updated, **QUICK).fit().get_posterior()
-    assert posterior.mean.item() == pytest.approx(mean, abs=0.02)
-    assert posterior.stddev.item() == pytest.approx((weights @ (grid - mean) ** 2) ** 0.5, rel=0.05)
+    assert posterior.mean.item() == pytest.approx(mean.item(), abs=0.02)
+    sd = (weights @ (grid - mean) ** 2).sqrt().item()
+    assert posterior.stddev.item() == pytest.approx(sd, rel=0.05)
