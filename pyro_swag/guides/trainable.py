@@ -222,5 +222,12 @@ class TrainableGuide(FlatGuide):
             self._trainee.follow(like)
         self._train_with(self._trainee)
 
+    def __getstate__(self) -> dict[str, Any]:
+        for trained in filter(None, (self._trainee, self.iterate)):
+            for tensor in trained.parameters.values():
+                # A weak reference, which cannot be pickled. `pyro.param` sets it at every call.
+                vars(tensor).pop("unconstrained", None)
+        return super().__getstate__()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_store_name": ""})

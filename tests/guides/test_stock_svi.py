@@ -1,6 +1,7 @@
 """An unfitted guide in `AutoNormal`'s place."""
 
 import copy
+import pickle
 
 import pyro
 import pyro.distributions as dist
@@ -56,6 +57,16 @@ def test_draws_come_from_the_result_and_not_from_the_last_iterate():
     for draws in (predicted, called, guide.sample(500)["w"]):
         assert ((draws.mean(0) - data.mean).abs() / data.sd).max() < 0.2
         assert (draws.std(0) / data.sd - 1).abs().max() < 0.15
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g))])
+def test_a_copy_and_its_original_train_on_separately(duplicate):
+    data = conjugate()
+    guide = train(regression, AutoSWAG(regression), 60, data.x, data.y)
+    twin = train(regression, duplicate(guide), 60, data.x, data.y)
+    train(regression, guide, 1, data.x, data.y)
+    assert (guide.report.steps, twin.report.steps) == (61, 120)
+    data.check(twin.get_posterior())
 
 
 def test_init_scale_is_the_first_width():
