@@ -107,6 +107,8 @@ def test_unseen_classes_are_kept_out_of_training(tmp_path, run, cifar_files):
     assert (tmp_path / "deep-cifar5-unseen.png").exists()
 
 
+# The validation rows are training rows here, so they rightly ask for no width.
+@pytest.mark.filterwarnings("ignore:The validation data are predicted as well")
 def test_the_rate_is_chosen_on_validation_rows_and_only_the_first_seed_tries_all(
     tmp_path, cifar_files
 ):

@@ -40,6 +40,8 @@ def test_text_files_give_the_same_splits_as_archives(tmp_path):
     torch.testing.assert_close(first.rows("test", False), second.rows("test", False))
 
 
+# A thousand rows leave next to no doubt about a line, so they rightly ask for no width.
+@pytest.mark.filterwarnings("ignore:The validation data are predicted as well")
 def test_scores_are_those_of_the_true_model_in_the_targets_own_units(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(uci, "_TUNING_DRAWS", 5)
     random = np.random.default_rng(0)
