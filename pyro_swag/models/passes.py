@@ -86,8 +86,30 @@ def for_vmap(recording: Recording) -> Recording:
             if _name(node) and not mutable & {node, *node.all_input_nodes}:
                 _select_rows(recording, node)
                 _expand_last(recording, node)
+    _own_buffers(recording)
     _drop_unused(recording)
     return recording
+
+
+def _own_buffers(recording: Recording) -> None:
+    """Give each point its own copy of a tensor that is filled in place, as in ``state[t] = x``.
+
+    `vmap` cannot write a batch of values into one tensor. Random fills stay shared by all points.
+    """
+    graph, origins = recording.graph, _origins(recording)
+    point = next(iter(graph.nodes))
+    shared = {origins[node] for node in origins if is_random(node.target)}
+    for origin in filter(_form, _mutable_nodes(recording) & set(origins.values()) - shared):
+        with graph.inserting_after(origin):
+            own = graph.call_function(_copy_for, (point, origin))
+        origin.replace_all_uses_with(own)
+        own.update_arg(1, origin)
+
+
+def _copy_for(point: Tensor, tensor: Tensor) -> Tensor:
+    shape, strides = tensor.shape, tensor.stride()
+    own = point.new_empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    return own.copy_(tensor)
 
 
 def _select_rows(recording: Recording, node: Any) -> None:

@@ -16,6 +16,7 @@ from pyro_swag import AutoSWAG, SWAGError
 from pyro_swag.models.calls import Call
 from pyro_swag.models.initialization import init_near_prior
 from pyro_swag.models.params import FittedParams
+from pyro_swag.models.replay import Replay
 from pyro_swag.models.target import Target
 from tests.scenarios import QUICK
 
@@ -69,6 +70,39 @@ def test_vectorised_gradients_equal_single_ones():
     target, points = target_of(model), torch.randn(5, 2)
     singles = torch.cat([target.value_and_grad(point[None], NONE)[1] for point in points])
     assert torch.allclose(target.value_and_grad(points, NONE)[1], singles, atol=1e-5)
+
+
+def ordinal(z):
+    grades = dist.OrderedLogistic(z[0] * torch.ones(2), z[1:].exp().cumsum(0))
+    pyro.sample("y", grades.to_event(1), obs=torch.tensor([0, 2]))
+
+
+def recursion(z):
+    state = torch.zeros(4)
+    for t in range(1, 4):
+        state[t] = state[t - 1].clone() * z[0] + z[t - 1]
+    pyro.sample("y", dist.Normal(state, 1.0).to_event(1), obs=torch.arange(4.0))
+
+
+def filled_matrix(z):
+    matrix = torch.eye(3).T
+    matrix[:, 2] += z
+    matrix.diagonal().copy_(z.exp())
+    matrix[torch.tensor([1]), torch.tensor([0])] = z[1]
+    pyro.sample("y", dist.Normal(matrix @ z, 1.0).to_event(1), obs=torch.ones(3))
+
+
+@pytest.mark.parametrize("likelihood", [ordinal, recursion, filled_matrix])
+def test_a_model_that_fills_a_tensor_in_place_is_vectorised(likelihood, monkeypatch):
+    def model():
+        likelihood(pyro.sample("z", dist.Normal(torch.zeros(3), 1.0).to_event(1)))
+
+    monkeypatch.setattr(Replay, "one", lambda *_: pytest.fail("It ran one point at a time."))
+    target, points = target_of(model), torch.randn(5, 3, requires_grad=True)
+    expected = torch.stack([target.differentiable(point, NONE) for point in points])
+    losses, gradients = target.value_and_grad(points.detach(), NONE)
+    torch.testing.assert_close(losses.float(), expected)
+    torch.testing.assert_close(gradients.float(), torch.autograd.grad(expected.sum(), points)[0])
 
 
 def test_subsample_indices_are_not_frozen():
