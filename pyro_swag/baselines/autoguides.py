@@ -11,6 +11,7 @@ from pyro.infer import autoguide
 from torch import Tensor
 
 from ..core import private
+from ..core.errors import ModelError
 from ..core.validation import unvalidated
 from ..fitting.importance import affordable_draws, pareto_k
 from ..guides.ratios import log_ratios
@@ -29,8 +30,17 @@ def new_guide(make_guide: Callable, target: Target, point: Tensor) -> Any:
         model = poutine.block(model, hide=latents.others)
     guide = make_guide(model, init_loc_fn=partial(_init_to, values))
     call = next(target.data.stream())
+    kind = type(guide).__name__
     with poutine.block(), torch.no_grad(), unvalidated(), kept_buffers():
-        private.set_up_autoguide(guide, unique_name(type(guide).__name__), call.args, call.kwargs)
+        try:
+            private.set_up_autoguide(guide, unique_name(kind), call.args, call.kwargs)
+        except NotImplementedError as error:
+            if not target.log_joint.loops:
+                raise
+            raise ModelError(
+                f"Pyro's {kind} cannot serve latents inside `for i in pyro.plate(...)`. Loop over "
+                "a plain range instead, or sample them all at once in `with pyro.plate(...)`."
+            ) from error
     return guide
 
 

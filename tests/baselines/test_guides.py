@@ -6,7 +6,7 @@ from pyro.infer import SVI, Trace_ELBO, autoguide
 from pyro.nn import PyroModule, PyroParam, PyroSample
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import FastPredictive, SWAGWarning, baselines
+from pyro_swag import FastPredictive, ModelError, SWAGWarning, baselines
 from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, regression
 
 
@@ -177,3 +177,14 @@ def test_the_models_own_parameters_maximise_the_evidence(is_local):
         assert model.noise.item() == pytest.approx(variance**0.5, rel=0.03)
         expected = torch.full((12,), (1 + 1 / variance) ** -0.5)
         assert torch.allclose(guide.scales.inner.effect, expected, rtol=0.03)
+
+
+@pytest.mark.parametrize("fit", [baselines.fit_normal, baselines.fit_map, baselines.fit_laplace])
+def test_latents_in_a_sequential_plate_are_refused_with_the_cure(fit):
+    def model():
+        for group in pyro.plate("groups", 2):
+            effect = pyro.sample(f"effect {group}", dist.Normal(0.0, 1.0))
+            pyro.sample(f"y {group}", dist.Normal(effect, 1.0), obs=torch.tensor(1.0))
+
+    with pytest.raises(ModelError, match="plain range"):
+        fit(model, progress=False)
