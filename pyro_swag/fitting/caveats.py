@@ -16,7 +16,7 @@ from .result import Result
 
 
 def caveat(result: Result, options: FitOptions, layout: FlatLayout) -> str | None:
-    """The most serious reason to doubt the result's error bars."""
+    """The reasons to doubt the result's error bars."""
     report = result.report
     assert report is not None
     if report.interrupted:
@@ -29,12 +29,13 @@ def caveat(result: Result, options: FitOptions, layout: FlatLayout) -> str | Non
     if result.gaussian is None:
         return _not_converged(report) if report.reached_mode is False else None
     doubts = [
-        check_warning(report) if options.check else None,
+        # Chains cannot resolve such a posterior either, so their verdict would mislead.
+        _unresolved(result.gaussian, layout) or (check_warning(report) if options.check else None),
         _rank_too_low(report, options.rank, layout.size)
         if report.converged
         else _not_converged(report),
     ]
-    return _unresolved(result.gaussian, layout) or " ".join(filter(None, doubts)) or None
+    return " ".join(filter(None, doubts)) or None
 
 
 def check_all_rows_seen(target: Target) -> None:

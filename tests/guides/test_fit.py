@@ -193,7 +193,9 @@ def test_a_funnel_does_not_trap_the_fit():
         guide = AutoSWAG(centred, progress=False).fit()
     assert guide.report.converged and not guide.report.reached_mode
     # Long MCMC runs give tau a median of 2.7, and mu a mean of 4.4 and an sd of 3.3.
-    assert guide.median()["tau"].item() == pytest.approx(2.7, abs=0.3)
+    # The ELBO is nearly flat along tau, so the Gaussian's median is the less precise of the two.
+    assert guide.median()["tau"].item() == pytest.approx(2.7, rel=0.25)
+    assert guide.correct().median()["tau"].item() == pytest.approx(2.7, abs=0.3)
     assert guide.get_posterior().mean[0].item() == pytest.approx(4.4, abs=0.7)
     assert guide.get_posterior().stddev[0].item() == pytest.approx(3.3, rel=0.25)
 

@@ -74,7 +74,7 @@ def _searched(centred: np.ndarray, starts: np.ndarray) -> Modes:
         # Leaving out each snapshot's own vote keeps a wrong side from confirming itself.
         scores = basis @ fit - np.square(basis).sum(1, keepdims=True) * sides
     best = np.abs(standardise(scores)).mean(0).argmax()
-    series = centred @ np.linalg.lstsq(triangle, fit[:, [best]])[0]
+    series = centred @ np.linalg.lstsq(triangle, fit[:, [best]], rcond=None)[0]
     (p_value,), (cut,) = _valleys(series[seen:])
     return Modes(min(1.0, 3 * float(p_value)), "a combination of weights", series[:, 0] > cut)
 
