@@ -21,24 +21,24 @@ from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning, compare
 GUIDES = {"AutoNormal": AutoNormal, "AutoSWAG": AutoSWAG}
 
 
-def trained(make, model, args, seed, options):
+def trained(make, model, args, seed, lr, steps):
     """The guide, and the CPU seconds that its loop took."""
     pyro.clear_param_store()
     pyro.set_rng_seed(seed)
     guide, began = make(model), time.process_time()
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": options.lr}), Trace_ELBO())
-    for _ in range(options.steps):
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": lr}), Trace_ELBO())
+    for _ in range(steps):
         svi.step(*args)
     return guide, time.process_time() - began
 
 
-def conjugate_row(batch_size, options):
+def conjugate_row(batch_size, steps, options):
     def model(x, y):
         w = pyro.sample("w", dist.Normal(torch.zeros(5), 5.0).to_event(1))
         with pyro.plate("rows", len(x), subsample_size=batch_size) as rows:
             pyro.sample("y", dist.Normal(x[rows] @ w, 1.0), obs=y[rows])
 
-    row = {"batch": batch_size or "all 500 rows"}
+    row = {"batch": batch_size or "all 500 rows", "steps": steps}
     for name, make in GUIDES.items():
         shifts, ratios = [], []
         for seed in range(options.seeds):
@@ -46,7 +46,7 @@ def conjugate_row(batch_size, options):
             x = torch.randn(500, 1) + 0.4 * torch.randn(500, 5)
             y = x @ torch.randn(5) + torch.randn(500)
             covariance = torch.linalg.inv(x.T @ x + torch.eye(5) / 25)
-            guide, _ = trained(make, model, (x, y), seed, options)
+            guide, _ = trained(make, model, (x, y), seed, options.lr, steps)
             draws = FastPredictive(model, None, guide, 20_000, ["w"])(x, y)["w"].reshape(-1, 5)
             sd = covariance.diagonal().sqrt()
             shifts += ((draws.mean(0) - covariance @ x.T @ y).abs() / sd).tolist()
@@ -61,7 +61,7 @@ def held_out_row(name, model, split, options):
         pyro.set_rng_seed(seed)
         train, test = split()
         for key, make in GUIDES.items():
-            guide, spent = trained(make, model, train, seed, options)
+            guide, spent = trained(make, model, train, seed, options.lr, options.steps)
             seconds[key].append(spent)
             scores[key].append(compare([guide], *test)["log_density"].item())
             warned[key].append(isinstance(guide, AutoSWAG) and not guide.report.converged)
@@ -89,7 +89,8 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", SWAGWarning)  # They are counted in the table.
-    print(markdown(conjugate_row(size, options) for size in (None, 50)), end="\n\n", flush=True)
+    loops = [(None, options.steps), (50, options.steps), (50, 4 * options.steps)]
+    print(markdown(conjugate_row(*loop, options) for loop in loops), end="\n\n", flush=True)
 
     nested = options.data / "posteriordb"
     rows = []
