@@ -24,6 +24,9 @@ RATES = (0.1, 0.03, 0.01)
 FINE_TUNING = 0.3
 #: The typical size of a latent or parameter that no layer gives a size, such as a log noise scale.
 OTHER_UNIT = 0.3
+#: A weight's typical size is at least this share of its distance from its start. Steps then grow
+#: from window to window, and the last layer reaches targets in the thousands.
+TRAVEL_SHARE = 0.1
 #: Adam's second moment forgets this share a step (Kingma and Ba, 2015). With a short memory, the
 #: prior would erase a weight between the rare batches that use it.
 FORGETTING = 0.001

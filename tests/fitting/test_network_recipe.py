@@ -51,6 +51,21 @@ def test_a_small_fixed_noise_and_raw_inputs_need_no_options(scale):
     assert scores(guide.fit(100 * x[:500], y[:500]), 100 * x[500:], y[500:])["rmse"] < 0.25
 
 
+def test_targets_in_the_thousands_need_no_options():
+    def model(x, y=None):
+        first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([3, 30]).to_event())
+        last = pyro.sample("last", dist.Normal(0.0, 100.0).expand([30]).to_event())
+        level = pyro.sample("level", dist.Normal(0.0, 1000.0))
+        noise = pyro.sample("noise", dist.HalfNormal(100.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(torch.tanh(x @ first) @ last + level, noise), obs=y)
+
+    x = torch.randn(1000, 3)
+    y = 1500 + 1000 * torch.tanh(x[:, 0]) + 50 * torch.randn(1000)
+    guide = AutoSWAG(model, progress=False).fit(x[:500], y[:500])
+    assert scores(guide, x[500:], y[500:])["log_density"] > best_log_density(50.0) - 0.25
+
+
 def test_a_priors_scale_ends_at_the_size_of_its_weights():
     def model(x, y=None):
         spread = pyro.sample("spread", dist.HalfCauchy(1.0))

@@ -67,6 +67,11 @@ class Descent:
         The parameters have no snapshots, so the memo holds their mean, as ``"mean_params"``.
         """
         size, point = self.target.size, torch.cat([state.point, state.params])
+        restarts = self._stepper is None or window.rate == settings.RATES[0]
+        if self.options.optim is None and restarts:
+            # Gradients can fall a thousandfold while a noise scale grows to suit the data, and an
+            # Adam that remembered the first ones would hardly move again.
+            self._stepper = ScaledAdam(self._units(point - state.memo["first"]))
         while done < window.length:
             taken = max(0, done - window.settling) // window.every
             due = window.settling + (taken + 1) * window.every
@@ -96,17 +101,18 @@ class Descent:
         if options.optim is None:
             factor *= options.lr or (settings.RATES[1] if options.schedule else rate)
         is_first = self._stepper is None
-        stepper = self._stepper = self._stepper or self._new_stepper(point)
+        stepper = self._stepper = self._stepper or UserOptimizer(options.optim, point, options.lr)
         stepper.step(point, gradient, factor)
         if is_first and isinstance(options.optim, PyroLRScheduler):
             assert isinstance(stepper, UserOptimizer)
             for _ in range(step):  # A new scheduler must catch up.
                 options.optim.optim_objs[stepper.parameter].step()
 
-    def _new_stepper(self, point: Tensor) -> ScaledAdam | UserOptimizer:
-        if self.options.optim is not None:
-            return UserOptimizer(self.options.optim, point, self.options.lr)
-        return ScaledAdam(torch.ones_like(point) if self.options.lr else self.plan.units)
+    def _units(self, travel: Tensor) -> Tensor:
+        """A weight that has come a long way is larger than its layer suggested."""
+        if self.options.lr:
+            return torch.ones_like(travel)
+        return self.plan.units.maximum(settings.TRAVEL_SHARE * travel.abs())
 
     def _with_snapshot(self, state: FitState, taken: int) -> FitState:
         layout, options, moments = self.target.latents.layout, self.options, state.moments

@@ -59,7 +59,8 @@ def initialise(
     if not (is_resumed or options.keeps_start):
         state = replace(state, point=start)
     plan = Plan(whole, trial, held_out, serving, architecture, units, windows)
-    memo = {**state.memo, "seed": seed, "windows": windows}
+    first = torch.cat([state.point, state.params])
+    memo = {"first": first, **state.memo, "seed": seed, "windows": windows}
     state = replace(state, plan=plan, serving=serving, memo=memo)
     monitor.keep(state)
     return state, {"recipe": "network"}
