@@ -116,7 +116,8 @@ def cost(width, rows, epochs):
 def scaling(options):
     cases = [(width, 4000, 10) for width in (128, 400, 1280)]
     cases += [(32, rows, 1) for rows in (50_000, 200_000)]
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # A spawned process would inherit this one's peak memory, which would hide its own.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         return pool.starmap(cost, cases, chunksize=1)
 
 
