@@ -10,6 +10,7 @@ from pathlib import Path
 import arviz as az
 import pyro
 import pyro.distributions as dist
+import torch
 from pyro.infer import Predictive
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
@@ -81,6 +82,7 @@ def run(train, test, out, epochs=15):
 
 
 if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # The prior makes denormals, which slow a CPU severalfold.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of IDX files; by default, download")
     parser.add_argument("--out", type=Path, default=Path("output/bayesian_cnn"))
