@@ -16,7 +16,7 @@ from torchvision import datasets, transforms
 
 from examples.scoring import evaluate, plot_calibration, save_figure
 from pyro_swag import fit_swag
-from pyro_swag.core.checks import import_extra
+from pyro_swag.core.errors import import_extra
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

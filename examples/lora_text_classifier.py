@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from examples.scoring import evaluate, plot_calibration, save_figure
-from pyro_swag.core.checks import import_extra
+from pyro_swag.core.errors import import_extra
 from pyro_swag.integrations.huggingface import SWAGCallback
 
 peft = import_extra("peft", "huggingface")

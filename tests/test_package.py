@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 import pyro_swag
-from pyro_swag.core.checks import import_extra
+from pyro_swag.core.errors import import_extra
 
 LAYERS = [
-    "settings",
     "core",
     "networks",
     "models",

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, SequentialSampler
 
-from ..core.checks import check_count
-from ..core.errors import ModelError, SWAGError, warn
+from ..core.errors import ModelError, SWAGError, check_count, warn
 from ..core.loaders import is_loader
 from ..core.threads import one_at_a_time
 from ..guides.fast_predictive import LatentSource, fitted_params_of, served
@@ -20,12 +19,23 @@ from ..models.sites import Model, init_to_known
 from ..models.target import Target
 from ..networks.posterior import NetworkPosterior
 from ..networks.predict import predict
-from ..settings import baselines as settings
 from .guide_scores import held_out
 from .network_scores import held_out_of
-from .posterior_scores import importance_scores, loo_scores, reference_scores, reported
+from .posterior_scores import (
+    FEWEST_TAIL_DRAWS,
+    importance_scores,
+    loo_scores,
+    reference_scores,
+    reported,
+)
 from .scores import HeldOut, standard_error
 from .site_draws import has_chains, latents_of, model_of
+
+#: Draws for held-out scores. Each draw of a network is a pass over the data, so it gets the number
+#: of Maddox et al. (2019).
+GUIDE_DRAWS, NETWORK_DRAWS = 1000, 30
+#: A Pyro network counts as such from this many weights. A smaller one is as quick as any model.
+LARGE_NETWORK = 1000
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -121,9 +131,7 @@ def _network_held_out(method: Any, args: tuple, options: Any, count: int | None)
             "methods. To score it on train= alone, make it a guide with lift()."
         )
     inputs = args[0] if len(args) == 1 else args
-    return held_out_of(
-        predict(method, inputs, num_samples=count or settings.NETWORK_DRAWS, **options)
-    )
+    return held_out_of(predict(method, inputs, num_samples=count or NETWORK_DRAWS, **options))
 
 
 def _guide_row(
@@ -139,7 +147,7 @@ def _guide_row(
         example = LatentSource(latents, call).example
         params = getattr(getattr(method, "fitted_params", None), "values", {})
         size = sum(tensor.numel() for tensor in (*example.values(), *params.values()))
-        may_be_costly = count is None and size > settings.LARGE_NETWORK
+        may_be_costly = count is None and size > LARGE_NETWORK
         is_weighed = training is not None and not isinstance(latents, Mapping)
         target = None
         if is_weighed or may_be_costly:
@@ -148,15 +156,13 @@ def _guide_row(
                 start = init_to_known(example, init_near_prior)
                 target = Target.of(served(model, method), start, *(training or test))
         if may_be_costly and (isinstance(model, NetworkModel) or (target and is_network(target))):
-            count = settings.NETWORK_DRAWS
-        count = count or settings.GUIDE_DRAWS
+            count = NETWORK_DRAWS
+        count = count or GUIDE_DRAWS
         if is_weighed and target is not None:
             row = importance_scores(method, target, next(target.data.stream()), count)
     if is_tested:
         result = held_out(method, model, arguments, count)
-    if training is not None and (
-        count >= settings.FEWEST_TAIL_DRAWS or isinstance(latents, Mapping)
-    ):
+    if training is not None and (count >= FEWEST_TAIL_DRAWS or isinstance(latents, Mapping)):
         row.update(loo_scores(method, model, training, count))
     if reference is not None:
         row.update(reference_scores(reference, method, call, count))

@@ -14,10 +14,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..core.checks import check_choice, check_count, check_probability
-from ..core.errors import DivergenceError, ModelError, SWAGError
+from ..core.errors import (
+    DivergenceError,
+    ModelError,
+    SWAGError,
+    check_choice,
+    check_count,
+    check_probability,
+)
+from ..core.gaussian import spawn_generator
 from ..core.linalg import precise
-from ..core.noise import spawn_generator
 from ..core.threads import one_at_a_time
 from ..fitting.monitor import Monitor
 from ..fitting.options import FitOptions

@@ -11,8 +11,7 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from ..core.checks import check_count
-from ..core.errors import SWAGError, TooLargeError, warn
+from ..core.errors import SWAGError, TooLargeError, check_count, warn
 from ..core.linalg import working_dtype
 from ..core.memory import format_bytes
 from ..core.threads import one_at_a_time

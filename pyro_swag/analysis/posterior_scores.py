@@ -16,11 +16,13 @@ from ..guides.ratios import log_ratios
 from ..models.calls import Call
 from ..models.sites import Model
 from ..models.target import Target
-from ..settings.baselines import FEWEST_TAIL_DRAWS
 from . import arviz_versions
 from .export import to_arviz
 from .scores import standard_error
 from .site_draws import latents_of
+
+#: With fewer draws than this, a tail has too few points for k̂ and PSIS-LOO (Vehtari et al., 2024).
+FEWEST_TAIL_DRAWS = 100
 
 
 def reported(method: Any) -> dict[str, float]:

@@ -31,7 +31,10 @@ from ..models.sites import (
 )
 from ..models.vectorize import DrawMapper, Values
 from ..networks.posterior import NetworkPosterior
-from ..settings.data import DRAW_BYTES
+
+#: Exports and scores take their draws in chunks of this size, so that the weights of a large
+#: network are never all in memory at once.
+DRAW_BYTES = 128 << 20
 
 #: Gives the tensors to collect from one site, by label. Their leading dimensions are the site's.
 Reader = Callable[[Message], Mapping[str, Tensor]]

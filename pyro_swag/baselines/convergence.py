@@ -7,7 +7,12 @@ from typing import TypeVar
 from torch import Tensor
 
 from ..core.errors import DivergenceError, warn
-from ..settings import baselines as settings
+
+#: A fit has converged when it stands to gain less than these nats, and these for each latent.
+#: A mean that is off by 0.1 sd, or an sd that is off by 7%, costs 0.005.
+TOLERANCE, TOLERANCE_PER_LATENT = 0.02, 0.005
+#: A gain counts only as far as it exceeds this many of its standard errors.
+STANDARD_ERRORS = 2.0
 
 Fit = TypeVar("Fit")
 
@@ -28,7 +33,7 @@ def converge(
         appraise: Gives log importance weights, always from the same noise, and the nats that the
             gradient shows are left to gain, if it is known.
     """
-    tolerance = settings.TOLERANCE + settings.TOLERANCE_PER_LATENT * size
+    tolerance = TOLERANCE + TOLERANCE_PER_LATENT * size
     weights, left = appraise(fit)[0], math.inf
     for steps in cycles:
         fit, before = run(fit, steps), weights
@@ -36,7 +41,7 @@ def converge(
         gains = (weights - before)[weights.isfinite()]
         if not len(gains):
             raise DivergenceError(f"{name} diverged: the model fails at its draws. Lower lr.")
-        gain = gains.mean() - settings.STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
+        gain = gains.mean() - STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
         # A single cycle is meant to gain, so only its gradient can show that it fell short.
         measures = [gap] if gap is not None else []
         measures += [gain.nan_to_num(math.inf).item()] if len(cycles) > 1 else []

@@ -9,22 +9,27 @@ from pyro.infer.autoguide import AutoMultivariateNormal
 from torch import Generator, Tensor
 from tqdm.auto import tqdm
 
-from ..core.checks import check_choice, check_positive
-from ..core.errors import DivergenceError, warn
+from ..core.errors import DivergenceError, check_choice, check_positive, warn
+from ..core.gaussian import noise_like, spawn_generator
 from ..core.linalg import precise
-from ..core.noise import noise_like, spawn_generator
 from ..core.threads import one_at_a_time
 from ..fitting.monitor import Monitor
 from ..models.contexts import full_precision
 from ..models.initialization import init_near_prior
 from ..models.sites import Model, unblocked
 from ..models.target import Target
-from ..settings import baselines as settings
 from .autoguides import finished, new_guide, set_covariance
 from .families import Covariance
 from .network_guides import fit_network_guide
 from .svi import search_for_mode, takes_network_recipe
 from .variational import approach
+
+#: The multiples of the Hessian's diagonal that are tried, beyond the least that is needed.
+DAMPINGS = tuple(10 ** (power / 2) for power in range(-12, 7))
+#: The least eigenvalue of a Hessian with a unit diagonal that counts as positive.
+LEAST_CURVATURE = 1e-9
+#: Antithetic pairs, shared by all dampings, for the ELBO that chooses among them.
+DAMPING_PAIRS = 32
 
 
 @one_at_a_time()
@@ -111,7 +116,7 @@ class _Curvature:
 def _choose_damping(
     target: Target, curvature: _Curvature, damping: float | str, generator: Generator
 ) -> float:
-    least = max(0.0, settings.LEAST_CURVATURE - curvature.values[0].item())
+    least = max(0.0, LEAST_CURVATURE - curvature.values[0].item())
     if not isinstance(damping, str):
         if damping < least:
             raise DivergenceError(
@@ -121,7 +126,7 @@ def _choose_damping(
         return float(damping)
     if damping == "auto" and not least:
         return 0.0
-    noise = noise_like(curvature.scale, settings.DAMPING_PAIRS, target.size, generator=generator)
+    noise = noise_like(curvature.scale, DAMPING_PAIRS, target.size, generator=generator)
     noise = torch.cat([noise, -noise])
 
     def elbo(value: float) -> float:
@@ -131,4 +136,4 @@ def _choose_damping(
         entropy = -0.5 * (curvature.values + value).log().sum()
         return (entropy - losses.mean()).nan_to_num(-torch.inf).item()
 
-    return max([least + extra for extra in settings.DAMPINGS] + [0.0] * (not least), key=elbo)
+    return max([least + extra for extra in DAMPINGS] + [0.0] * (not least), key=elbo)

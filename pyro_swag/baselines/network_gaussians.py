@@ -8,13 +8,19 @@ import torch
 from torch import Tensor
 
 from ..core.errors import DivergenceError
-from ..core.gaussian import LowRankGaussian
-from ..core.noise import noise_like
+from ..core.gaussian import LowRankGaussian, noise_like
 from ..fitting.monitor import Monitor
 from ..fitting.network.descent import ScaledAdam
 from ..fitting.network.plan import Plan
+from ..fitting.network.windows import RATES
 from ..models.target import Target
-from ..settings import network as settings
+
+#: Its first standard deviation, as a share of a weight's typical size.
+SVI_FIRST_SCALE = 0.1
+#: Adam's rate for the logarithms of its standard deviations.
+SVI_SCALE_RATE = 0.01
+#: Minibatches whose gradients estimate Laplace's curvature, to about 10% for each weight.
+FISHER_BATCHES = 200
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,13 @@ def laplace(
     point, params = centre[: target.size], centre[target.size :]
     mean, squares = torch.zeros_like(point), torch.zeros_like(point)
     stream = target.data.stream(generator)
-    monitor.begin("curvature", settings.FISHER_BATCHES)
-    for count in range(1, settings.FISHER_BATCHES + 1):
+    monitor.begin("curvature", FISHER_BATCHES)
+    for count in range(1, FISHER_BATCHES + 1):
         gap = target.gradient(point, params, next(stream))[: target.size] - mean
         mean.add_(gap, alpha=1 / count)
         squares.addcmul_(gap, gap, value=1 - 1 / count)
         monitor.advance()
-    fisher = squares / ((settings.FISHER_BATCHES - 1) * target.data.num_batches)
+    fisher = squares / ((FISHER_BATCHES - 1) * target.data.num_batches)
     prior, no_rows = plan.units[: target.size] ** -2, point.new_zeros(0, len(point))
 
     def at(data_scale: float, prior_scale: float) -> LowRankGaussian:
@@ -64,15 +70,15 @@ class Variational:
     ) -> None:
         self.target, self.generator, self.steps = target, generator, 0
         size, self._stream = target.size, target.data.stream(generator)
-        log_sd = (settings.SVI_FIRST_SCALE * plan.units[:size]).log()
+        log_sd = (SVI_FIRST_SCALE * plan.units[:size]).log()
         rows = noise_like(centre, rank * size, generator=generator) / size
         self._flat = torch.cat([centre, log_sd, rows])
         self._centre, self._log_sd, rows = self._flat.split([len(centre), size, rank * size])
         self._rows = rows.view(rank, size)
         rates = [
-            settings.RATES[-1] * plan.units,
-            torch.full_like(log_sd, settings.SVI_SCALE_RATE),
-            torch.full_like(rows, settings.SVI_SCALE_RATE / math.sqrt(size)),
+            RATES[-1] * plan.units,
+            torch.full_like(log_sd, SVI_SCALE_RATE),
+            torch.full_like(rows, SVI_SCALE_RATE / math.sqrt(size)),
         ]
         self._rates = torch.cat(rates)
         self._adam: ScaledAdam | None = None

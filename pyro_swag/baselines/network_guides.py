@@ -9,10 +9,9 @@ from pyro.infer import autoguide
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..core.checks import check_count, check_positive
+from ..core.errors import check_count, check_positive
 from ..core.estimators import PUBLISHED_SCALES, scaled_gaussian
-from ..core.gaussian import LowRankGaussian
-from ..core.noise import spawn_generator
+from ..core.gaussian import LowRankGaussian, spawn_generator
 from ..fitting.monitor import Monitor
 from ..fitting.network.collect import collect
 from ..fitting.network.held_out import HeldOut
@@ -26,10 +25,16 @@ from ..fitting.options import FitOptions
 from ..fitting.state import FitState
 from ..models.contexts import full_precision
 from ..models.target import Target
-from ..settings import network as settings
 from .autoguides import keep_params, new_guide, set_covariance
 from .families import Covariance
 from .network_gaussians import Family, Variational, laplace
+
+#: Steps of SVI after training. Standard deviations can then move by a factor of e⁵ or so.
+SVI_STEPS = 1000
+#: SVI is scored after these shares of its steps, since a wide prior can lead it away from the data.
+SVI_STOPS = (1 / 16, 1 / 4, 1.0)
+#: At each stop it is scored at its own width, and with its variances times this.
+SVI_NARROWING = 1 / 16
 
 
 def fit_network_guide(
@@ -104,17 +109,17 @@ class _Method:
         if self.kind == "laplace":
             return laplace(target, state.plan, centre, self.generator, monitor)
         svi = Variational(target, state.plan, centre, self.rank, self.generator)
-        monitor.begin("SVI", self.steps or settings.SVI_STEPS)
+        monitor.begin("SVI", self.steps or SVI_STEPS)
         if self.steps is not None or held_out is None:
-            return svi.run(self.steps or settings.SVI_STEPS, self.lr, monitor)
-        stops = [round(share * settings.SVI_STEPS) for share in settings.SVI_STOPS]
+            return svi.run(self.steps or SVI_STEPS, self.lr, monitor)
+        stops = [round(share * SVI_STEPS) for share in SVI_STOPS]
         families = {stop: svi.run(stop, self.lr, monitor) for stop in stops}
         self.steps = max(stops, key=lambda stop: _score(held_out, families[stop]))
         return families[self.steps]
 
 
 def _score(held_out: HeldOut, family: Family) -> float:
-    draws = (held_out.draws(family.at(scale)) for scale in (1.0, settings.SVI_NARROWING))
+    draws = (held_out.draws(family.at(scale)) for scale in (1.0, SVI_NARROWING))
     return max(held_out.with_best_noise(each, family.params).mean().item() for each in draws)
 
 

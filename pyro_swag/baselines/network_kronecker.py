@@ -8,7 +8,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from ..core.noise import standard_normal_
+from ..core.gaussian import standard_normal_
 
 
 class KroneckerGaussian(TorchDistribution):

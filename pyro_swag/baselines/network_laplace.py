@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.checks import check_choice, check_count, check_positive, import_extra
-from ..core.errors import DivergenceError, SWAGError
+from ..core.errors import (
+    DivergenceError,
+    SWAGError,
+    check_choice,
+    check_count,
+    check_positive,
+    import_extra,
+)
 from ..core.gaussian import LowRankGaussian
 from ..core.loaders import check_sampler
 from ..networks.batches import Batches, BatchParser, Unpack
@@ -25,11 +31,13 @@ from ..networks.modes import differentiable_recurrence
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
 from ..networks.weights import NetworkWeights
-from ..settings.network_baselines import JACOBIAN_ROWS
 from .network_kronecker import KroneckerGaussian
 from .network_linearised import linearise_
 from .network_noise import residual_noise
 from .network_point import copied_weights, flat_values
+
+#: Rows in each Jacobian of a diagonal Laplace fit. Its cost grows with the square of the rows.
+JACOBIAN_ROWS = 32
 
 _LOSSES = {
     "categorical": "classification",

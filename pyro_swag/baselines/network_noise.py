@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..settings.networks import MAX_NOISE_SCALES, SMALLEST_NOISE
+from ..networks.tuning import MAX_NOISE_SCALES, SMALLEST_NOISE
 
 
 def residual_noise(residuals: Tensor) -> Tensor:

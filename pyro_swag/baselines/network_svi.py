@@ -12,8 +12,7 @@ from pyro.infer import SVI, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal, init_to_value
 from torch import nn
 
-from ..core.checks import check_count, check_positive, check_reiterable
-from ..core.errors import DivergenceError, SWAGError
+from ..core.errors import DivergenceError, SWAGError, check_count, check_positive, check_reiterable
 from ..core.gaussian import LowRankGaussian
 from ..core.loaders import check_sampler
 from ..core.threads import one_at_a_time
@@ -23,9 +22,15 @@ from ..networks.likelihoods import Likelihood, LikelihoodLike, as_likelihood, ch
 from ..networks.modes import differentiable_recurrence
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import Tunable
-from ..settings.network_baselines import SVI_FINAL_LR_RATIO, SVI_SCALE_LR_RATIO, SVI_STEPS
 from .network_noise import residual_noise
 from .network_point import copied_weights, flat_values
+
+#: SVI's steps, if no number of epochs is given. It starts from trained weights, so few will do.
+SVI_STEPS = 1000
+#: The standard deviations move on a log scale, so they need a higher rate than the means.
+SVI_SCALE_LR_RATIO = 10.0
+#: The last rate as a share of the first. A lower rate leaves less gradient noise in the result.
+SVI_FINAL_LR_RATIO = 0.1
 
 
 class NetworkSVI(Tunable):

@@ -16,8 +16,12 @@ from ..models.calls import Call
 from ..models.contexts import seeded
 from ..models.log_joint import Bind
 from ..models.target import Target
-from ..settings import baselines as settings
 from .convergence import converge
+
+#: The same for guides that only Pyro's own `SVI` can train, whose rate is in the latents' units.
+STOCK_RATE, STOCK_CYCLES = 0.02, (500, 1000, 2000, 4000)
+#: Their rate falls to this share in each cycle, and their ELBO is measured on this many draws.
+STOCK_FINAL_SHARE, STOCK_CHECK_DRAWS = 0.01, 64
 
 
 @unvalidated()
@@ -27,7 +31,7 @@ def train(
     """Train the guide and the model's own parameters in place. Returns whether they converged."""
     log_joint, name, batches = target.log_joint, type(guide).__name__, target.data.stream()
     elbo = TraceEnum_ELBO(1, log_joint.plate_nesting) if log_joint.is_enumerated else Trace_ELBO()
-    checked = [next(batches) for _ in range(settings.STOCK_CHECK_DRAWS)]
+    checked = [next(batches) for _ in range(STOCK_CHECK_DRAWS)]
     first_seed = int(torch.randint(2**30, (), device="cpu"))
 
     def model(call: Call) -> None:
@@ -42,8 +46,8 @@ def train(
 
     def run(_: None, count: int) -> None:
         options = {
-            "lr": lr or settings.STOCK_RATE,
-            "lrd": settings.STOCK_FINAL_SHARE ** (1 / count),
+            "lr": lr or STOCK_RATE,
+            "lrd": STOCK_FINAL_SHARE ** (1 / count),
             "betas": (0.9, 0.99),
             "clip_norm": 1e15,
         }
@@ -63,10 +67,6 @@ def train(
         return -torch.tensor(losses, dtype=torch.float64, device="cpu"), None
 
     # With no gradient to go by, only a second cycle can show that the first was enough.
-    cycles = (
-        settings.STOCK_CYCLES
-        if steps is None
-        else [n for n in (steps - steps // 3, steps // 3) if n]
-    )
+    cycles = STOCK_CYCLES if steps is None else [n for n in (steps - steps // 3, steps // 3) if n]
     size = target.size + target.params_size
     return converge(name, None, size, cycles, run, appraise)[1]

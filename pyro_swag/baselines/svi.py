@@ -9,9 +9,8 @@ import torch
 from pyro.infer import autoguide
 from tqdm.auto import tqdm
 
-from ..core.checks import check_count, check_positive
-from ..core.errors import warn
-from ..core.noise import spawn_generator
+from ..core.errors import check_count, check_positive, warn
+from ..core.gaussian import spawn_generator
 from ..core.threads import one_at_a_time
 from ..fitting.monitor import Monitor
 from ..fitting.options import FitOptions
@@ -23,11 +22,16 @@ from ..models.initialization import init_near_prior
 from ..models.params import FittedParams
 from ..models.sites import Model, unblocked
 from ..models.target import Target
-from ..settings import baselines as settings
 from . import stock, variational
 from .autoguides import finished, new_guide, set_covariance
 from .convergence import converge
 from .network_guides import fit_network_guide
+
+#: The first rate, in the guide's own standard deviations. A width can then grow a hundredfold in
+#: the first cycle.
+RATE = 0.1
+#: Each cycle is twice as long as the last, so that a small gain shows that more would not help.
+CYCLES = (200, 400, 800, 1600, 3200)
 
 #: The guides that need no `SVI` loop, with their kind in the network recipe, if they have one.
 _KINDS = {
@@ -165,7 +169,7 @@ def _fit_gaussian(
     generator: torch.Generator,
     monitor: Monitor,
 ) -> tuple[variational.Variational, bool]:
-    name, rate = type(guide).__name__, lr or settings.RATE
+    name, rate = type(guide).__name__, lr or RATE
     rank = (
         None if isinstance(guide, autoguide.AutoMultivariateNormal) else getattr(guide, "rank", 0)
     )
@@ -181,7 +185,7 @@ def _fit_gaussian(
         name,
         variational.with_rank(start, rank, generator),
         target.size + target.params_size,
-        settings.CYCLES if steps is None else [steps],
+        CYCLES if steps is None else [steps],
         run,
         partial(variational.appraise, target, seed=seed),
     )

@@ -11,15 +11,40 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Generator, Tensor
 
+from ..core.gaussian import noise_like
 from ..core.linalg import precise
-from ..core.noise import noise_like
 from ..fitting.curvature import equilibrate
 from ..fitting.lbfgs import minimise
 from ..fitting.monitor import Monitor
 from ..models.calls import Call
 from ..models.target import Target
-from ..settings import baselines as settings
+from .convergence import STANDARD_ERRORS
 from .families import Covariance
+
+#: The first width, in the latents' own units, as in Pyro's autoguides.
+INITIAL_SCALE = 0.1
+#: Antithetic pairs of draws in a step. On a small model, sixteen points cost little more than one.
+PAIRS = 8
+#: Evaluations in a round, after which the coordinates are whitened afresh, and the most rounds.
+ROUND_EVALUATIONS, MOST_ROUNDS = 40, 25
+#: The approach ends when a round gains fewer nats than this. Stochastic steps do the rest.
+ROUND_GAIN = 0.05
+#: A round ends early when a step promises less than this. A narrow valley's steps promise little.
+STEP_GAIN = 1e-4
+#: Draws that reach where the model fails are made this many times narrower.
+RETREAT = 4.0
+#: Minibatch gradients are corrected by an exact one, which is renewed after this many steps.
+STEPS_PER_ANCHOR = 50
+#: A dense covariance takes a pair of draws for this many latents, or its noise limits the rate.
+LATENTS_PER_PAIR = 8
+#: Adam's memories of the gradient and its square. The second is short, since widths change fast.
+MOMENTUM, SQUARE_MEMORY = 0.9, 0.95
+#: The most that one step may change a covariance's factor, relative to the covariance.
+LARGEST_CHANGE = 0.5
+#: The factor of a low-rank guide starts at this share of the widths. At zero it has no gradient.
+INITIAL_FACTOR = 0.1
+#: The gain is measured on this many groups of `PAIRS` pairs.
+CHECK_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -44,9 +69,7 @@ class Variational:
 
     def narrowed(self) -> "Variational":
         scale, rows = self.covariance.scale, self.covariance.rows
-        return replace(
-            self, covariance=Covariance(scale / settings.RETREAT, rows / settings.RETREAT)
-        )
+        return replace(self, covariance=Covariance(scale / RETREAT, rows / RETREAT))
 
 
 @torch.no_grad()
@@ -68,22 +91,20 @@ def approach(target: Target, generator: Generator, monitor: Monitor) -> Variatio
         return loss.item(), torch.cat([slopes.mean(0) * units, of_scale])
 
     monitor.begin("approaching")
-    scale = equilibrate(gradients, point, generator).clamp_max(settings.INITIAL_SCALE)
+    scale = equilibrate(gradients, point, generator).clamp_max(INITIAL_SCALE)
     covariance = Covariance(scale[:size], point.new_zeros(0, size))
     fit = Variational(point[:size], covariance, point[size:], scale[size:])
-    noise = noise_like(point, settings.PAIRS, size, generator=generator)
+    noise = noise_like(point, PAIRS, size, generator=generator)
     noise = torch.cat([noise, -noise]) / noise.square().mean(0).sqrt()
     origin = point.new_zeros(len(point) + size)
-    for _ in range(settings.MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         known = objective(origin)
         if not math.isfinite(known[0]):
             fit = fit.narrowed()
             continue
-        step, gain = minimise(
-            objective, origin, settings.ROUND_EVALUATIONS, settings.STEP_GAIN, known
-        )
+        step, gain = minimise(objective, origin, ROUND_EVALUATIONS, STEP_GAIN, known)
         fit = _with_params_scale(target, fit.moved(step), generator)
-        if gain < settings.ROUND_GAIN:
+        if gain < ROUND_GAIN:
             break
     return fit
 
@@ -104,7 +125,7 @@ def with_rank(fit: Variational, rank: int | None, generator: Generator) -> Varia
     if rank is None:
         return replace(fit, covariance=Covariance(scale[:0], scale.diag()))
     rows = noise_like(scale, rank, len(scale), generator=generator) * scale
-    rows = rows * settings.INITIAL_FACTOR / math.sqrt(max(rank, len(scale)))
+    rows = rows * INITIAL_FACTOR / math.sqrt(max(rank, len(scale)))
     return replace(fit, covariance=Covariance(scale, rows))
 
 
@@ -171,22 +192,20 @@ def cycle(
 ) -> Variational:
     """Stochastic natural-gradient steps, at a rate that falls from `lr` to zero."""
     covariance, data = fit.covariance, target.data
-    pairs = max(settings.PAIRS, len(covariance.rows) // settings.LATENTS_PER_PAIR)
+    pairs = max(PAIRS, len(covariance.rows) // LATENTS_PER_PAIR)
     batches, anchor = data.stream(generator), None
     first = second = fit.loc.new_zeros(())
     for number in range(steps):
         monitor.advance()
-        if data.is_minibatch and not number % settings.STEPS_PER_ANCHOR:
+        if data.is_minibatch and not number % STEPS_PER_ANCHOR:
             anchor = _Anchor(target, fit, batches)
         noise = noise_like(fit.loc, pairs, sum(covariance.noise_sizes), generator=generator)
         if (slopes := _slopes(target, fit, noise, anchor)) is None:
             fit = fit.narrowed()
             continue
         rate = lr * (1 - number / steps)
-        first = first.lerp(slopes.vector, max(1 - settings.MOMENTUM, 1 / (number + 1)))
-        second = second.lerp(
-            slopes.vector.square(), max(1 - settings.SQUARE_MEMORY, 1 / (number + 1))
-        )
+        first = first.lerp(slopes.vector, max(1 - MOMENTUM, 1 / (number + 1)))
+        second = second.lerp(slopes.vector.square(), max(1 - SQUARE_MEMORY, 1 / (number + 1)))
         # Adam, but never a longer step than the natural gradient's, which is right near the end.
         fit = fit.moved(-rate * first / second.sqrt().clamp_min(1), _rows_step(fit, slopes, rate))
     return fit
@@ -197,7 +216,7 @@ def _rows_step(fit: Variational, slopes: _Slopes, rate: float) -> Tensor | float
     if not len(fit.covariance.rows):
         return 0.0
     norm = ((shared @ shared.T) * (residuals @ residuals.T)).sum().sqrt()
-    length = (settings.LARGEST_CHANGE / norm).clamp_max(rate)
+    length = (LARGEST_CHANGE / norm).clamp_max(rate)
     return -length * shared.T @ fit.covariance.colour(residuals)
 
 
@@ -208,7 +227,7 @@ def appraise(target: Target, fit: Variational, seed: int) -> tuple[Tensor, float
     Fits that are appraised with one seed share their noise.
     """
     generator, covariance = Generator("cpu").manual_seed(seed), fit.covariance
-    shape = settings.CHECK_GROUPS, settings.PAIRS, sum(covariance.noise_sizes)
+    shape = CHECK_GROUPS, PAIRS, sum(covariance.noise_sizes)
     found = [
         _slopes(target, fit, noise) for noise in noise_like(fit.loc, *shape, generator=generator)
     ]
@@ -225,4 +244,4 @@ def appraise(target: Target, fit: Variational, seed: int) -> tuple[Tensor, float
     gains = products.fill_diagonal_(0).sum(1) / (2 * (len(groups) - 1))
     error = 2 * gains.std() / math.sqrt(len(groups))
     weights = torch.cat([group.log_weights for group in groups]) + covariance.log_volume
-    return weights, (gains.mean() - settings.STANDARD_ERRORS * error).item()
+    return weights, (gains.mean() - STANDARD_ERRORS * error).item()

@@ -14,10 +14,9 @@ import torch
 from pyro import distributions as dist
 from torch import Tensor
 
-from .checks import check_choice, check_positive
-from .errors import NotFittedError
+from .errors import NotFittedError, check_choice, check_positive
 from .gaussian import LowRankGaussian
-from .mixture import EqualMixture
+from .mixture import Mixture
 from .moments import RunningMoments
 
 #: The weights of diag(v) and of DDᵀ/(K−1) in each Gaussian variant.
@@ -84,7 +83,7 @@ def estimate(moments: RunningMoments, variant: str, scale: float = 1.0) -> dist.
     if variant == "swa":
         return dist.Delta(moments.mean.clone(), event_dim=1)
     if variant == "empirical":
-        return EqualMixture([dist.Delta(point, event_dim=1) for point in moments.snapshots()])
+        return Mixture([dist.Delta(point, event_dim=1) for point in moments.snapshots()])
     diagonal_scale, low_rank_scale = PUBLISHED_SCALES[variant]
     return scaled_gaussian(moments, scale * diagonal_scale, scale * low_rank_scale)
 

@@ -1,21 +1,74 @@
-"""Atomic, checked reading and writing of safetensors files."""
+"""Saved state: a JSON header with named tensors, as an atomic safetensors file or a state dict."""
 
 import json
 import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from . import records
-from .errors import StateError
+from .errors import StateError, SWAGError
+from .threads import uninterrupted
+
+FORMAT_VERSION = 3
+_TENSOR = "$tensor"
+
+
+def split_state(kind: str, state: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
+    """The header, and the tensors that it refers to by key."""
+    tensors: dict[str, Tensor] = {}
+
+    def visit(value: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(value, Tensor):
+            key = "/".join(path)
+            tensors[key] = value.detach()
+            return {_TENSOR: key}
+        if isinstance(value, Mapping):
+            return {name: visit(item, (*path, name)) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [visit(item, (*path, str(i))) for i, item in enumerate(value)]
+        return value
+
+    header = {"version": FORMAT_VERSION, "kind": kind, "state": visit(state, ())}
+    return json.dumps(header), tensors
+
+
+def check_header(header: str, kind: str) -> None:
+    """Raise `StateError` unless this release can load `header` into an object of `kind`."""
+    try:
+        parsed = json.loads(header)
+        is_newer, saved_kind = parsed["version"] > FORMAT_VERSION, parsed.get("kind")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise StateError("The saved state is damaged: its header cannot be read.") from error
+    if is_newer:
+        raise StateError(
+            f"The state was saved by a newer pyro_swag, in format version {parsed['version']}; "
+            f"this release reads up to version {FORMAT_VERSION}. Upgrade pyro_swag."
+        )
+    if saved_kind != kind:
+        raise StateError(
+            f"The state was saved by {saved_kind}, and cannot be loaded into {kind}. "
+            f"Load it with {saved_kind}."
+        )
+
+
+def join_state(header: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    def resolve(node: dict[str, Any]) -> Any:
+        if set(node) != {_TENSOR}:
+            return node
+        if str(node[_TENSOR]) not in tensors:
+            raise StateError(f"The saved state is damaged: tensor '{node[_TENSOR]}' is missing.")
+        return tensors[node[_TENSOR]]
+
+    return json.loads(header, object_hook=resolve).get("state", {})
+
 
 PathLike = str | os.PathLike[str]
 _FORMAT = "pyro_swag"
@@ -25,7 +78,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 
 def write_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
     """Write `state` to `path`. If anything fails, whatever was at `path` is still whole."""
-    header, tensors = records.split(kind, state)
+    header, tensors = split_state(kind, state)
     tensors = _unshared({key: tensor.cpu().contiguous() for key, tensor in tensors.items()})
     metadata = {"format": _FORMAT, "header": header, "crc32": _checksum(header, tensors)}
     target, partial = _paths(path)
@@ -71,14 +124,14 @@ def read_state(path: PathLike, kind: str) -> dict[str, Any]:
     """Read what `write_state` wrote. Every claim of the header is checked before any tensor."""
     metadata = _read_metadata(Path(path))
     header = str(metadata.get("header"))
-    records.check_header(header, kind)
+    check_header(header, kind)
     try:
         tensors = load_file(path)
     except (SafetensorError, *_MALFORMED) as error:
         raise StateError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     if _checksum(header, tensors) != metadata.get("crc32"):
         raise StateError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
-    return records.join(header, tensors)
+    return join_state(header, tensors)
 
 
 def _read_metadata(path: Path) -> dict[str, Any]:
@@ -136,3 +189,73 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             tensors[key] = tensor.clone()
         seen.add(address)
     return tensors
+
+
+_HEADER_KEY = "pyro_swag_header"
+
+
+class Persistent(nn.Module):
+    """A module whose whole state goes through `save`, `load` and torch's `state_dict`.
+
+    A subclass describes itself in `_state`, as JSON values and tensors. Its `_prepare_load`
+    checks and copies such a state without changing anything, and returns the step that commits
+    it. So a failed load leaves the object as it was.
+    """
+
+    _kind: ClassVar[str]
+
+    def _state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
+        raise NotImplementedError
+
+    def save(self, path: PathLike) -> None:
+        """Write everything to one safetensors file, atomically."""
+        write_state(path, self._kind, self._state())
+
+    def load(self, path: PathLike) -> Self:
+        """Replace this object's state with a file's, and return the object."""
+        self._load(read_state(path, self._kind))
+        return self
+
+    def _load(self, state: dict[str, Any]) -> None:
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                commit = self._prepare_load(state)
+        except SWAGError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise StateError(f"The saved state is damaged: {error!r}.") from error
+        with uninterrupted():
+            commit()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        header, tensors = split_state(self._kind, self._state())
+        encoded = torch.frombuffer(bytearray(header.encode()), dtype=torch.uint8)
+        # Copies: live tensors would drift away from the snapshot count in the header.
+        for key, tensor in {_HEADER_KEY: encoded, **tensors}.items():
+            destination[prefix + key] = tensor.clone(memory_format=torch.contiguous_format)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Tensor],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {key[len(prefix) :]: t for key, t in state_dict.items() if key.startswith(prefix)}
+        if _HEADER_KEY in own:
+            header = own[_HEADER_KEY].cpu().numpy().tobytes().decode(errors="replace")
+            check_header(header, self._kind)
+            self._load(join_state(header, own))
+        elif prefix:
+            missing_keys.append(prefix + _HEADER_KEY)
+        else:
+            raise StateError(
+                "This state is not a SWAG file or state_dict. A network's own checkpoint belongs "
+                "in the network's load_state_dict()."
+            )

@@ -1,7 +1,8 @@
-"""The low-rank plus diagonal Gaussian behind every guide and collector."""
+"""The low-rank plus diagonal Gaussian behind every guide and collector, and its noise."""
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 from torch.distributions.utils import lazy_property
 
+from .errors import StateError
 from .linalg import add_mixed_rows_, column_blocks, converted, precise
 from .memory import check_memory, large_empty
-from .noise import standard_normal_
 
 _STREAM_BYTES = 7 << 20
 
@@ -246,7 +247,12 @@ class LowRankGaussian(LowRankMultivariateNormal):
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "LowRankGaussian":
-        return cls(*(state[key].clone() for key in ("loc", "rows", "cov_diag")))
+        loc, rows, cov_diag = parts = [state[key].clone() for key in ("loc", "rows", "cov_diag")]
+        if loc.dim() != 1 or not loc.shape == rows.shape[1:] == cov_diag.shape:
+            raise StateError("The saved state is damaged: its Gaussian's parts differ in size.")
+        if not (all(part.isfinite().all() for part in parts) and (cov_diag > 0).all()):
+            raise StateError("The saved state is damaged: it holds NaN or impossible values.")
+        return cls(loc, rows, cov_diag)
 
     def to(self, like: Tensor) -> "LowRankGaussian":
         """The same distribution with the dtype and device of `like`."""
@@ -299,3 +305,40 @@ class Colouring(Transform):
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return self.gaussian.log_volume.to(x).expand(x.shape[:-1])
+
+
+_BLOCK = 1 << 20
+
+
+def standard_normal_(out: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Fill `out` with noise from `generator`, which may live on another device."""
+    if generator is not None and generator.device.type != out.device.type:
+        return out.copy_(
+            standard_normal_(torch.empty_like(out, device=generator.device), generator)
+        )
+    is_large = out.is_cpu and out.numel() >= 2 * _BLOCK and out.is_contiguous()
+    if not is_large or torch.jit.is_tracing():
+        return out.normal_(generator=generator)
+    # One of torch's generators uses one thread, so each block gets its own. The blocks are fixed,
+    # which keeps seeded draws the same for any number of threads.
+    first_seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
+    blocks, is_inference = out.view(-1).split(_BLOCK), torch.is_inference_mode_enabled()
+
+    def fill(number: int) -> None:
+        with torch.inference_mode(is_inference):
+            blocks[number].normal_(generator=torch.Generator().manual_seed(first_seed + number))
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(fill, range(len(blocks))))
+    return out
+
+
+def noise_like(like: Tensor, *shape: int, generator: torch.Generator | None) -> Tensor:
+    """New noise of this shape, with the dtype and device of `like`."""
+    return standard_normal_(like.new_empty(shape), generator)
+
+
+def spawn_generator(parent: torch.Generator | None = None) -> torch.Generator:
+    """A CPU generator seeded from `parent`, or else from the stream of `pyro.set_rng_seed`."""
+    seed = torch.randint(2**62, (), generator=parent, device="cpu")
+    return torch.Generator("cpu").manual_seed(int(seed))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -23,13 +24,20 @@ def format_bytes(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
-@cache
 def installed_memory(device: torch.device) -> float:
-    """Bytes of memory behind `device`; infinite where the platform does not say."""
+    """Bytes of `device`'s memory that this process may use; infinite where that is not known."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    if device.type != "cpu" or not hasattr(os, "sysconf"):
-        return float("inf")
+    if device.type != "cpu" or sys.platform == "win32":
+        return math.inf
+    import resource  # Windows has no such module.
+
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min([_machine_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+
+
+@cache
+def _machine_memory() -> int:
     limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if os.path.exists(path)]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import check_count
-from .errors import SWAGError
+from .errors import SWAGError, check_count
 from .targets import as_tensor, class_labels, match_shape
 
 

@@ -1,5 +1,6 @@
-"""Taking turns at running Pyro models."""
+"""Keeping other threads, and Ctrl-C, out of work that must not be cut into."""
 
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,3 +17,20 @@ def one_at_a_time() -> Iterator[None]:
     """
     with _lock:
         yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Deliver a Ctrl-C that arrives inside the block once the block has finished."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if held:
+        previous(*held[0])

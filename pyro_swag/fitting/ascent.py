@@ -19,13 +19,28 @@ from torch import Generator, Tensor
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..models.target import Target
-from ..settings import statistical as settings
 from .cloud import Cloud
-from .curvature import equilibrate
+from .curvature import DENSE_LIMIT, RETREAT, equilibrate
 from .dense import DenseWidths
 from .lbfgs import minimise
 from .monitor import Monitor
+from .regression import AVERAGED_CHANGE, HALVINGS, LEAST_PRECISION
 from .subspace import SubspaceWidths
+
+#: The approach has converged when a pass changes no mean or width by more than this, beyond its
+#: own noise, provided that noise has a standard error under the second figure.
+SETTLED_CHANGE, CLEAR_ERROR = 0.03, 0.05
+#: Otherwise it pauses when this many passes in a row fail to raise the best ELBO by these nats.
+PATIENCE, LEAST_GAIN = 3, 0.05
+#: It has then converged if the second half of the averaged passes moves no mean or log width by
+#: this much. A direction that the posterior does not bound widens by twice as much in that time.
+SETTLED_DRIFT = 0.3
+#: However noisy a cloud is, the approach takes this share of its step.
+LEAST_SHARE = 0.25
+#: L-BFGS evaluations for the mean in one pass. For a Gaussian posterior its first step is exact.
+MEAN_EVALUATIONS = 6
+#: Passes are averaged until their error is this small, but no more passes than this are.
+AVERAGED_ERROR, MOST_AVERAGED = 0.01, 14
 
 
 class Widths(Protocol):
@@ -64,7 +79,7 @@ def ascend(
     monitor: Monitor,
 ) -> Summit:
     """The best Gaussian near `start`. The model's own parameters move with its mean."""
-    is_dense = target.size <= max(settings.DENSE_LIMIT, rank)
+    is_dense = target.size <= max(DENSE_LIMIT, rank)
     widths: Widths = DenseWidths(generator) if is_dense else SubspaceWidths(target, rank, generator)
     summit = Summit(start.centred_at(precise(start.loc)), precise(params), is_dense)
     climber = _Climber(target, widths, _params_scale(target, summit, generator), monitor)
@@ -85,18 +100,18 @@ class _Climber:
     def approach(self, summit: Summit, max_passes: int) -> tuple[Summit, float | None]:
         """Large steps, and the last cloud's error if they ended because nothing changed."""
         best, stale = -math.inf, 0
-        while self.passes < max_passes and stale < settings.PATIENCE:
+        while self.passes < max_passes and stale < PATIENCE:
             cloud = self._cloud(summit, is_averaged=False)
             if cloud.elbo == -math.inf:
                 scale, *rest = summit.gaussian.axes
-                loc, scale = summit.gaussian.loc, scale / settings.RETREAT
+                loc, scale = summit.gaussian.loc, scale / RETREAT
                 summit = replace(summit, gaussian=LowRankGaussian.from_axes(loc, scale, *rest))
                 continue
             summit, change, error = self._large_step(summit, cloud)
-            is_clear = error < settings.CLEAR_ERROR
-            if is_clear and change < settings.SETTLED_CHANGE + 3 * error:
+            is_clear = error < CLEAR_ERROR
+            if is_clear and change < SETTLED_CHANGE + 3 * error:
                 return summit, error
-            stale = 0 if cloud.elbo > best + settings.LEAST_GAIN else stale + 1
+            stale = 0 if cloud.elbo > best + LEAST_GAIN else stale + 1
             best = max(best, cloud.elbo)
         return summit, None
 
@@ -104,23 +119,23 @@ class _Climber:
         """Small steps on fresh clouds. After an unclear approach, they also judge convergence."""
         errors: list[float] = []
         halfway = summit.gaussian
-        for count in range(1, settings.MOST_AVERAGED + 1):
+        for count in range(1, MOST_AVERAGED + 1):
             if error is not None:
                 pooled = math.hypot(*errors) / len(errors) if errors else error
-                if pooled < settings.AVERAGED_ERROR:
+                if pooled < AVERAGED_ERROR:
                     break
             cloud = self._cloud(summit, is_averaged=True)
             if cloud.elbo > -math.inf:
                 # Falling more slowly than 1 / count, the shares forget where the approach ended.
                 summit, last_error = self._small_step(summit, cloud, 2 / (count + 2))
                 errors.append(last_error)
-            if count == settings.MOST_AVERAGED // 2:
+            if count == MOST_AVERAGED // 2:
                 halfway = summit.gaussian
         end = summit.gaussian
         drift = torch.cat(
             [(end.loc - halfway.loc) / end.stddev, (end.stddev / halfway.stddev).log()]
         )
-        is_still = bool(errors) and bool(drift.abs().max() < settings.SETTLED_DRIFT)
+        is_still = bool(errors) and bool(drift.abs().max() < SETTLED_DRIFT)
         return replace(summit, is_converged=error is not None or is_still)
 
     def _cloud(self, summit: Summit, is_averaged: bool) -> Cloud:
@@ -135,24 +150,24 @@ class _Climber:
         summit = replace(summit, nonlinearity=cloud.nonlinearity)
         # The errors of a matrix's entries add up in its eigenvalues.
         blur = error * math.sqrt(self.target.size if summit.is_dense else 1)
-        share = max(1 / (1 + blur**2), settings.LEAST_SHARE)
-        least = min(max(blur, settings.LEAST_PRECISION), settings.AVERAGED_CHANGE[0])
+        share = max(1 / (1 + blur**2), LEAST_SHARE)
+        least = min(max(blur, LEAST_PRECISION), AVERAGED_CHANGE[0])
         step = (1 + share * (precisions - 1)).abs().clamp_min(least)
         change = step.log().abs().max().item() / (2 * share)
-        for _ in range(settings.HALVINGS + 1):
+        for _ in range(HALVINGS + 1):
             trial = Cloud.at(self.target, self.widths.rescaled(step), cloud.params, cloud.noise)
-            if trial.elbo > cloud.elbo - settings.LEAST_GAIN:
+            if trial.elbo > cloud.elbo - LEAST_GAIN:
                 cloud = trial
                 break
             step = step.sqrt()
-        move = self._best_move(cloud, settings.MEAN_EVALUATIONS)
+        move = self._best_move(cloud, MEAN_EVALUATIONS)
         summit = self._moved(summit, cloud, cloud.gaussian, move)
         return summit, max(change, move.abs().max().item()), error
 
     def _small_step(self, summit: Summit, cloud: Cloud, share: float) -> tuple[Summit, float]:
         """`share` of a step, and the cloud's error."""
         precisions, error = self.widths.measure(cloud)
-        step = (1 + share * (precisions - 1)).clamp(*settings.AVERAGED_CHANGE)
+        step = (1 + share * (precisions - 1)).clamp(*AVERAGED_CHANGE)
         move = share * self._best_move(cloud, 2)
         summit = replace(summit, nonlinearity=cloud.nonlinearity)
         return self._moved(summit, cloud, self.widths.rescaled(step), move), error
@@ -173,7 +188,7 @@ class _Climber:
             return summary(*self.target.value_and_grad(moved, params))
 
         origin = points.new_zeros(size + len(cloud.params))
-        tolerance = settings.AVERAGED_ERROR / 2 * math.sqrt(size)
+        tolerance = AVERAGED_ERROR / 2 * math.sqrt(size)
         known = summary(cloud.losses, cloud.gradients)
         return minimise(objective, origin, max_evaluations, tolerance, known)[0]
 

@@ -6,17 +6,24 @@ import torch
 from torch import Generator, Tensor
 
 from ..core.estimators import best_gaussian, floored_
-from ..core.gaussian import LowRankGaussian
+from ..core.gaussian import LowRankGaussian, spawn_generator
 from ..core.linalg import precise
-from ..core.noise import spawn_generator
 from ..models.target import Target
-from ..settings import statistical as settings
 from .ascent import Summit, ascend
 from .importance import log_weights
 from .marginals import with_full_marginals
 from .monitor import Monitor
 from .options import FitOptions
 from .state import FitState, Info
+from .subspace import NEARLY_GAUSSIAN
+
+#: Below this one, the posterior is so close to Gaussian that a second start cannot do better.
+PLAINLY_GAUSSIAN = 0.025
+#: Up to this many latents, all correlations are tried after the low rank, and are kept if they
+#: gain these nats. A dense pass takes a second or so at this size.
+FULL_RANK_LIMIT, FULL_RANK_GAIN = 768, 1.0
+#: Draws for the ELBO by which candidates are compared. They share their noise.
+CANDIDATE_DRAWS = 128
 
 
 @torch.no_grad()
@@ -36,7 +43,7 @@ def calibrate(
 
     def judge(name: str, gaussian: LowRankGaussian, params: Tensor) -> None:
         noise = torch.Generator("cpu").set_state(shared_noise)
-        weights = log_weights(target, gaussian, params, settings.CANDIDATE_DRAWS, noise)
+        weights = log_weights(target, gaussian, params, CANDIDATE_DRAWS, noise)
         elbos[name] = weights.mean().item()
 
     def climb(name: str, start: LowRankGaussian, params: Tensor, rank: int = options.rank) -> None:
@@ -58,19 +65,19 @@ def calibrate(
     has_no_mode = state.reached_mode is False
     first, second = reversed(starts) if has_no_mode else starts
     climb(first, *starts[first])
-    is_plain = summits[first].nonlinearity < settings.PLAINLY_GAUSSIAN
+    is_plain = summits[first].nonlinearity < PLAINLY_GAUSSIAN
     is_sound = summits[first].is_converged and elbos[first] > elbos["iterates"] - 1
     if not (is_sound and (is_plain or has_no_mode)):
         climb(second, *starts[second])
     name = max(summits, key=elbos.__getitem__)
     best = summits[name]
-    if not best.is_dense and target.size <= settings.FULL_RANK_LIMIT:
+    if not best.is_dense and target.size <= FULL_RANK_LIMIT:
         climb("full rank", best.gaussian, best.params, target.size)
-        if elbos["full rank"] > elbos[name] + settings.FULL_RANK_GAIN:
+        if elbos["full rank"] > elbos[name] + FULL_RANK_GAIN:
             best = summits["full rank"]
 
     gaussian = best.gaussian
-    if not best.is_dense and best.is_converged and best.nonlinearity < settings.NEARLY_GAUSSIAN:
+    if not best.is_dense and best.is_converged and best.nonlinearity < NEARLY_GAUSSIAN:
         # This lowers the ELBO, so it comes after the choice.
         gaussian = with_full_marginals(target, gaussian, best.params, generator)
     gaussian = gaussian.to(target.start)

@@ -8,11 +8,16 @@ from ..core.errors import warn
 from ..core.gaussian import LowRankGaussian
 from ..core.layout import FlatLayout
 from ..models.target import Target
-from ..settings import statistical as settings
 from .check import check_warning
 from .options import FitOptions
 from .report import FitReport
 from .result import Result
+
+#: Nats for each latent that matching the marginals may cost before the rank is called too low.
+#: Error bars a third too wide cost about that.
+WIDENING_COST = 0.1
+#: An sd of fewer floating-point steps than this is mostly rounding.
+RESOLVED_STEPS = 3
 
 
 def caveat(result: Result, options: FitOptions, layout: FlatLayout) -> str | None:
@@ -57,7 +62,7 @@ def _not_converged(report: FitReport) -> str:
 
 def _unresolved(gaussian: LowRankGaussian, layout: FlatLayout) -> str | None:
     loc = gaussian.loc
-    lost = gaussian.stddev < settings.RESOLVED_STEPS * torch.finfo(loc.dtype).eps * loc.abs()
+    lost = gaussian.stddev < RESOLVED_STEPS * torch.finfo(loc.dtype).eps * loc.abs()
     if not lost.any():
         return None
     return (
@@ -69,7 +74,7 @@ def _unresolved(gaussian: LowRankGaussian, layout: FlatLayout) -> str | None:
 def _rank_too_low(report: FitReport, rank: int, size: int) -> str | None:
     # Widening the diagonal to the marginal variances costs ELBO, and more the more is missing.
     cost = max(report.candidates.values()) - (report.elbo or 0)
-    if report.calibration != "subspace" or not cost > settings.WIDENING_COST * size:
+    if report.calibration != "subspace" or not cost > WIDENING_COST * size:
         return None
     return (
         f"The latents are more correlated than rank {rank} can hold. Each one's error bar is "

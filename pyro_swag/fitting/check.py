@@ -12,15 +12,42 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.gaussian import noise_like
 from ..core.linalg import precise
-from ..core.noise import noise_like
 from ..models.target import Target
-from ..settings import chains as settings
 from .hmc import Chains, Plan, WhitenedLoss, adapted, first_step, transition
 from .monitor import Monitor
 from .options import FitOptions
 from .report import FitReport
 from .state import FitState, Info
+
+#: A small model's gradient costs about as much at this many points as at one.
+CHAINS = 32
+#: After a quarter of its period, a standard normal's trajectory has forgotten its start.
+QUARTER_TURN = math.pi / 2
+#: What the check promises to notice: a mean that is off by this many standard deviations, or a
+#: standard deviation that is off by this factor either way.
+WRONG_SHIFT, WRONG_RATIO = 0.35, 4 / 3
+#: It warns from this share of those errors (0.23 sd, a ratio of 0.83). That leaves room for its
+#: own noise, and for chains that have not yet spread all the way.
+ALARM_SHARE = 0.65
+#: It passes a guide early once every error is this many standard errors short of being wrong.
+SURE_ERRORS = 3.0
+#: Transitions before the first look. Each later look comes after twice as many.
+FIRST_LOOK = 8
+#: The share of the transitions that is dropped, because the chains were still near their start.
+CHECK_BURN_IN = 0.25
+#: The check's budget, in gradients for each chain. It buys 40 to 200 transitions.
+CHECK_GRADIENTS = 400
+#: Beyond this many rows each point's gradient is dear, so the chains and the budget are halved.
+MANY_ROWS = 20_000
+#: Among n elements an error must exceed √(this × ln n) standard errors. Noise alone reaches about
+#: √(2 ln n).
+MULTIPLICITY = 3.0
+#: The most leapfrog steps in one of the check's trajectories.
+CHECK_LEAPFROGS = 12
+#: The check passes nothing until its trajectories add up to this many quarter turns.
+FEWEST_TURNS = 4
 
 _NAMED_SITES = 5
 
@@ -47,26 +74,26 @@ def check(
     if not options.check or state.gaussian is None or target.data.is_random:
         return state, {"checked": False}
     loss = WhitenedLoss(target, state.params, state.gaussian.loc, state.gaussian.axes)
-    thrift = 2 if target.data.num_rows > settings.MANY_ROWS else 1
-    starts = noise_like(loss.loc, settings.CHAINS // thrift, target.size, generator=generator)
+    thrift = 2 if target.data.num_rows > MANY_ROWS else 1
+    starts = noise_like(loss.loc, CHAINS // thrift, target.size, generator=generator)
     chains, twins = Chains.at(starts, loss), Chains.at(starts, _standard_normal)
-    budget, step = settings.CHECK_GRADIENTS // thrift, first_step(target.size)
+    budget, step = CHECK_GRADIENTS // thrift, first_step(target.size)
     monitor.begin("Checking", budget)
     path: list[Tensor] = []
-    turns, next_look = 0.0, settings.FIRST_LOOK
+    turns, next_look = 0.0, FIRST_LOOK
     while budget > 0:
-        most = min(settings.CHECK_LEAPFROGS, budget)
-        plan = Plan.draw(starts, step, settings.QUARTER_TURN, most, generator)
+        most = min(CHECK_LEAPFROGS, budget)
+        plan = Plan.draw(starts, step, QUARTER_TURN, most, generator)
         chains, stats = transition(loss, chains, plan)
         twins, _ = transition(_standard_normal, twins, plan)
         path.append(torch.stack([chains.positions, twins.positions]))
-        turns += plan.leapfrogs * step * float(stats.acceptance_rate.mean()) / settings.QUARTER_TURN
+        turns += plan.leapfrogs * step * float(stats.acceptance_rate.mean()) / QUARTER_TURN
         step, budget = adapted(step, stats), budget - plan.leapfrogs
         monitor.advance(plan.leapfrogs)
         if len(path) == next_look or not budget:
             errors, next_look = _site_errors(loss, path), 2 * next_look
             suspects = [name for name, e in errors.items() if e.is_suspect]
-            has_travelled = turns >= settings.FEWEST_TURNS
+            has_travelled = turns >= FEWEST_TURNS
             is_sure = all(e.greatest_severity < 1 for e in errors.values())
             if has_travelled and is_sure and not suspects:
                 break
@@ -99,7 +126,7 @@ def check_warning(report: FitReport) -> str | None:
         "Markov chains, and the true errors may be larger. Call guide.correct() with the same "
         "arguments for draws from the exact posterior."
     )
-    if any(report.site_errors[name][1] > settings.WRONG_RATIO for name in report.suspect_sites):
+    if any(report.site_errors[name][1] > WRONG_RATIO for name in report.suspect_sites):
         message += (
             " Where an error bar is too wide, also check that gradients reach the latent: "
             ".item(), NumPy and comparisons cut them off."
@@ -108,9 +135,9 @@ def check_warning(report: FitReport) -> str | None:
 
 
 def _finding(name: str, shift: float, ratio: float) -> str:
-    of_width = abs(math.log(ratio)) / math.log(settings.WRONG_RATIO)
-    of_mean = shift / settings.WRONG_SHIFT
-    least, faults = min(max(of_width, of_mean), settings.ALARM_SHARE), []
+    of_width = abs(math.log(ratio)) / math.log(WRONG_RATIO)
+    of_mean = shift / WRONG_SHIFT
+    least, faults = min(max(of_width, of_mean), ALARM_SHARE), []
     if of_width >= least:
         faults.append(f"about {ratio:.2g} times its true sd")
     if of_mean >= least:
@@ -124,7 +151,7 @@ def _standard_normal(positions: Tensor) -> tuple[Tensor, Tensor]:
 
 def _site_errors(loss: WhitenedLoss, path: list[Tensor]) -> dict[str, _Errors]:
     visible = loss.target.visible
-    positions = torch.stack(path[int(settings.CHECK_BURN_IN * len(path)) :], 2)
+    positions = torch.stack(path[int(CHECK_BURN_IN * len(path)) :], 2)
     points = loss.colour(positions)[..., : visible.layout.size].to(loss.target.start)
     return {
         name: _errors(precise(values).reshape(*positions.shape[:3], -1))
@@ -146,17 +173,17 @@ def _errors(values: Tensor) -> _Errors:
     log_ratio = (variances[1, 0] / variances[0, 0]).log() / 2
     # Each chain's part in the log ratio, to first order. Chains are independent, and draws not.
     parts = (chain_variances[1] / variances[1] - chain_variances[0] / variances[0]) / 2
-    bounds = values.new_tensor([[settings.WRONG_SHIFT], [math.log(settings.WRONG_RATIO)]])
+    bounds = values.new_tensor([[WRONG_SHIFT], [math.log(WRONG_RATIO)]])
     severities = torch.stack([shifts.mean(0), log_ratio]).abs() / bounds
     doubts = torch.stack([shifts.std(0), parts.std(0)]) / math.sqrt(len(shifts)) / bounds
     doubt = doubts.median(1).values
-    noise = math.sqrt(settings.MULTIPLICITY * math.log(len(log_ratio))) * doubt
+    noise = math.sqrt(MULTIPLICITY * math.log(len(log_ratio))) * doubt
     # A lone element's error may be underestimated, while the worst of many is overestimated.
-    alarm = torch.maximum(noise, settings.ALARM_SHARE - doubt + noise / 2)
+    alarm = torch.maximum(noise, ALARM_SHARE - doubt + noise / 2)
     return _Errors(
         float(shifts.mean(0).abs().max()),
         float(log_ratio[log_ratio.abs().argmax()].exp()),
         float(severities.max()),
-        float((severities + settings.SURE_ERRORS * doubts).max()),
+        float((severities + SURE_ERRORS * doubts).max()),
         bool((severities.amax(1) > alarm).any()),
     )

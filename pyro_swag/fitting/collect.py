@@ -10,7 +10,6 @@ from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.moments import RunningMoments
 from ..models.target import Target
-from ..settings import statistical as settings
 from .curvature import local_gaussian
 from .monitor import Monitor
 from .options import FitOptions
@@ -19,16 +18,23 @@ from .sgd import Descent
 from .state import FitState, Info
 from .steppers import ConstantRate, Stepper, WithNoise, chosen_stepper
 
+#: Two hundred snapshots give each variance of the published estimator to about a tenth.
+SNAPSHOTS = 200
+#: The fewest and most steps between snapshots, around the time that SGD takes to forget its place.
+SNAPSHOT_SPACING = (5, 25)
+#: The first steps only spread the iterates out from the mode, so this share is not recorded.
+SETTLING_SHARE = 0.1
+
 
 @torch.no_grad()
 def collect(
     target: Target, state: FitState, generator: Generator, options: FitOptions, monitor: Monitor
 ) -> tuple[FitState, Info]:
     """Record SGD with the user's optimiser, or else at rates that suit the local curvature."""
-    total = options.num_snapshots or settings.SNAPSHOTS
+    total = options.num_snapshots or SNAPSHOTS
     if state.moments is not None and state.moments.count >= total:
         return state, {}
-    fewest_steps, most_steps = settings.SNAPSHOT_SPACING
+    fewest_steps, most_steps = SNAPSHOT_SPACING
 
     def gradients(points: Tensor) -> Tensor:
         return target.value_and_grad(points, state.params)[1][:, : target.size]
@@ -63,7 +69,7 @@ def collect(
 def _snapshots(
     descent: Descent, state: FitState, moments: RunningMoments, total: int, every: int
 ) -> FitState:
-    settling = 0 if moments.count else every * max(1, int(total * settings.SETTLING_SHARE))
+    settling = 0 if moments.count else every * max(1, int(total * SETTLING_SHARE))
     descent.monitor.begin("collecting", settling + every * (total - moments.count))
     state = descent.advance(state, settling)
     while moments.count < total:

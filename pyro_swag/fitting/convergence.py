@@ -9,7 +9,13 @@ from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from ..core.linalg import precise
-from ..settings import chains as settings
+
+#: Split R-hat is about 1 + 1 / (effective draws in a chain) even when all is well. So this bound
+#: also asks each chain for 20 of them.
+R_HAT = 1.05
+#: Divergences hide about their own share of the posterior. A tail of more than this share would
+#: move a standard deviation by a tenth.
+DIVERGENT_SHARE = 0.02
 
 _FEWEST_DRAWS = 4  # Split R-hat needs two draws in each half.
 _BLOCK_ELEMENTS = 1 << 22
@@ -23,7 +29,7 @@ class Mixing(NamedTuple):
     slowest: int
 
     def reaches(self, ess: float) -> bool:
-        return self.ess >= ess and self.r_hat <= settings.R_HAT
+        return self.ess >= ess and self.r_hat <= R_HAT
 
 
 def mixing_of(points: Tensor) -> Mixing:
@@ -107,7 +113,7 @@ class CorrectionReport:
                 f"Interrupted after {self.num_draws} {source}draws in each chain, which are kept. "
                 f"The chains may not have converged: {figures}."
             )
-        if self.warmed_up and self.divergent_share > settings.DIVERGENT_SHARE:
+        if self.warmed_up and self.divergent_share > DIVERGENT_SHARE:
             return (
                 f"The chains have not converged: {self.divergent_share:.0%} of their trajectories "
                 f"diverged, {figures}. They may have missed part of the posterior, so the error "

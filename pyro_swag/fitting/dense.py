@@ -5,10 +5,13 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian
-from ..core.noise import noise_like
-from ..settings import statistical as settings
+from ..core.gaussian import LowRankGaussian, noise_like
 from .cloud import Cloud
+from .curvature import WIDEST
+from .subspace import PAIRS, PAIRS_PER_LATENT
+
+#: Pairs in a dense cloud once passes are averaged, where fewer and larger passes are cheaper.
+AVERAGED_PAIRS = 128
 
 
 class DenseWidths:
@@ -19,8 +22,8 @@ class DenseWidths:
 
     def noise(self, like: Tensor, is_averaged: bool) -> Tensor:
         """Standard normal rows, adjusted to have exactly the identity as second moment."""
-        fewest = settings.AVERAGED_PAIRS if is_averaged else settings.PAIRS
-        count = max(math.ceil(settings.PAIRS_PER_LATENT * len(like)), fewest)
+        fewest = AVERAGED_PAIRS if is_averaged else PAIRS
+        count = max(math.ceil(PAIRS_PER_LATENT * len(like)), fewest)
         draws = noise_like(like, count, len(like), generator=self.generator)
         return count**0.5 * torch.linalg.qr(draws).Q
 
@@ -34,6 +37,6 @@ class DenseWidths:
 
     def rescaled(self, precisions: Tensor) -> LowRankGaussian:
         root = self._gaussian.root @ self._directions * precisions.rsqrt()
-        if root.abs().max() > settings.WIDEST:
+        if root.abs().max() > WIDEST:
             return self._gaussian
         return LowRankGaussian.from_root(self._gaussian.loc, root)

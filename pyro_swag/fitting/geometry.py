@@ -5,7 +5,14 @@ from torch import Tensor
 
 from ..core.gaussian import Axes
 from ..models.noncentring import Elements
-from ..settings import chains as settings
+
+#: Up to this many latents the metric is dense. Beyond, it has `METRIC_RANK` wide directions and
+#: as many narrow ones, since the draws are too few for more.
+DENSE_METRIC, METRIC_RANK = 256, 16
+#: Added to both scatter matrices, which stuck chains can leave singular. It is nutpie's value.
+METRIC_RIDGE = 1e-5
+#: The degrees of centring that each element chooses among, evenly spaced from 0 to 1.
+CENTRINGS = 11
 
 
 def best_centring(elements: Elements, centring: Tensor, gradients: Tensor) -> Tensor:
@@ -15,7 +22,7 @@ def best_centring(elements: Elements, centring: Tensor, gradients: Tensor) -> Te
     depend on other latents. The `gradients` were taken with the present `centring`.
     """
     slopes = gradients * (centring * elements.log_scale).exp()
-    grid = torch.linspace(1, 0, settings.CENTRINGS, device=slopes.device, dtype=slopes.dtype)
+    grid = torch.linspace(1, 0, CENTRINGS, device=slopes.device, dtype=slopes.dtype)
     costs = [
         elements.centred(c).var(0) * (slopes / (c * elements.log_scale).exp()).square().mean(0)
         for c in grid
@@ -37,11 +44,11 @@ def fitted_axes(points: Tensor, gradients: Tensor) -> Axes:
     scale = scale.where(scale > 0, 1.0)
     both = [points / scale, gradients * scale]
     basis = torch.diag(torch.ones_like(scale))
-    if len(scale) > settings.DENSE_METRIC:
-        leading = [_leading(rows[: len(rows) // 2], settings.METRIC_RANK) for rows in both]
+    if len(scale) > DENSE_METRIC:
+        leading = [_leading(rows[: len(rows) // 2], METRIC_RANK) for rows in both]
         basis = torch.linalg.qr(torch.cat(leading).T).Q.T
         both = [rows[len(rows) // 2 :] @ basis.T for rows in both]
-    ridge = settings.METRIC_RIDGE * torch.diag(scale.new_ones(len(basis)))
+    ridge = METRIC_RIDGE * torch.diag(scale.new_ones(len(basis)))
     spread, pull = (rows.T @ rows / len(rows) + ridge for rows in both)
     root, inverse_root = _power(pull, 0.5), _power(pull, -0.5)
     variances, vectors = _eigh(inverse_root @ _power(root @ spread @ root, 0.5) @ inverse_root)

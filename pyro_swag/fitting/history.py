@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..settings import learning as settings
+#: Steps in the newest block of the history. Fewer would not average out the draws' own noise.
+BLOCK_STEPS = 16
+#: Two blocks merge once they are this small a share of all newer steps, so that a few dozen blocks
+#: cover any run, with edges about a third apart.
+MERGED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,13 @@ class Block:
 
 def extended(blocks: list[Block], step: Block, most_steps: float) -> list[Block]:
     """A history, newest block first, with one more step. Older blocks are longer."""
-    if blocks and blocks[0].steps < settings.BLOCK_STEPS:
+    if blocks and blocks[0].steps < BLOCK_STEPS:
         return [blocks[0] + step, *blocks[1:]]
     kept, newer = [step], 0
     for block in blocks:
         if newer + kept[-1].steps > most_steps:
             break
-        if kept[-1].steps + block.steps <= settings.MERGED_SHARE * newer:
+        if kept[-1].steps + block.steps <= MERGED_SHARE * newer:
             kept[-1] += block
         else:
             newer += kept[-1].steps
@@ -89,6 +93,6 @@ def settled_stretch(blocks: list[Block]) -> Block | None:
     settled = None
     for stretch in accumulate(blocks):
         scores = (stretch.gradient / stretch.gradient_error).nan_to_num(0)
-        if stretch.steps >= settings.BLOCK_STEPS and scores.square().mean() < 1:
+        if stretch.steps >= BLOCK_STEPS and scores.square().mean() < 1:
             settled = stretch
     return settled

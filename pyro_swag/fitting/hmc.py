@@ -11,11 +11,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.gaussian import Axes
+from ..core.gaussian import Axes, noise_like
 from ..core.linalg import precise
-from ..core.noise import noise_like
 from ..models.target import Target
-from ..settings import chains as settings
+
+#: The mean acceptance probability that the step size is tuned for. It is Stan's default.
+ACCEPTANCE = 0.8
+#: If the other trajectories are accepted this often, those that diverged met a wall, such as a
+#: point where the model fails, and a smaller step would not help.
+EXACT_ACCEPTANCE = 0.98
+#: A trajectory whose energy grows by this much has diverged (Hoffman and Gelman, 2014).
+DIVERGENT_ENERGY = 1000.0
+#: The first step size is this many times d^(−1/4), the scaling for d whitened coordinates.
+FIRST_STEP = 1.0
+#: A trajectory's duration varies by this share, so that no period is hit every time.
+JITTER = 0.5
 
 #: Gives the losses and their gradients at each row of its argument.
 Loss = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -76,7 +86,7 @@ class Plan(NamedTuple):
     ) -> "Plan":
         """For chains at `like`, with trajectories of about `duration` in at most `most` steps."""
         uniforms = torch.rand(3, len(like), generator=generator, device="cpu").to(like)
-        duration *= 1 + settings.JITTER * (2 * float(uniforms[0, 0]) - 1)
+        duration *= 1 + JITTER * (2 * float(uniforms[0, 0]) - 1)
         leapfrogs = max(1, round(min(duration / step, most)))
         # These average `step`, and a few are small enough to free a chain from a tight corner.
         step_sizes = step * 1.5 * uniforms[1].sqrt()
@@ -102,7 +112,7 @@ def transition(loss: Loss, chains: Chains, plan: Plan) -> tuple[Chains, Stats]:
     """
     steps, (positions, losses, gradients) = plan.step_sizes[:, None], chains
     before = losses + plan.momenta.square().sum(1) / 2
-    limit, is_sound = before + settings.DIVERGENT_ENERGY, before.isfinite()
+    limit, is_sound = before + DIVERGENT_ENERGY, before.isfinite()
     momenta = plan.momenta + steps / 2 * gradients
     for _ in range(plan.leapfrogs):
         momenta = momenta.addcmul(steps, gradients, value=-1)
@@ -125,12 +135,12 @@ def transition(loss: Loss, chains: Chains, plan: Plan) -> tuple[Chains, Stats]:
 
 
 def first_step(size: int) -> float:
-    return settings.FIRST_STEP / size**0.25
+    return FIRST_STEP / size**0.25
 
 
 def adapted(step: float, stats: Stats, divergence_weight: float = 0.0) -> float:
     """A step size nearer to the wanted acceptance. The mean over chains needs no more smoothing."""
     score = (stats.acceptance_rate - divergence_weight * stats.diverging).mean().clamp_min(0)
-    factor = math.exp(float(score) - settings.ACCEPTANCE)
-    is_exact = stats.acceptance_rate[~stats.diverging].mean() > settings.EXACT_ACCEPTANCE
+    factor = math.exp(float(score) - ACCEPTANCE)
+    is_exact = stats.acceptance_rate[~stats.diverging].mean() > EXACT_ACCEPTANCE
     return step * (max(factor, 1.0) if is_exact else factor)

@@ -6,19 +6,23 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian
+from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.linalg import precise
-from ..core.noise import noise_like
 from ..models.target import Target
-from ..settings import statistical as settings
+
+#: k̂ needs about a thousand draws. Where draws times rows and latents would exceed this work, it
+#: gets fewer, but not under the second figure.
+IMPORTANCE_DRAWS, FEWEST_IMPORTANCE_DRAWS, IMPORTANCE_WORK = 1000, 200, 20_000_000
+#: If the whole tail lies above this share of the largest ratio, it is rounding error.
+FLAT_TAIL = 0.95
 
 _BLOCK_ELEMENTS = 1 << 20
 
 
 def affordable_draws(target: Target) -> int:
     """How many draws to spend on the ELBO and k̂, which is fewer where each is costly."""
-    affordable = settings.IMPORTANCE_WORK // (target.data.num_rows + target.size)
-    return min(max(affordable, settings.FEWEST_IMPORTANCE_DRAWS), settings.IMPORTANCE_DRAWS)
+    affordable = IMPORTANCE_WORK // (target.data.num_rows + target.size)
+    return min(max(affordable, FEWEST_IMPORTANCE_DRAWS), IMPORTANCE_DRAWS)
 
 
 def log_weights(
@@ -48,7 +52,7 @@ def pareto_k(weights: Tensor) -> float:
     tail = (weights.sort().values[-length - 1 :] - weights.max()).exp()
     if not tail.isfinite().all() or tail[0] == 0:
         return math.inf
-    if tail[0] > settings.FLAT_TAIL:
+    if tail[0] > FLAT_TAIL:
         return 0.0  # The ratios are all but equal, and their tail is rounding error.
     excess = tail[1:] - tail[0]
     with excess.device:  # Pyro makes its grid on the default device.

@@ -3,12 +3,14 @@
 import torch
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian
-from ..core.noise import noise_like
+from ..core.gaussian import LowRankGaussian, noise_like
 from ..models.target import Target
-from ..settings import statistical as settings
 from .cloud import Cloud
-from .subspace import hessian_times
+from .subspace import PAIRS, hessian_times
+
+#: Rounds of probes for the marginal variances, and each one's conjugate-gradient steps and
+#: tolerance. Together they give an sd to about 4%.
+MARGINAL_ROUNDS, SOLVER_STEPS, SOLVER_TOLERANCE = 8, 40, 1e-3
 
 
 def with_full_marginals(
@@ -20,11 +22,11 @@ def with_full_marginals(
     inverse Hessian is probed with random signs (Bekas, Kokiopoulou and Saad, 2007).
     """
     axes, missing = gaussian.axes, torch.zeros_like(gaussian.loc)
-    for _ in range(settings.MARGINAL_ROUNDS):
-        noise = noise_like(missing, settings.PAIRS + 1, target.size, generator=generator)
+    for _ in range(MARGINAL_ROUNDS):
+        noise = noise_like(missing, PAIRS + 1, target.size, generator=generator)
         cloud, probes = Cloud.at(target, gaussian, params, noise[:1]), noise[1:].sign()
         gap = _solve(target, cloud, probes) - axes.stretched(probes, 2)
-        missing += (probes * gap).mean(0) / settings.MARGINAL_ROUNDS
+        missing += (probes * gap).mean(0) / MARGINAL_ROUNDS
     cov_diag = gaussian.cov_diag * (1 + missing.nan_to_num(0, 0, 0).clamp_min(0))
     return LowRankGaussian(gaussian.loc, gaussian.rows, cov_diag)
 
@@ -35,7 +37,7 @@ def _solve(target: Target, cloud: Cloud, rows: Tensor) -> Tensor:
     solution, residual = torch.zeros_like(rows), rows
     direction = axes.stretched(residual, 2)
     first = size = (residual * direction).sum(1, keepdim=True)
-    for _ in range(settings.SOLVER_STEPS):
+    for _ in range(SOLVER_STEPS):
         image = hessian_times(target, cloud, direction)
         curvature = (direction * image).sum(1, keepdim=True)
         if not (curvature > 0).all():
@@ -44,7 +46,7 @@ def _solve(target: Target, cloud: Cloud, rows: Tensor) -> Tensor:
         residual = residual - size / curvature * image
         preconditioned = axes.stretched(residual, 2)
         previous, size = size, (residual * preconditioned).sum(1, keepdim=True)
-        if (size < settings.SOLVER_TOLERANCE * first).all():
+        if (size < SOLVER_TOLERANCE * first).all():
             break
         direction = preconditioned + size / previous * direction
     return solution

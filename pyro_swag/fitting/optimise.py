@@ -7,16 +7,21 @@ from torch import Generator
 
 from ..core.errors import DivergenceError
 from ..models.target import Target
-from ..settings import statistical as settings
 from .monitor import Monitor
 from .options import FitOptions
 from .sgd import Descent
 from .state import FitState, Info
 from .steppers import Adam, chosen_stepper
 
+#: Adam at this rate travels about 20 units in these steps, enough for standardised data. On other
+#: data, the search for the mode goes the rest of the way.
+WARMUP_STEPS, WARMUP_RATE = 500, 0.05
+#: A NaN is passed on from step to step, so SGD looks for one only this often.
+STEPS_PER_CHECK = 50
+
 
 def warmup_length(options: FitOptions) -> int:
-    return settings.WARMUP_STEPS if options.warmup_steps is None else options.warmup_steps
+    return WARMUP_STEPS if options.warmup_steps is None else options.warmup_steps
 
 
 @torch.no_grad()
@@ -31,11 +36,11 @@ def optimise(
     point = torch.cat([state.point, state.params])
     chosen = chosen_stepper(options, point)
     falling = None if chosen else lambda step: min(1.0, 2 - 2 * step / total)
-    stepper = chosen or Adam(point, settings.WARMUP_RATE)
+    stepper = chosen or Adam(point, WARMUP_RATE)
     descent = Descent(target, stepper, options.schedule or falling, generator, monitor)
     try:
         while state.step < total:
-            count = min(settings.STEPS_PER_CHECK, total - state.step)
+            count = min(STEPS_PER_CHECK, total - state.step)
             state = descent.advance(state, count, moves_params=True)
             monitor.keep(state)
     except DivergenceError:

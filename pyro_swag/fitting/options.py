@@ -7,11 +7,12 @@ from typing import Any
 from pyro.optim import PyroOptim
 from torch.optim import Optimizer
 
-from ..core.checks import check_choice, check_count, check_positive
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_choice, check_count, check_positive
 from ..core.estimators import VARIANTS
 from ..core.files import PathLike
-from ..settings.statistical import INITIAL_SCALE
+
+#: The width of a guide that has learnt nothing yet, in the latents' own units, as in Pyro.
+INITIAL_SCALE = 0.1
 
 #: The least value of each count that a recipe chooses if it is None.
 _OPTIONAL_COUNTS = {"warmup_steps": 0, "num_snapshots": 2, "every": 1, "epochs": 1, "batch_size": 1}

@@ -5,11 +5,17 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian
+from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.linalg import precise
-from ..core.noise import noise_like
 from ..models.target import Target
-from ..settings import statistical as settings
+from .curvature import RETREAT
+from .regression import LEAST_PRECISION
+from .steppers import NOISE_RATIO
+
+#: Minibatches from which the gradient noise is measured, to about a seventh.
+NOISE_BATCHES = 100
+#: Steps of power iteration for the largest curvature, which limits the rate.
+POWER_STEPS = 10
 
 
 def mandt_rates(noise_variances: Tensor, precondition: bool) -> Tensor:
@@ -34,7 +40,7 @@ def automatic_rule(
     """
     ones = torch.ones_like(local.loc)
     basis = local if precondition else LowRankGaussian.diagonal(local.loc, ones)
-    floor = settings.NOISE_RATIO * (ones if precondition else local.curvature)
+    floor = NOISE_RATIO * (ones if precondition else local.curvature)
     variances = _noise_variances(target, basis, params, generator)
     rates = mandt_rates(variances.maximum(floor), precondition)
     rates = rates / max(1.0, _top_curvature(target, basis, params, rates.sqrt(), generator))
@@ -49,8 +55,7 @@ def _noise_variances(
         return torch.zeros_like(basis.loc)
     point, batches = basis.loc.to(target.start), target.data.stream(generator)
     gradients = [
-        target.gradient(point, params, next(batches))[: target.size]
-        for _ in range(settings.NOISE_BATCHES)
+        target.gradient(point, params, next(batches))[: target.size] for _ in range(NOISE_BATCHES)
     ]
     return basis.whiten_gradient(precise(torch.stack(gradients))).var(0)
 
@@ -60,14 +65,14 @@ def _top_curvature(
 ) -> float:
     """The largest eigenvalue of rate × Hessian, by power iteration. SGD diverges from 2."""
     direction, top = noise_like(scale, len(scale), generator=generator), 1.0
-    for _ in range(settings.POWER_STEPS):
-        length = max(top, settings.LEAST_PRECISION) ** -0.5  # About one sd along that direction.
+    for _ in range(POWER_STEPS):
+        length = max(top, LEAST_PRECISION) ** -0.5  # About one sd along that direction.
         step = scale * direction * (length / direction.norm())
         gradients = target.value_and_grad(basis.colour(torch.stack([step, -step])), params)[1]
         slope = (gradients[0] - gradients[1])[: target.size] / (2 * length)
         image = scale * basis.whiten_gradient(slope)
         if not math.isfinite(norm := image.norm().item()):
-            top *= settings.RETREAT**2
+            top *= RETREAT**2
         elif norm:
             direction, top = image, norm
     return top

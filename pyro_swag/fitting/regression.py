@@ -12,9 +12,22 @@ import torch
 from torch import Tensor
 
 from ..core.gaussian import LowRankGaussian
-from ..settings import learning as settings
-from ..settings.statistical import AVERAGED_CHANGE, LEAST_PRECISION
 from .history import Block
+
+#: A regression needs this many draws for each latent before its residuals can say how good it is.
+DRAWS_PER_LATENT = 3
+#: A regression is trusted when noise could change no precision by more than this share, which is
+#: about a fifth of an sd in the worst direction and far less in any one latent.
+TRUSTED_BLUR = 0.5
+#: Rounds of the regression, each in the coordinates that the last one whitened.
+REGRESSION_ROUNDS = 4
+#: The loop has arrived if its mean gradient points to a mean under this many sds away.
+ARRIVED = 1.0
+#: One pass may widen a direction tenfold. If the ELBO then falls, the step is halved, so often.
+LEAST_PRECISION, HALVINGS = 0.01, 4
+#: While averaging, one cloud may multiply a precision by no more than these, since far from a
+#: Gaussian its gradients have heavy tails.
+AVERAGED_CHANGE = (0.5, 4.0)
 
 
 @dataclass(frozen=True)
@@ -32,14 +45,14 @@ class Regression:
 
     @property
     def is_trusted(self) -> bool:
-        return self.blur < settings.TRUSTED_BLUR
+        return self.blur < TRUSTED_BLUR
 
 
 def regress(stretch: Block, guess: LowRankGaussian) -> Regression:
     """Correct the width of `guess` by a stretch whose covariance is dense."""
     result = Regression(guess)
-    if stretch.count >= settings.DRAWS_PER_LATENT * (len(guess.loc) + 1):
-        for _ in range(settings.REGRESSION_ROUNDS):
+    if stretch.count >= DRAWS_PER_LATENT * (len(guess.loc) + 1):
+        for _ in range(REGRESSION_ROUNDS):
             result = _corrected(stretch, result.gaussian)
     return result
 
@@ -49,7 +62,7 @@ def centred(stretch: Block, regression: Regression) -> LowRankGaussian | None:
     gaussian = regression.gaussian
     step = -gaussian.whiten_gradient(stretch.gradient)
     # A gradient that bends by √residual over one sd is off by one sd at this distance.
-    reach = max(settings.ARRIVED, regression.residual**-0.25)
+    reach = max(ARRIVED, regression.residual**-0.25)
     if not (regression.is_trusted and step.abs().max() < reach):
         return None
     return gaussian.centred_at(gaussian.colour(step))
@@ -78,7 +91,7 @@ def _corrected(stretch: Block, gaussian: LowRankGaussian) -> Regression:
     blur = 2 * math.sqrt(residual / (stretch.count - size) * sums.reciprocal().sum().item() / size)
     precisions, vectors = torch.linalg.eigh(hessian)
     gaps = precisions - 1
-    belief = (1 - blur**2 / gaps.square().clamp_min(settings.TRUSTED_BLUR**2)).clamp_min(0)
+    belief = (1 - blur**2 / gaps.square().clamp_min(TRUSTED_BLUR**2)).clamp_min(0)
     least = min(max(blur, LEAST_PRECISION), AVERAGED_CHANGE[0])
     precisions = (1 + belief * gaps).abs().clamp_min(least)
     corrected = LowRankGaussian.from_root(gaussian.loc, root @ basis @ vectors * precisions.rsqrt())

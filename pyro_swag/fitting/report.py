@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ..settings import statistical as settings
+#: Below the first k̂ an approximation is close, and below the second usable (Yao et al., 2018).
+GOOD_PARETO_K, USABLE_PARETO_K = 0.5, 0.7
+#: With this effective share the ratios are nearly equal, and k̂ describes only the far tails.
+EVEN_WEIGHTS_SHARE = 0.9
 
 
 @dataclass
@@ -59,11 +62,11 @@ class FitReport:
     def pareto_k_meaning(self) -> str:
         if self.pareto_k is None:
             return "not measured"
-        if self.pareto_k < settings.GOOD_PARETO_K:
+        if self.pareto_k < GOOD_PARETO_K:
             return "the Gaussian is close to the posterior"
-        if (self.effective_share or 0) > settings.EVEN_WEIGHTS_SHARE:
+        if (self.effective_share or 0) > EVEN_WEIGHTS_SHARE:
             return "only the far tails differ: the importance ratios are nearly equal"
-        if self.pareto_k < settings.USABLE_PARETO_K:
+        if self.pareto_k < USABLE_PARETO_K:
             return "usable, though the posterior's tails are heavier than the Gaussian's"
         return "the Gaussian misses part of the joint posterior"
 

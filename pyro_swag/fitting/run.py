@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..core.errors import warn
+from ..core.gaussian import spawn_generator
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
-from ..core.noise import spawn_generator
 from ..models.contexts import full_precision
 from ..models.target import Target
 from .monitor import Monitor

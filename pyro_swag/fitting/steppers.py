@@ -6,10 +6,14 @@ import torch
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian
-from ..core.noise import noise_like
-from ..settings import statistical as settings
+from ..core.gaussian import LowRankGaussian, noise_like
 from .options import FitOptions
+
+#: Made-up gradient noise is that of minibatches this many times smaller than the data.
+NOISE_RATIO = 10.0
+#: A gradient of this many sds of the noise that its rate was chosen for never comes by chance. It
+#: shows that the rate is unstable, as it is near the wall of a funnel.
+LARGEST_GRADIENT = 10.0
 
 
 class Stepper(Protocol):
@@ -77,7 +81,7 @@ class ConstantRate:
         self.root, self.generator = root, generator
         self.noise = noise if noise.any() else None
         self._descent = root * rates
-        self._largest = settings.LARGEST_GRADIENT * (2 / rates).sqrt()
+        self._largest = LARGEST_GRADIENT * (2 / rates).sqrt()
         self._previous: Tensor | None = None
         self._has_arrived = False
 
@@ -113,4 +117,4 @@ class WithNoise:
     def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
         draw = noise_like(self.axes.scale, len(point), generator=self.generator)
         noise = self.axes.stretched(draw, -1) / self.axes.scale
-        self.stepper.step(point, gradient + settings.NOISE_RATIO**0.5 * noise.to(point), factor)
+        self.stepper.step(point, gradient + NOISE_RATIO**0.5 * noise.to(point), factor)

@@ -10,11 +10,18 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from ..core.gaussian import Axes, LowRankGaussian
-from ..core.noise import noise_like
+from ..core.gaussian import Axes, LowRankGaussian, noise_like
 from ..models.target import Target
-from ..settings import statistical as settings
 from .cloud import Cloud
+from .curvature import WIDEST
+
+#: Antithetic pairs in a cloud. A dense cloud also needs more pairs than latents, by this factor.
+PAIRS, PAIRS_PER_LATENT = 16, 1.5
+#: A scale whose gradients scatter this many times too much or too little is set from that scatter,
+#: because the regression is then swamped by its neighbours' errors.
+FAR_SCATTER = 4.0
+#: Below this `Cloud.nonlinearity`, curvature means the same all over the cloud.
+NEARLY_GAUSSIAN = 0.1
 
 
 class SubspaceWidths:
@@ -26,7 +33,7 @@ class SubspaceWidths:
         self._search: Tensor | None = None
 
     def noise(self, like: Tensor, is_averaged: bool) -> Tensor:
-        draws = noise_like(like, settings.PAIRS, len(like), generator=self.generator)
+        draws = noise_like(like, PAIRS, len(like), generator=self.generator)
         return draws / draws.square().mean(0).sqrt()
 
     def measure(self, cloud: Cloud) -> tuple[Tensor, float]:
@@ -34,10 +41,10 @@ class SubspaceWidths:
         slopes = cloud.slopes * axes.scale
         whitened = axes.stretched(cloud.noise, -1)
         diagonal, scatter = (slopes * whitened).mean(0), slopes.square().mean(0).sqrt()
-        is_far = scatter.log().abs() > math.log(settings.FAR_SCATTER)
+        is_far = scatter.log().abs() > math.log(FAR_SCATTER)
         residual = (slopes - diagonal * whitened) / scatter.clamp_min(1)
         error = math.sqrt((residual.square().mean().item() + cloud.nonlinearity) / len(slopes))
-        if cloud.nonlinearity < settings.NEARLY_GAUSSIAN and not is_far.any():
+        if cloud.nonlinearity < NEARLY_GAUSSIAN and not is_far.any():
             directions, stretch, along = self._turned(cloud)
         else:
             directions, stretch = axes.directions[: self.rank], axes.stretch[: self.rank]
@@ -51,7 +58,7 @@ class SubspaceWidths:
     def rescaled(self, precisions: Tensor) -> LowRankGaussian:
         scale, directions, stretch = self._axes
         of_scale, of_stretch = precisions.rsqrt().split([len(scale), len(stretch)])
-        scale = (scale * of_scale).clamp_max(settings.WIDEST)
+        scale = (scale * of_scale).clamp_max(WIDEST)
         return LowRankGaussian.from_axes(
             self._loc, scale, directions, (stretch * of_stretch).clamp_min(1)
         )

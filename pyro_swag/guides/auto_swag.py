@@ -13,13 +13,11 @@ from torch import Tensor
 
 from ..core.errors import NotFittedError, SWAGError, warn
 from ..core.estimators import LABELS, best_gaussian
-from ..core.files import PathLike, check_writable, read_state
-from ..core.interrupts import uninterrupted
+from ..core.files import PathLike, Persistent, check_writable, read_state
 from ..core.moments import RunningMoments
-from ..core.persistent import Persistent
-from ..core.threads import one_at_a_time
+from ..core.threads import one_at_a_time, uninterrupted
 from ..fitting.caveats import caveat, check_all_rows_seen
-from ..fitting.options import FitOptions
+from ..fitting.options import INITIAL_SCALE, FitOptions
 from ..fitting.recipes import CALIBRATION, recipe_for
 from ..fitting.report import FitReport
 from ..fitting.result import Result
@@ -31,7 +29,6 @@ from ..models.params import FittedParams
 from ..models.serving import Serving
 from ..models.sites import Model, init_to_known, unblocked
 from ..models.target import Target
-from ..settings.statistical import INITIAL_SCALE
 from .corrected import CorrectedGuide
 from .flat_guide import picklable_or_none
 from .iterate import Iterate

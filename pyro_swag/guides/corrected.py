@@ -11,22 +11,33 @@ from pyro import distributions as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..core.checks import check_count
-from ..core.errors import ModelError, NotFittedError, StateError, SWAGError, TooLargeError, warn
+from ..core.errors import (
+    ModelError,
+    NotFittedError,
+    StateError,
+    SWAGError,
+    TooLargeError,
+    check_count,
+    warn,
+)
 from ..core.estimators import estimate
-from ..core.interrupts import uninterrupted
-from ..core.noise import spawn_generator
-from ..core.persistent import Persistent
-from ..core.threads import one_at_a_time
+from ..core.files import Persistent
+from ..core.gaussian import spawn_generator
+from ..core.threads import one_at_a_time, uninterrupted
+from ..fitting.check import CHAINS
 from ..fitting.convergence import CorrectionReport
-from ..fitting.correct import Budget, correct
+from ..fitting.correct import EFFECTIVE_SIZE, GRADIENTS, Budget, correct
 from ..fitting.monitor import Monitor
 from ..models.contexts import full_precision
 from ..models.params import FittedParams
 from ..models.sites import Model
 from ..models.target import Target
-from ..settings import chains as settings
 from .flat_guide import FlatGuide
+
+#: The most latents whose draws fit in a few gigabytes.
+MOST_LATENTS = 20_000
+#: A network with more weights has too many equivalent modes for chains ever to agree.
+MOST_NETWORK_WEIGHTS = 500
 
 if TYPE_CHECKING:
     from .auto_swag import AutoSWAG
@@ -61,9 +72,9 @@ class CorrectedGuide(FlatGuide, Persistent):
         self,
         model: Model,
         *,
-        num_chains: int = settings.CHAINS,
-        ess: int = settings.EFFECTIVE_SIZE,
-        max_gradients: int = settings.GRADIENTS,
+        num_chains: int = CHAINS,
+        ess: int = EFFECTIVE_SIZE,
+        max_gradients: int = GRADIENTS,
         progress: bool = True,
     ) -> None:
         super().__init__(model)
@@ -197,16 +208,16 @@ class _Resampled(dist.TorchDistribution):
 
 
 def _check_size(size: int, recipe: str | None) -> None:
-    if recipe == "network" and size > settings.MOST_NETWORK_WEIGHTS:
+    if recipe == "network" and size > MOST_NETWORK_WEIGHTS:
         raise TooLargeError(
             f"A network with {size:,} weights is too large to correct: its posterior has so many "
             "modes that Markov chains would never agree. The limit is "
-            f"{settings.MOST_NETWORK_WEIGHTS:,}. Judge the guide by its held-out predictions."
+            f"{MOST_NETWORK_WEIGHTS:,}. Judge the guide by its held-out predictions."
         )
-    if size > settings.MOST_LATENTS:
+    if size > MOST_LATENTS:
         raise TooLargeError(
             f"A model with {size:,} latents is too large to correct, because the chains' draws "
-            f"would take many gigabytes. The limit is {settings.MOST_LATENTS:,}."
+            f"would take many gigabytes. The limit is {MOST_LATENTS:,}."
         )
 
 

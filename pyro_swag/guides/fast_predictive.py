@@ -9,8 +9,7 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from ..core.checks import check_count
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_count
 from ..core.threads import one_at_a_time
 from ..models.calls import Arguments, Call
 from ..models.log_joint import Bind

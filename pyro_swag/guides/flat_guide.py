@@ -14,10 +14,9 @@ from pyro.infer.autoguide import AutoContinuous
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from ..core.checks import check_count
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_count
 from ..core.gaussian import Colouring, LowRankGaussian
-from ..core.mixture import EqualMixture
+from ..core.mixture import Mixture
 from ..core.private import tree_leaves
 from ..core.threads import one_at_a_time
 from ..models.calls import Arguments
@@ -106,7 +105,7 @@ class FlatGuide(AutoContinuous):
         """Each site's value at the median of the unconstrained latents."""
         latents = self._known_latents(args, kwargs)
         posterior = self.get_posterior()
-        is_mixture = isinstance(posterior, EqualMixture)
+        is_mixture = isinstance(posterior, Mixture)
         centre = repeatable_draws(posterior).median(0).values if is_mixture else posterior.mean
         return latents.constrain(centre.clone())
 
@@ -284,8 +283,8 @@ class FixedGuide(FlatGuide):
 
 
 def _moved(posterior: Any, like: Tensor) -> Any:
-    if isinstance(posterior, EqualMixture):
-        return EqualMixture([_moved(part, like) for part in posterior.components])
+    if isinstance(posterior, Mixture):
+        return Mixture([_moved(part, like) for part in posterior.components])
     if isinstance(posterior, dist.Delta):
         return dist.Delta(posterior.v.to(like), event_dim=1)
     return posterior.to(like)

@@ -11,8 +11,7 @@ from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.optim import PyroOptim
 
-from ..core.checks import check_count
-from ..core.errors import DivergenceError, SWAGError
+from ..core.errors import DivergenceError, SWAGError, check_count
 from ..core.threads import one_at_a_time
 from ..core.validation import validated
 from ..models.amortised import with_locals_from

@@ -16,14 +16,23 @@ from ..core.layout import FlatLayout
 from ..core.linalg import precise
 from ..core.moments import RunningMoments
 from ..core.private import tree_map_only
-from ..fitting.history import Block, extended, settled_stretch
+from ..fitting.curvature import DENSE_LIMIT
+from ..fitting.history import BLOCK_STEPS, Block, extended, settled_stretch
 from ..fitting.options import FitOptions
-from ..fitting.regression import centred, regress, wide_rows
+from ..fitting.regression import ARRIVED, centred, regress, wide_rows
 from ..fitting.report import FitReport
 from ..fitting.result import Result
-from ..settings import learning as settings
-from ..settings.statistical import DENSE_LIMIT
 from .tapped import Tapped
+
+#: A regression may use this last share of a run. In the first third the optimiser was arriving.
+REGRESSED_SHARE = 2 / 3
+#: A large model averages at most this last share. A network's units keep changing their roles, so
+#: an average over longer predicts worse than the last iterate.
+AVERAGED_SHARE = 1 / 4
+#: The correlations that draws are made with are renewed whenever the run has grown by this factor.
+RENEWAL_GROWTH = 1.15
+#: Snapshots taken while the run doubles in length. The guide reports the last two doublings.
+SNAPSHOTS_PER_DOUBLING = 16
 
 
 class Learner:
@@ -138,7 +147,7 @@ class Learner:
         if settled is None:
             return None, False
         pull = (settled.gradient.abs() - 3 * settled.gradient_error) * settled.scale
-        return self._averaged(settled), bool(pull.max() < settings.ARRIVED)
+        return self._averaged(settled), bool(pull.max() < ARRIVED)
 
     def _averaged(self, stretch: Block) -> LowRankGaussian:
         return LowRankGaussian(stretch.draw, self._working(self.rows), stretch.scale.square())
@@ -148,7 +157,7 @@ class Learner:
         self.steps += 1
         working = self._working
         step = Block.of(working(draws), working(gradients), working(self._scale()), self.is_dense)
-        share = settings.REGRESSED_SHARE if self.is_dense else settings.AVERAGED_SHARE
+        share = REGRESSED_SHARE if self.is_dense else AVERAGED_SHARE
         self.blocks = extended(self.blocks, step, share * self.steps)
         if self.frame:
             scale, directions = self.frame
@@ -156,15 +165,15 @@ class Learner:
             step = Block.of(*along, torch.ones_like(along[0][0]), True)
             self.projected = self.projected + step if self.projected else step
         last_doubling = 1 << (self.steps.bit_length() - 1)
-        if self.steps % max(1, last_doubling // settings.SNAPSHOTS_PER_DOUBLING) == 0:
+        if self.steps % max(1, last_doubling // SNAPSHOTS_PER_DOUBLING) == 0:
             iterate = self.layout.unflatten(self.parameters["iterate"].detach())
             for moments in self.snapshots:
                 moments.update(list(iterate.values()))
-        if self.steps == last_doubling >= 2 * settings.SNAPSHOTS_PER_DOUBLING:
+        if self.steps == last_doubling >= 2 * SNAPSHOTS_PER_DOUBLING:
             self.snapshots = [self.snapshots[1], self._no_snapshots()]
             if not self.is_dense:
                 self._renew_subspace()
-        is_due = self.steps >= self.renewed_at * settings.RENEWAL_GROWTH + settings.BLOCK_STEPS
+        is_due = self.steps >= self.renewed_at * RENEWAL_GROWTH + BLOCK_STEPS
         if self.is_dense and is_due:
             gaussian, self.renewed_at = self._estimate()[0], self.steps
             self.rows = self.rows[:0] if gaussian is None else wide_rows(gaussian).to(self.rows)

@@ -10,8 +10,7 @@ from pyro import distributions as dist
 from pyro import poutine
 from torch import Tensor
 
-from ..core.checks import check_count, check_positive
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_count, check_positive
 from ..core.estimators import LABELS
 from ..core.private import tree_map_only
 from ..core.targets import match_shape

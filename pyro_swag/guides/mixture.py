@@ -6,10 +6,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ..core.checks import check_count
-from ..core.errors import SWAGError
-from ..core.mixture import EqualMixture
-from ..core.persistent import Persistent
+from ..core.errors import SWAGError, check_count
+from ..core.files import Persistent
+from ..core.mixture import Mixture
 from ..models.initialization import init_dispersed
 from ..models.sites import Model
 from .auto_swag import AutoSWAG
@@ -69,9 +68,9 @@ class AutoMultiSWAG(FlatGuide, Persistent):
         self._adopt_members()
         return self
 
-    def get_posterior(self, *args: Any, **kwargs: Any) -> EqualMixture:
+    def get_posterior(self, *args: Any, **kwargs: Any) -> Mixture:
         self._known_latents(args, kwargs)
-        return EqualMixture([member.get_posterior() for member in self.members])
+        return Mixture([member.get_posterior() for member in self.members])
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         for member in self.members:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..core.checks import import_extra
-from ..core.errors import StateError, warn
+from ..core.errors import StateError, import_extra, warn
 from ..networks.collector import SWAG
 from .schedule import CollectionSchedule
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..core.checks import import_extra
-from ..core.errors import warn
+from ..core.errors import import_extra, warn
 from ..networks.collector import SWAG
 from .schedule import CollectionSchedule
 

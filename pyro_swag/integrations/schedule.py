@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..core.checks import check_count, check_positive
-from ..core.errors import NotFittedError, StateError, SWAGError, warn
+from ..core.errors import NotFittedError, StateError, SWAGError, check_count, check_positive, warn
 from ..networks.collector import SWAG
 from ..networks.weights import unwrap
 

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..core.errors import ModelError, warn
-from ..settings.data import REPEAT_TOLERANCE
 from .calls import Call
 from .cuts import try_cut
 from .log_joint import declared_scale
-from .probing import Run
+from .probing import REPEAT_TOLERANCE, Run
 from .row_sites import RowSites, Shapes, shapes_of
 
 _CURE = "Put the likelihood in pyro.plate('data', N, subsample_size=len(batch))."

@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor, nn, strided
 from torch.utils.data import DataLoader, default_collate
 
-from ..core.checks import check_reiterable
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_reiterable
 from ..core.loaders import check_sampler, is_loader
 from ..core.private import tree_leaves, tree_map, tree_map_only
 from ..core.targets import is_array

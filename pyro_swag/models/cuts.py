@@ -13,10 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..settings.data import MOST_TRIALS, TRIAL_ROWS
 from .calls import Call
 from .observations import full_shape
 from .probing import Probe, Run, Term, affordable_rows, agree
+
+#: A cut is tried on about this many rows: enough that a mask rarely hides them all.
+TRIAL_ROWS = 7
+#: The most sets of arguments that are tried as the rows. It covers every set of five arguments.
+MOST_TRIALS = 32
 
 #: The axis of the rows, by a tensor's position in `Call.tensors()`.
 Axes = Mapping[int, int]

@@ -10,9 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from ..core.checks import check_count
-from ..core.errors import warn
-from ..settings import data as settings
+from ..core.errors import check_count, warn
 from .calls import Arguments, Call
 from .log_joint import LogJoint
 from .plates import drawn_plates
@@ -22,6 +20,12 @@ from .sources.loaded import Loaded
 from .sources.source import Reread, Source, check_finite
 from .sources.subsampled import Subsampled
 from .sources.tensors import Tensors
+
+#: An exact pass over a random model averages this many runs for each minibatch that it takes to
+#: cover the rows, which leaves an error of about a fifth of a posterior sd.
+RUNS_PER_BATCH = 25
+#: The fewest and the most of those runs, for the sake of the error and of the cost.
+FEWEST_RUNS, MOST_RUNS = 32, 256
 
 
 class Data:
@@ -112,7 +116,7 @@ class Data:
             "off dropout with eval(), or let pyro.plate(subsample_size=...) draw the rows."
         )
         batches = max(term.factor for term in self._source.probe.run(calls[0]).terms.values())
-        runs = min(max(settings.RUNS_PER_BATCH * batches, settings.FEWEST_RUNS), settings.MOST_RUNS)
+        runs = min(max(RUNS_PER_BATCH * batches, FEWEST_RUNS), MOST_RUNS)
         repeats = math.ceil(runs / len(calls))
 
         def make() -> Iterator[Call]:

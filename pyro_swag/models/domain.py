@@ -13,10 +13,12 @@ from torch import Tensor
 from ..core.errors import ModelError, warn
 from ..core.gaussian import LowRankGaussian
 from ..core.validation import validated
-from ..settings.evaluation import DOMAIN_DRAWS
 from .calls import Call
 from .contexts import forked_rng, full_precision, seeded
 from .target import Target
+
+#: This many draws notice, two times in three, a Gaussian with 5% of its mass outside the model.
+DOMAIN_DRAWS = 20
 
 _CURE = (
     "Give the latents priors whose supports keep every argument and observation valid, or "

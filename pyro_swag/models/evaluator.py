@@ -14,13 +14,16 @@ from ..core import private
 from ..core.errors import SWAGError
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
-from ..settings import evaluation as settings
 from .calls import Call
 from .contexts import forked_rng, seeded, without_cudnn
 from .log_joint import LogJoint
 from .params import Params, lent
 from .recording import Recording, UnsafeGraph, record
-from .replay import GRADIENT, LOSS, Outputs, Replay
+from .replay import FEWEST_VECTORISED_POINTS, GRADIENT, LOSS, Outputs, Replay
+
+#: Full and last batches, for training, held-out and whole data, with two to spare. Arguments of
+#: more forms than this would spend longer on recording than replaying saves.
+MAX_GRAPHS = 8
 
 _PLAIN = (int, float, bool, str, type(None))
 
@@ -85,7 +88,7 @@ class Evaluator:
                 row, has_failed = self._one(replay, outputs, [point, *own], data)
             rows.append(row)
             any_failed |= has_failed
-        if len(points) >= settings.FEWEST_VECTORISED_POINTS and not any_failed:
+        if len(points) >= FEWEST_VECTORISED_POINTS and not any_failed:
             replay.stop_vectorising()
         return [torch.stack(column) for column in zip(*rows, strict=True)]
 
@@ -136,7 +139,7 @@ class Evaluator:
         if replay is None:
             rest = [_INPUT if v else leaf for leaf, v in zip(leaves, varies, strict=True)]
             bind = partial(_bound, replace(call, args=(), kwargs={}), rest, layout)
-            has_room = len(self._replays) < settings.MAX_GRAPHS
+            has_room = len(self._replays) < MAX_GRAPHS
             recorder = partial(self._record, bind, data) if has_room else _no_room
             replay = Replay(partial(self._eager, bind), recorder, self.compile)
             if has_room:

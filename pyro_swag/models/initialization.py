@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from ..settings import statistical as settings
+#: Draws from each prior, as in Pyro's `init_to_median`.
+PRIOR_DRAWS = 15
+#: Beyond this unconstrained value, float32 has rounded a draw to the edge of its support.
+EDGE_OF_SUPPORT = 20.0
+#: Under stock SVI, a latent starts at zero if that is within this many of its prior's sds. The
+#: figure is generous, because a few draws give the sd only roughly.
+PLAUSIBLE_ZERO = 10.0
+
 
 #: The key, in a site's ``infer`` dict, of a value to start from.
 INITIAL_VALUE = "initial_value"
@@ -21,15 +28,15 @@ def init_near_prior(site: dict[str, Any]) -> Tensor:
     """
     if INITIAL_VALUE in site["infer"]:
         return site["infer"][INITIAL_VALUE].clone()
-    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"], settings.PRIOR_DRAWS)[0])
+    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"], PRIOR_DRAWS)[0])
 
 
 def init_near_zero(site: dict[str, Any]) -> Tensor:
     """Where `AutoNormal` starts, at an unconstrained zero, unless the prior lies far from there."""
     if INITIAL_VALUE in site["infer"]:
         return site["infer"][INITIAL_VALUE].clone()
-    centre, spread = _centre_and_spread(site["fn"], settings.PRIOR_DRAWS)
-    is_plausible = centre.abs() < settings.PLAUSIBLE_ZERO * spread
+    centre, spread = _centre_and_spread(site["fn"], PRIOR_DRAWS)
+    is_plausible = centre.abs() < PLAUSIBLE_ZERO * spread
     return biject_to(site["fn"].support)(centre.masked_fill(is_plausible, 0.0))
 
 
@@ -41,7 +48,7 @@ def init_dispersed(
     offsets: dict[tuple[int, str], Tensor], run: int, site: dict[str, Any]
 ) -> Tensor:
     """A start for run number `run` of several. Runs that share `offsets` mirror in pairs."""
-    centre, spread = _centre_and_spread(site["fn"], 16 * settings.PRIOR_DRAWS)
+    centre, spread = _centre_and_spread(site["fn"], 16 * PRIOR_DRAWS)
     key = (run // 2, site["name"])
     if key not in offsets or offsets[key].shape != centre.shape:
         offsets[key] = torch.randn_like(centre)
@@ -63,5 +70,5 @@ def _centre_and_spread(prior: Any, count: int) -> tuple[Tensor, Tensor]:
     centre = (median / spread.div(1.5).clamp_min(1)).clamp(low, high)
     # Draws from a prior such as Gamma(0.001, 0.001) underflow to the edge of the support.
     is_constrained = draws.shape != samples.shape or not torch.equal(draws, samples)
-    usable = centre.abs() < (settings.EDGE_OF_SUPPORT if is_constrained else torch.inf)
+    usable = centre.abs() < (EDGE_OF_SUPPORT if is_constrained else torch.inf)
     return centre.where(usable, 0.0), spread.where(usable & spread.isfinite(), 1.0)

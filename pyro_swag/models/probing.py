@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
-from ..settings import data as settings
 from .calls import Call
 from .contexts import full_precision, seeded
 from .log_joint import Bind, declared_scale, overall_scale, trace_with
@@ -30,6 +29,15 @@ from .sites import (
     unwrapped,
 )
 from .vectorize import ByteCounter
+
+#: Two runs on the same rows, in batches of different shapes, agree to this share of a term's size.
+#: It is far above float32's rounding in a deep network, and below the effect of one row on others.
+ROW_TOLERANCE = 1e-3
+#: The same for two runs of one call, which differ only in the order of an accelerator's sums.
+REPEAT_TOLERANCE = 1e-5
+#: An exact pass joins small batches until one call computes this many bytes. Python's overhead is
+#: then negligible, and the tensors of several points still fit in a processor's cache.
+MERGED_BYTES = 1 << 20
 
 _DROPOUTS = {
     functional.dropout,
@@ -125,7 +133,7 @@ class Probe:
         return not differing(self.run(call), self.run(call, 1, at_rest=False))
 
 
-def differing(first: Run, second: Run, tolerance: float = settings.REPEAT_TOLERANCE) -> set[str]:
+def differing(first: Run, second: Run, tolerance: float = REPEAT_TOLERANCE) -> set[str]:
     """The sites that score differently in two runs, or appear in only one."""
     shared = first.terms.keys() & second.terms.keys()
     return (first.terms.keys() ^ second.terms.keys()) | {
@@ -135,7 +143,7 @@ def differing(first: Run, second: Run, tolerance: float = settings.REPEAT_TOLERA
     }
 
 
-def agree(first: Tensor, second: Tensor, tolerance: float = settings.ROW_TOLERANCE) -> bool:
+def agree(first: Tensor, second: Tensor, tolerance: float = ROW_TOLERANCE) -> bool:
     """Whether two scores have one shape, and the same values but for rounding."""
     if first.shape != second.shape:
         return False
@@ -146,7 +154,7 @@ def agree(first: Tensor, second: Tensor, tolerance: float = settings.ROW_TOLERAN
 
 def affordable_rows(first: Run, second: Run, extra_rows: int) -> int:
     """How many rows one call of an exact pass can take, if `first` ran on `extra_rows` more."""
-    return int(settings.MERGED_BYTES / max((first.nbytes - second.nbytes) / extra_rows, 1))
+    return int(MERGED_BYTES / max((first.nbytes - second.nbytes) / extra_rows, 1))
 
 
 def _is_scored(site: Message) -> bool:

@@ -10,12 +10,16 @@ from torch import Tensor, nn
 
 from ..core.errors import StateError
 from ..core.private import tree_map_only
-from ..settings.network import REFRESH_BATCHES, REFRESH_ROWS
 from .calls import Call
 from .observations import held_out_terms
 from .probing import Probe, agree
 from .sites import Model
 from .target import Target
+
+#: Training rows that refresh the statistics for each draw. A mean's error is then 4% of its sd.
+REFRESH_ROWS = 512
+#: The most minibatches that those rows may come from, since each is a run of the model.
+REFRESH_BATCHES = 16
 
 
 def refresh_calls(target: Target, generator: torch.Generator) -> list[Call]:

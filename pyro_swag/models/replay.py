@@ -9,10 +9,20 @@ from torch import Tensor
 
 from ..core import private
 from ..core.errors import SWAGError
-from ..settings import evaluation as settings
 from . import passes
 from .contexts import forked_rng, seeded
 from .recording import Recording, UnsafeGraph
+
+#: A graph cannot see plain Python state, such as a counter, so it is compared with the model at
+#: its first replays, and then rarely enough to cost a few percent.
+FIRST_CHECKED_REPLAYS = 2
+REPLAYS_BETWEEN_CHECKS = 500
+#: A replay runs the same kernels, so it differs by rounding alone: some 100 float32 steps.
+REPLAY_TOLERANCE = 1e-5
+#: Points are vectorised in chunks whose intermediate results about fit a processor's cache.
+VECTORISED_BYTES = 32 << 20
+#: With fewer points than this, `vmap`'s overhead exceeds a loop's.
+FEWEST_VECTORISED_POINTS = 3
 
 Function = Callable[..., Sequence[Tensor]]
 #: Which results are wanted.
@@ -42,9 +52,7 @@ class Replay:
         try:
             self._recording = record()
             passes.simplify(self._recording)
-            self._chunk = settings.VECTORISED_BYTES // max(
-                passes.bytes_computed(self._recording), 1
-            )
+            self._chunk = VECTORISED_BYTES // max(passes.bytes_computed(self._recording), 1)
             self._versions = [(t, private.version(t)) for t in self._recording.closed_over]
         except SWAGError:
             raise
@@ -73,7 +81,7 @@ class Replay:
     ) -> Sequence[Tensor] | None:
         """Results for each row of the `batched` inputs, or None if they need a loop."""
         count = len(batched[0])
-        if self.fallback or min(self._chunk, count) < settings.FEWEST_VECTORISED_POINTS:
+        if self.fallback or min(self._chunk, count) < FEWEST_VECTORISED_POINTS:
             return None
         function = self._function(outputs, True)
         run = torch.vmap(lambda *rows: function(*rows, *shared), randomness="same")
@@ -103,9 +111,7 @@ class Replay:
     def _check(self, inputs: Sequence[Tensor]) -> None:
         """Compare the graph with the model now and then, for the sake of plain Python state."""
         number, self._replays = self._replays, self._replays + 1
-        is_due = (
-            number < settings.FIRST_CHECKED_REPLAYS or not number % settings.REPLAYS_BETWEEN_CHECKS
-        )
+        is_due = number < FIRST_CHECKED_REPLAYS or not number % REPLAYS_BETWEEN_CHECKS
         if self.fallback or not is_due:
             return
         with forked_rng(inputs[0].device):
@@ -132,5 +138,5 @@ class Replay:
 
 
 def _agree(expected: Tensor, found: Tensor) -> bool:
-    slack = settings.REPLAY_TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+    slack = REPLAY_TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(found, expected, rtol=0, atol=slack, equal_nan=True)

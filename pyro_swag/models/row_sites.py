@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader
 
 from ..core.errors import ModelError
 from ..core.targets import is_array
-from ..settings.data import MOST_TRIALS
 from .calls import Arguments, Call, is_collated
-from .cuts import Axes, Cut, axis_of, try_cut
+from .cuts import MOST_TRIALS, Axes, Cut, axis_of, try_cut
 from .observations import full_shape, plate_axes
 from .plates import drawn_plates
 from .probing import Probe, differing

@@ -15,12 +15,11 @@ from ..core.errors import StateError
 from ..core.linalg import working_dtype
 from ..core.validation import unvalidated
 from ..networks.batchnorm import batchnorm_layers
-from ..settings.network import REFRESH_ROWS
 from .calls import Call
 from .contexts import forked_rng
 from .evaluation_mode import evaluation_mode
 from .log_joint import Bind, trace_at
-from .refresh_rows import call_from_state, call_state, moved_like, refresh_calls
+from .refresh_rows import REFRESH_ROWS, call_from_state, call_state, moved_like, refresh_calls
 from .sites import Model
 from .target import Target
 

@@ -15,7 +15,6 @@ from ..core.linalg import precise
 from ..core.memory import format_bytes
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
-from ..settings import evaluation as settings
 from .calls import Arguments, Call
 from .contexts import full_precision, seeded
 from .data import Data
@@ -25,6 +24,17 @@ from .modules import ScratchBuffers, kept_buffers
 from .params import Params, lent, live_params
 from .replay import BOTH, LOSS, Outputs
 from .sites import Latents, Model, check_static, find_latents, unblocked
+
+#: A dense Hessian of this many latents takes 200 MB, and about a minute to factorise.
+MAX_HESSIAN_SIZE = 5000
+#: Gradients are added to their float64 sums this many at a time, to bound the temporary copies.
+SUMMED_ELEMENTS = 1 << 22
+#: A loss beyond this has gradients whose squares overflow float32.
+OVERFLOWING_LOSS = 1e18
+#: An overflowing start is divided by ten at most this often, which covers features up to 1e8.
+START_SHRINKINGS = 8
+#: The variance of latents that a guide does not see: small beside any sensible prior's.
+HIDDEN_LATENT_VARIANCE = 1e-4
 
 
 class Target:
@@ -152,10 +162,10 @@ class Target:
         return torch.stack(terms).sum().to(point.dtype)
 
     def check_hessian_size(self) -> None:
-        if self.size > settings.MAX_HESSIAN_SIZE:
+        if self.size > MAX_HESSIAN_SIZE:
             raise TooLargeError(
                 f"A dense Hessian of {self.size:,} latents needs {format_bytes(8 * self.size**2)}, "
-                f"and the limit is {settings.MAX_HESSIAN_SIZE:,} latents. Use AutoSWAG or a "
+                f"and the limit is {MAX_HESSIAN_SIZE:,} latents. Use AutoSWAG or a "
                 "low-rank SVI guide, or NetworkLaplace for a network."
             )
 
@@ -204,7 +214,7 @@ class Target:
         return LowRankGaussian(
             torch.cat([gaussian.loc, rest]),
             torch.nn.functional.pad(gaussian.cov_factor.T, (0, len(rest))),
-            torch.cat([gaussian.cov_diag, torch.full_like(rest, settings.HIDDEN_LATENT_VARIANCE)]),
+            torch.cat([gaussian.cov_diag, torch.full_like(rest, HIDDEN_LATENT_VARIANCE)]),
         )
 
     def _with(self, model: Model, log_joint: LogJoint) -> "Target":
@@ -229,7 +239,7 @@ class Target:
         self, outputs: Outputs, points: Tensor, params: Tensor, batch: Call | None
     ) -> list[Tensor]:
         shapes = [(), (self.size + self.params_size,)]
-        step = max(1, settings.SUMMED_ELEMENTS // shapes[1][0])
+        step = max(1, SUMMED_ELEMENTS // shapes[1][0])
         with torch.no_grad(), full_precision():
             points, params = points.to(self.start), params.to(self.start)
             like = precise(points.new_zeros(()))
@@ -262,9 +272,9 @@ def _without_overflow(model: Model, latents: Latents, call: Call) -> Latents:
     """Pull the start toward zero if the density overflows there, as under an exponential link."""
     start = latents.initial()
     log_joint = LogJoint(model, latents, trace_at(model, latents.constrain(start), call))
-    for power in range(settings.START_SHRINKINGS + 1):
+    for power in range(START_SHRINKINGS + 1):
         with suppress(torch.linalg.LinAlgError):
-            if log_joint(start / 10**power, call) > -settings.OVERFLOWING_LOSS:
+            if log_joint(start / 10**power, call) > -OVERFLOWING_LOSS:
                 return (
                     latents.starting_at(latents.constrain(start / 10**power)) if power else latents
                 )

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
 from ..core.private import tree_map, tree_map_only
-from ..settings import networks as settings
 from .alignment import Targets
 from .average import Average
 from .batches import Batch, Batches
@@ -20,6 +19,10 @@ from .draws import Draw
 from .evaluation import DrawRunner
 from .likelihoods import USE_NETWORKS, Likelihood, Spread, mean_and_variance
 from .prediction import KeptDraws, Prediction, join_rows
+
+#: `predict` holds back up to this many bytes of outputs, and averages them together. For outputs
+#: this small, averaging each draw alone would take longer than the arithmetic itself.
+WAITING_BYTES = 128 << 10
 
 NOT_FINITE = (
     "The predictions hold NaN or infinite values. Check the inputs for them; if there are none, "
@@ -121,7 +124,7 @@ class Averager:
     def _room_to_wait(self) -> int:
         """How many draws' outputs may be held back. The first draw shows how large they are."""
         size = sum(average.mean.nbytes for average in self.averages)
-        return settings.WAITING_BYTES // size if size and self.likelihood.name != "custom" else 0
+        return WAITING_BYTES // size if size and self.likelihood.name != "custom" else 0
 
     def _add_waiting(self, waiting: list, share: float, spread: Spread) -> None:
         for number, parts in enumerate(zip(*waiting, strict=True)):

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from ..core.checks import check_count, check_reiterable
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_count, check_reiterable
 from ..core.loaders import check_sampler
-from ..settings import networks as settings
 from .batch import Batch, forward_of
 from .parsing import BatchParser, Unpack
+
+#: A loader that gives no more bytes than this is read once and kept for the other draws.
+CACHE_BYTES = 256 << 20
 
 __all__ = ["Batch", "BatchParser", "Batches", "Unpack", "forward_of"]
 
@@ -78,7 +79,7 @@ class Batches:
         for batch in self._stream():
             size += sum(tensor.nbytes for tensor in batch.tensors())
             cache.append(batch)
-            if size > settings.CACHE_BYTES:
+            if size > CACHE_BYTES:
                 cache.clear()
             fingerprints.append(_fingerprint(batch))
             yield batch

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.checks import import_extra
-from ..core.errors import DivergenceError, StateError, SWAGError, warn
+from ..core.errors import DivergenceError, StateError, SWAGError, import_extra, warn
 from ..core.moments import RunningMoments
 from .checkpoint_files import Checkpoint, read_checkpoints
 from .checkpoint_runs import RunCheck

@@ -7,13 +7,11 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ..core.checks import check_choice
-from ..core.errors import SWAGError, warn
+from ..core.errors import SWAGError, check_choice, warn
 from ..core.estimators import VARIANTS, check_collected
-from ..core.files import PathLike
+from ..core.files import PathLike, Persistent
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
-from ..core.persistent import Persistent
 from .checkpoints import absorb_checkpoints, trained_weights
 from .posterior import Tuning
 from .variants import Collection, Variant

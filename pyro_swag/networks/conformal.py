@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..core.checks import check_probability
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_probability
 
 if TYPE_CHECKING:
     from .prediction import Prediction

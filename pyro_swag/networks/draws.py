@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.checks import check_positive
+from ..core.errors import check_positive
 from .likelihoods import Gaussian, Likelihood, Spread, checked_noise, likelihood_from, options_of
 from .weights import NetworkWeights
 

@@ -13,8 +13,7 @@ from torch.nn.functional import pad, softplus
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from ..core import metrics
-from ..core.checks import check_choice, check_positive
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_choice, check_positive
 from ..core.linalg import working_dtype
 from ..core.targets import as_tensor, class_labels, match_shape
 from ..core.validation import validated

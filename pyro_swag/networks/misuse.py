@@ -6,9 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import warn
-from ..settings.networks import MIN_SIGMOID_OUTPUTS, PROBABILITY_SUM_TOLERANCE, SIGMOID_MARGIN
 from .batches import Batch
 from .likelihoods import Bernoulli, Categorical, Likelihood
+
+#: Outputs whose sum over classes is this close to one are probabilities. It allows for bfloat16.
+PROBABILITY_SUM_TOLERANCE = 5e-3
+#: A weak classifier's logits can all lie between 0 and 1. They are taken for probabilities only if
+#: there are this many, and they come within this margin of both ends, as logits then seldom do.
+MIN_SIGMOID_OUTPUTS, SIGMOID_MARGIN = 30, 0.2
 
 
 def warn_of_misuse(likelihood: Likelihood, network: nn.Module, batch: Batch, outputs: Any) -> None:

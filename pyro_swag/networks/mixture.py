@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ..core.checks import check_count
-from ..core.errors import StateError, SWAGError, warn
-from ..core.mixture import EqualMixture
-from ..core.persistent import Persistent
+from ..core.errors import StateError, SWAGError, check_count, warn
+from ..core.files import Persistent
+from ..core.mixture import Mixture as FlatMixture
 from .collector import SWAG
 from .likelihoods import Likelihood
 from .posterior import Draw, NetworkPosterior, Tuning, agreed_likelihood, deal
@@ -53,7 +52,7 @@ class Mixture(Tunable):
     def posterior(self, *, tuning: Tuning | None = None) -> Distribution:
         """The mixture over the flat weights. The members must share one architecture."""
         self._check_one_layout()
-        return EqualMixture([m.posterior(tuning=self._shared(tuning)) for m in self.members])
+        return FlatMixture([m.posterior(tuning=self._shared(tuning)) for m in self.members])
 
     def _equal_draws(
         self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
@@ -113,7 +112,7 @@ class MultiSWAG(Mixture, Persistent):
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
         """`n` draws of the flat weights, each from a member chosen at random."""
         mixture = self.posterior()
-        assert isinstance(mixture, EqualMixture)
+        assert isinstance(mixture, FlatMixture)
         return mixture.draw(check_count("The number of draws", n), generator)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.distributions import Distribution
 
-from ..core.checks import check_count
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_count
 from .batches import Unpack
 from .draws import Draw, Tuning
 from .evaluation import DrawRunner

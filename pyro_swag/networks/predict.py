@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ..core.checks import check_count
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_count
 from .averager import Averager
 from .batches import Batches, BatchParser, Unpack
 from .evaluation import DrawRunner

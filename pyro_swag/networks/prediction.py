@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.checks import check_probability
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_probability
 from ..core.targets import as_tensor, match_shape
 from .average import Average
 from .conformal import Conformal, calibrate

@@ -6,8 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ..core.checks import check_count
-from ..core.errors import StateError, SWAGError
+from ..core.errors import StateError, SWAGError, check_count
 from ..core.files import PathLike, read_state, write_state
 from ..core.memory import check_memory
 from .averager import Averager

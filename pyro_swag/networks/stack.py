@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.checks import check_positive
-from ..core.errors import StateError, SWAGError
+from ..core.errors import StateError, SWAGError, check_positive
 from ..core.layout import FlatLayout
 from ..core.private import quiet_vmap, runs_as_written, tree_leaves
-from ..settings import networks as settings
 from .averager import Averager
 from .batches import Batch, forward_of
 from .draws import Draw, Tuning
 from .evaluation import DrawRunner, select
 from .likelihoods import Likelihood
 from .weights import NetworkWeights, named_tensors
+
+#: A `Predictor` runs as many draws at once as keep their largest tensor within this many bytes.
+#: Larger tensors fall out of the processor's cache, and then one draw at a time is as fast.
+GROUP_BYTES = 8 << 20
 
 
 @dataclass(eq=False)
@@ -154,7 +156,7 @@ class DrawStack:
             selected = self._run(values, batch, likelihood)
         runner.check_outputs(selected, self.weights.network, batch, likelihood)
         # Each group repeats the shared layers, so it may take as much memory as they do anyway.
-        return max(1, max(settings.GROUP_BYTES, largest.shared) // largest.dependent)
+        return max(1, max(GROUP_BYTES, largest.shared) // largest.dependent)
 
 
 class _LargestTensors(TorchFunctionMode):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..core import metrics
 from ..core.errors import DivergenceError
-from ..settings import networks as settings
 from .alignment import Targets
 from .averager import NOT_FINITE, check_same_shape
 from .batches import Batch, Batches
@@ -19,6 +18,12 @@ from .draws import Draw
 from .evaluation import DrawRunner
 from .likelihoods import Categorical
 from .prediction import Scores, join_rows
+
+#: With `scores_only`, batches share a pass over the draws until their probabilities reach this
+#: many bytes. More would take more memory; fewer would make the weights be drawn more often.
+SCORE_WINDOW_BYTES = 64 << 20
+#: With `scores_only`, logits are normalised in blocks of about this many, to keep copies small.
+SCORE_BLOCK = 1 << 20
 
 
 @torch.no_grad()
@@ -55,7 +60,7 @@ def streamed_scores(
                     window.append(running := _Running(number, batch, likelihood, targets))
                     running.add(runner.output(network, batch, likelihood), draw)
                     held += running.probabilities.nbytes
-                    if held >= settings.SCORE_WINDOW_BYTES:
+                    if held >= SCORE_WINDOW_BYTES:
                         break
         finished += [running.finish() for running in window]
     entropies, draw_entropies, densities = zip(*finished, strict=True)
@@ -106,7 +111,7 @@ class _Running:
         self.probabilities = torch.zeros_like(table)
         self.draw_entropy = table.new_zeros(len(table))
         self.log_density = table.new_full((len(table),), -math.inf)
-        rows = max(1, settings.SCORE_BLOCK // shape[-1])
+        rows = max(1, SCORE_BLOCK // shape[-1])
         self.blocks = [slice(start, start + rows) for start in range(0, len(table) or 1, rows)]
         self.shape = shape
         return shape

@@ -10,8 +10,14 @@ from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm.auto import trange
 
-from ..core.checks import check_count, check_positive, check_reiterable
-from ..core.errors import DivergenceError, SWAGError, warn
+from ..core.errors import (
+    DivergenceError,
+    SWAGError,
+    check_count,
+    check_positive,
+    check_reiterable,
+    warn,
+)
 from ..core.linalg import working_dtype
 from .batches import Batch, BatchParser, Unpack, forward_of
 from .batchnorm import batchnorm_layers

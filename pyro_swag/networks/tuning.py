@@ -8,16 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.checks import check_count
-from ..core.errors import DivergenceError, SWAGError, warn
+from ..core.errors import DivergenceError, SWAGError, check_count, warn
 from ..core.memory import check_memory
 from ..core.private import tree_leaves, tree_map_only
 from ..core.scale_search import Scales, search_scales
-from ..settings import networks as settings
 from .batches import Batch, Batches, BatchParser, Unpack
 from .evaluation import DrawRunner
 from .likelihoods import Likelihood, LikelihoodLike, Spread
 from .posterior import NetworkPosterior, Tuning, likelihood_for
+
+#: Outputs with up to this many columns get one noise scale each. Wider ones are usually pixels or
+#: time steps, which share one.
+MAX_NOISE_SCALES = 64
+#: The range of the logarithm of a tuned temperature. Colder draws become hard votes, which flatter
+#: a small validation set. At the hot end, every prediction is all but uniform.
+LOG_TEMPERATURE_RANGE = (-2.0, 5.0)
+#: The range of the logarithm of a tuned noise scale, around that of the residuals' root mean
+#: square. It is wide enough never to bind unless the draws alone explain the residuals.
+LOG_NOISE_RANGE = (-5.0, 5.0)
+#: Where the search for a noise scale is centred if every residual is zero.
+SMALLEST_NOISE = 1e-6
+#: A temperature or noise scale is found to within this share, far below its sampling error.
+SPREAD_TOLERANCE = 5e-3
+#: The targets of one row, such as a sentence's tokens, are correlated, so standard errors are
+#: taken over rows. Fewer rows than this give no useful one, and then each target counts alone.
+MIN_ROWS_FOR_ERROR = 10
 
 
 class Tunable(NetworkPosterior):
@@ -149,7 +164,7 @@ class _ValidationOutputs:
         total, count = total[count > 0], count[count > 0]
         if not len(count):
             raise SWAGError("Every validation target is the ignore index, so none can be scored.")
-        if len(count) < settings.MIN_ROWS_FOR_ERROR:
+        if len(count) < MIN_ROWS_FOR_ERROR:
             return torch.cat(each)
         return total / count.double().mean()
 
@@ -164,7 +179,7 @@ class _ValidationOutputs:
         if name == "noise":
             tuning = replace(tuning, noise=tuple(map(self._best_noise, self._residuals())))
         elif name == "temperature" and tune_temperature:
-            temperature = _minimise(self.nll, 1.0, settings.LOG_TEMPERATURE_RANGE)
+            temperature = _minimise(self.nll, 1.0, LOG_TEMPERATURE_RANGE)
             tuning = replace(tuning, temperature=temperature)
         nll = self.nll(tuning.spread(self.likelihood))
         return replace(tuning, validation_nll=nll if math.isfinite(nll) else None)
@@ -173,7 +188,7 @@ class _ValidationOutputs:
         """As (noise scales, draws, targets)."""
         shapes = {mean.shape[1:] for mean in self.outputs[0]}
         shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
-        width = shape[0] if len(shape) == 1 and shape[0] <= settings.MAX_NOISE_SCALES else 1
+        width = shape[0] if len(shape) == 1 and shape[0] <= MAX_NOISE_SCALES else 1
         residuals = [
             torch.stack([outputs[number] - targets for outputs in self.outputs])
             for number, (targets, _) in enumerate(self.targets)
@@ -189,8 +204,8 @@ class _ValidationOutputs:
             density = (log_shares - squares / (2 * noise**2)).logsumexp(0)
             return math.log(noise) - density.cpu().double().mean().item()
 
-        centre = squares.mean().sqrt().item() or settings.SMALLEST_NOISE
-        return _minimise(nll, centre, settings.LOG_NOISE_RANGE)
+        centre = squares.mean().sqrt().item() or SMALLEST_NOISE
+        return _minimise(nll, centre, LOG_NOISE_RANGE)
 
 
 def _minimise(loss: Callable[[float], float], centre: float, shifts: tuple[float, float]) -> float:
@@ -201,6 +216,6 @@ def _minimise(loss: Callable[[float], float], centre: float, shifts: tuple[float
         lambda shift: loss(centre * math.exp(shift)),
         bounds=shifts,
         method="bounded",
-        options={"xatol": settings.SPREAD_TOLERANCE},
+        options={"xatol": SPREAD_TOLERANCE},
     )
     return centre * math.exp(found.x)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..core.checks import check_choice, check_count, check_positive
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, check_choice, check_count, check_positive
 from ..core.estimators import (
     PUBLISHED_SCALES,
     VARIANTS,

@@ -13,7 +13,7 @@ from pyro_swag import SWAG, MultiSWAG, SWAGError, diagnose, iterates_to_arviz
 from pyro_swag.analysis.iterates.directions import standardise
 from pyro_swag.analysis.iterates.drift import find_drift
 from pyro_swag.analysis.iterates.normality import check_normality
-from pyro_swag.core import trace
+from pyro_swag.core import moments as trace
 
 TRUTH = {name: truth for truth, scenarios in SCENARIOS.items() for name in scenarios}
 # One scenario for each part of the method; the benchmark runs them all, on many seeds.

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from pyro_swag import AutoSWAG, SWAGWarning, compare, to_arviz
 from pyro_swag.analysis import arviz_versions
-from pyro_swag.settings import data as settings
 
 Y = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 SEEN = torch.arange(36).view(12, 3) % 5 > 0
@@ -99,7 +98,7 @@ def precise_rows(y, batch_size=None):
 @pytest.mark.parametrize("given", [(Y[:, 0],), (Y[:, 0], 5), ([(y,) for y in Y[:, 0].split(5)],)])
 @pytest.mark.parametrize("make", [lambda model: model, AutoSWAG])
 def test_a_prior_predictive_check_needs_no_fit(make, given, monkeypatch):
-    monkeypatch.setattr(settings, "MERGED_BYTES", 1)
+    monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", 1)
     export = to_arviz(make(precise_rows), *given, num_samples=600)
     assert set(arviz_versions.group_names(export)) == {"prior", "prior_predictive", "observed_data"}
     draws = export["prior"]["centre"].values[0]

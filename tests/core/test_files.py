@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from pyro_swag.core import files, records
+from pyro_swag.core import files
 from pyro_swag.core.errors import StateError
 from pyro_swag.core.files import read_state, write_state
 from tests.core.scenarios import seeded
@@ -93,7 +93,7 @@ def test_a_newer_version_and_another_kind(good, tmp_path, monkeypatch):
     with pytest.raises(StateError, match="saved by Thing"):
         read_state(good, "Other")
     with monkeypatch.context() as patch:
-        patch.setattr(records, "FORMAT_VERSION", 99)
+        patch.setattr(files, "FORMAT_VERSION", 99)
         write_state(tmp_path / "new", "Thing", STATE)
     with pytest.raises(StateError, match=r"newer.*version 99"):
         read_state(tmp_path / "new", "Thing")

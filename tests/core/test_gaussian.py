@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from pyro_swag.core.errors import TooLargeError
 from pyro_swag.core.gaussian import LowRankGaussian
-from pyro_swag.core.mixture import EqualMixture
+from pyro_swag.core.mixture import Mixture
 from tests.core.scenarios import assert_gaussian, rng
 
 
@@ -106,7 +106,7 @@ def test_a_value_that_would_broadcast_is_refused():
 
 
 def test_a_mixture_of_different_ranks():
-    mixture = EqualMixture([LowRankGaussian(*parts(rank, seed=rank)) for rank in (1, 3)])
+    mixture = Mixture([LowRankGaussian(*parts(rank, seed=rank)) for rank in (1, 3)])
     one, other = (dense(*parts(rank, seed=rank)) for rank in (1, 3))
     draws = mixture.draw(20_000, rng())
     density = (one.log_prob(draws[:9]).exp() + other.log_prob(draws[:9]).exp()) / 2

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from pyro_swag.core import trace as limits
+from pyro_swag.core import moments as limits
 from pyro_swag.core.layout import FlatLayout
-from pyro_swag.core.trace import IterateTrace
+from pyro_swag.core.moments import IterateTrace
 
 
 def test_a_small_model_keeps_copies_of_whole_iterates():

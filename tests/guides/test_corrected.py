@@ -70,7 +70,7 @@ def test_it_serves_like_any_autoguide(guides):
     table = exact.summary()
     assert table.loc["rate", "sd"] == pytest.approx(RATE.std(), rel=0.1)
     assert not table["suspect"].any() and "32 chains" in str(exact.report)
-    with pytest.raises(ValueError, match="no density"):
+    with pytest.raises(SWAGError, match="no density"):
         Trace_ELBO().loss(poisson, exact, COUNTS)
 
 
@@ -168,7 +168,7 @@ def test_what_cannot_be_exact_is_refused(monkeypatch):
     layer.train()
     with pytest.raises(ModelError, match="dropout"):
         guide.correct(y)
-    monkeypatch.setattr("pyro_swag.settings.chains.MOST_LATENTS", 0)
+    monkeypatch.setattr("pyro_swag.guides.corrected.MOST_LATENTS", 0)
     with pytest.raises(TooLargeError, match="too large"):
         guide.correct(y)
 

@@ -12,7 +12,6 @@ from pyro.infer.reparam import ConjugateReparam
 from torch.utils.data import IterableDataset
 
 from pyro_swag import SWAGError, SWAGWarning
-from pyro_swag.settings import data as settings
 from tests.models.potentials import (
     POINTS,
     assert_close,
@@ -166,7 +165,7 @@ def test_a_loader_too_large_to_keep_is_read_for_each_pass(monkeypatch):
             self.passes += 1
             return ((X[part], Y[part]) for part in torch.randperm(self.rows).split(8))
 
-    monkeypatch.setattr(settings, "CACHE_BYTES", 100)
+    monkeypatch.setattr("pyro_swag.models.sources.source.CACHE_BYTES", 100)
     source = Counted()
     data = target_of(linear, source).data
     before = source.passes

@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from pyro_swag import SWAGWarning
+from pyro_swag.models import data as data_module
 from pyro_swag.models.calls import Call
 from pyro_swag.models.cuts import survives_shuffling
 from pyro_swag.models.log_joint import trace_at
 from pyro_swag.models.observations import counted, held_out_terms
 from pyro_swag.models.probing import Probe
-from pyro_swag.settings import data as settings
 from tests.models.potentials import (
     POINTS,
     assert_close,
@@ -185,7 +185,7 @@ def test_rows_that_depend_on_each_other_are_not_cut():
 
 @pytest.mark.parametrize("merged_bytes", [1, 1500, 1 << 22])
 def test_an_exact_pass_takes_as_many_rows_at_a_time_as_it_can_afford(merged_bytes, monkeypatch):
-    monkeypatch.setattr(settings, "MERGED_BYTES", merged_bytes)
+    monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", merged_bytes)
     for given in [(subsampled, X, Y), (linear, loader(X, Y, size=4))]:
         data = target_of(*given).data
         assert_close(losses(data), linear_losses(X, Y))
@@ -207,7 +207,7 @@ def test_nested_and_sequential_subsampled_plates(merged_bytes, monkeypatch):
             part = slice(12 * group, 12 * group + 12)
             pyro.sample(f"y{group}", dist.Normal(x[part] @ w, 1.0).to_event(1), obs=y[part])
 
-    monkeypatch.setattr(settings, "MERGED_BYTES", merged_bytes)
+    monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", merged_bytes)
     for model in (nested, sequential):
         assert_close(losses(target_of(model, X, Y).data), linear_losses(X, Y))
 
@@ -228,7 +228,7 @@ def test_dropout_and_batchnorm_are_batched_quietly_and_left_as_they_were(given):
     assert training.is_random and net.training
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
     with pytest.warns(SWAGWarning, match="random"):
-        assert len(training.epoch) >= settings.FEWEST_RUNS
+        assert len(training.epoch) >= data_module.FEWEST_RUNS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -14,7 +14,6 @@ from torch.utils.data import (
 )
 
 from pyro_swag import SWAGError, SWAGWarning, compare, predict
-from pyro_swag.settings import networks as settings
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Masked, Tokens, collected, mlp, plain_outputs, rows
 
@@ -126,7 +125,7 @@ def test_a_shuffled_loader_is_read_once_or_refused(monkeypatch):
     assert_close(run(swag, shuffled).log_density.sort().values, expected.sort().values)
     with pytest.raises(SWAGError, match="would not line up"):
         run(swag, shuffled, targets=Y)
-    monkeypatch.setattr(settings, "CACHE_BYTES", 50)
+    monkeypatch.setattr("pyro_swag.networks.batches.CACHE_BYTES", 50)
     assert_close(run(swag, DataLoader(DATASET, batch_size=3)).log_density, expected)
     with pytest.raises(SWAGError, match="Turn off shuffling"):
         run(swag, shuffled)

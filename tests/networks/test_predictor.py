@@ -11,7 +11,6 @@ from pyro_swag.baselines import MCDropout
 from pyro_swag.core.errors import StateError
 from pyro_swag.networks.likelihoods import Categorical, Gaussian
 from pyro_swag.networks.posterior import Tuning
-from pyro_swag.settings import networks as settings
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Masked, collected, fingerprint, mlp, normalised, rows
 from tests.networks.test_architectures import CASES
@@ -57,15 +56,17 @@ def test_every_architecture_is_served_as_predict_serves_it(case):
     ],
 )
 def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monkeypatch):
-    monkeypatch.setattr(settings, "GROUP_BYTES", group_bytes)
-    monkeypatch.setattr(settings, "WAITING_BYTES", 0)
+    monkeypatch.setattr("pyro_swag.networks.stack.GROUP_BYTES", group_bytes)
+    monkeypatch.setattr("pyro_swag.networks.averager.WAITING_BYTES", 0)
     options = {"targets": targets, "batch_size": 4, "keep_draws": True}
     found, expected = both(collected(make()), inputs, likelihood, TRAINING, **options)
     assert_same(found, expected, ("mean", "variance", "mutual_information", "log_density", "draws"))
 
 
 def test_the_layers_before_the_collected_ones_run_once(monkeypatch):
-    monkeypatch.setattr(settings, "GROUP_BYTES", 1)  # They are wider than all heads together.
+    monkeypatch.setattr(
+        "pyro_swag.networks.stack.GROUP_BYTES", 1
+    )  # They are wider than all heads together.
 
     class Counted(nn.Linear):
         calls = []

@@ -1,12 +1,21 @@
 """What to do about each fault of the iterates, in terms of what the user controls."""
 
 from ...fitting.options import FitOptions
-from ...settings import diagnostics as settings
+from .evidence import MIN_SNAPSHOTS
 from .findings import Finding
 
+#: A run with fewer snapshots is told that the tests find only gross faults.
+SHORT_RUN = 100
+#: Above this correlation of neighbours, the snapshots are worth under a third of their number.
+HIGH_CORRELATION = 0.5
+#: 95% intervals that hold less of the later iterates miss three times as often as they should.
+LOW_COVERAGE = 0.85
+#: Below this share, most of the variance lies outside the span of the stored deviations.
+LOW_CAPTURE = 0.5
+
 _COLLECT_LONGER = (
-    f"Collect for longer. The tests need {settings.MIN_SNAPSHOTS} snapshots, and find much more "
-    f"with {settings.SHORT_RUN}."
+    f"Collect for longer. The tests need {MIN_SNAPSHOTS} snapshots, and find much more "
+    f"with {SHORT_RUN}."
 )
 #: For a collector, whose user wrote the training loop. `benchmarks/deep/drift.py` measures the
 #: advice for drift: change it only together with those measurements.
@@ -79,16 +88,16 @@ def refinements(
 ) -> list[str]:
     """Ways to improve a collector's run that has settled."""
     advice = []
-    if count < settings.SHORT_RUN:
-        advice.append(f"Under {settings.SHORT_RUN} snapshots show only gross faults. Collect more.")
-    if lag_one > settings.HIGH_CORRELATION:
+    if count < SHORT_RUN:
+        advice.append(f"Under {SHORT_RUN} snapshots show only gross faults. Collect more.")
+    if lag_one > HIGH_CORRELATION:
         advice.append(
             f"Neighbouring snapshots have correlation {lag_one:.2f}, so the stored deviations "
             "repeat each other. Collect less often."
         )
-    if coverage < settings.LOW_COVERAGE:
+    if coverage < LOW_COVERAGE:
         advice.append("Later iterates often leave the fitted intervals. Collect for longer.")
-    if captured < settings.LOW_CAPTURE:
+    if captured < LOW_CAPTURE:
         advice.append(
             f"Most of the variance lies outside the span of rank {rank}, where only the diagonal "
             "describes it. Raise the rank if correlations matter and memory allows."

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...settings import diagnostics as settings
 from .record import Record
+
+#: How many principal directions, standardised ones and random ones are tested. Each one more
+#: costs all the tests some power, since their p-values are adjusted for the number.
+MAX_PRINCIPAL, NUM_STANDARDISED, NUM_RANDOM = 64, 4, 16
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,11 @@ class Directions:
         """Each column, the principal directions and random ones. No column may be frozen."""
         centred = record.values - record.values.mean(0)
         size, scale = centred.shape[1], centred.std(0)
-        principal = principal_axes(centred, record.rounding)[:, : settings.MAX_PRINCIPAL]
+        principal = principal_axes(centred, record.rounding)[:, :MAX_PRINCIPAL]
         # Weights on different scales hide shared movement from the plain principal directions.
         standardised = principal_axes(centred / scale, record.rounding / scale)
-        standardised = standardised[:, : settings.NUM_STANDARDISED] / scale[:, None]
-        random = np.random.default_rng(0).normal(size=(size, settings.NUM_RANDOM)) / scale[:, None]
+        standardised = standardised[:, :NUM_STANDARDISED] / scale[:, None]
+        random = np.random.default_rng(0).normal(size=(size, NUM_RANDOM)) / scale[:, None]
 
         labels = list(record.labels)
         kinds = ["coordinate" if i < len(record.coordinates) else "projection" for i in range(size)]

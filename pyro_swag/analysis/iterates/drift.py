@@ -10,8 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...settings import diagnostics as settings
 from .directions import lag_one, standardise
+
+#: The drift test reads this many of the slowest frequencies, where an AR(1) filter fits best.
+FREQUENCIES = 24
+#: Decay times of the early transients, as shares of the run.
+TRANSIENTS = (1 / 6, 1 / 30)
+#: Memory longer than this share of the run counts as drift; a random walk would otherwise pass.
+LONGEST_MEMORY = 1 / 8
+#: Hundreds of pooled columns would detect any small error in the AR(1) filter.
+POOLED_TOLERANCE = 1.2
+#: A spread that changes by a smaller factor between the halves of a run does not matter.
+SMALLEST_SPREAD_CHANGE = 1.1
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ def find_drift(
     time = np.linspace(0, 1, count)
     shapes = [
         ("trend", time),
-        *(("transient", np.exp(-time / decay)) for decay in settings.TRANSIENTS),
+        *(("transient", np.exp(-time / decay)) for decay in TRANSIENTS),
     ]
     given = [np.ones(count)] if clusters is None else [np.ones(count), clusters.astype(float)]
     bases = [_normal_scores(basis) for basis in (series, decorrelated) if basis is not None]
@@ -56,7 +66,7 @@ def find_drift(
         tests = [_regress(scores, [*given, shape]) for scores in bases]
         p_value = min(min(each.min() * len(each), pooled) for each, pooled in tests)
         results.append((p_value, kind, int(tests[0][0].argmin()), shape))
-    if not 1 / settings.SMALLEST_SPREAD_CHANGE < spread_ratio < settings.SMALLEST_SPREAD_CHANGE:
+    if not 1 / SMALLEST_SPREAD_CHANGE < spread_ratio < SMALLEST_SPREAD_CHANGE:
         radius = _normal_scores(np.square(bases[0]).mean(1, keepdims=True))
         results.append((_regress(radius, [*given, time])[0][0], "spread", 0, time))
 
@@ -120,7 +130,7 @@ def _pooled_p_value(effects: np.ndarray, residual: np.ndarray, freedom: int) -> 
     overlap = (np.square(gram).sum() / total**2 * freedom - 1) / (freedom - 1)
     columns = 1 / np.clip(overlap, 1 / len(effects), 1)
     ratio = np.square(effects).sum() / (total / freedom)
-    return float(stats.f.sf(ratio / settings.POOLED_TOLERANCE, columns, columns * freedom))
+    return float(stats.f.sf(ratio / POOLED_TOLERANCE, columns, columns * freedom))
 
 
 def _cautious_correlation(residual: np.ndarray) -> np.ndarray:
@@ -131,7 +141,7 @@ def _cautious_correlation(residual: np.ndarray) -> np.ndarray:
     # A column that falls short of the others by chance would be filtered too little.
     estimate = np.clip(np.median(estimate), estimate, estimate + 2 * error)
     raised = estimate + (2 + 5 * estimate) / count + error
-    return np.clip(raised, -0.9, max(1 - 1 / (settings.LONGEST_MEMORY * count), 0.8))
+    return np.clip(raised, -0.9, max(1 - 1 / (LONGEST_MEMORY * count), 0.8))
 
 
 def _filtered(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
@@ -143,4 +153,4 @@ def _filtered(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
 def _slow_coefficients(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
     from scipy import fft
 
-    return fft.dct(_filtered(series, correlation), norm="ortho", axis=0)[: settings.FREQUENCIES]
+    return fft.dct(_filtered(series, correlation), norm="ortho", axis=0)[:FREQUENCIES]

@@ -5,13 +5,25 @@ from functools import cached_property
 
 import numpy as np
 
-from ...settings import diagnostics as settings
 from ..arviz_versions import bulk_ess
 from .directions import Directions, decorrelated, lag_one, standardise
 from .drift import Drift, find_drift, opening_transient
 from .modes import Modes, find_modes
 from .normality import Normality, check_normality
 from .record import Record
+
+#: The false-alarm rate allowed to each of the three tests: drift, modes and shape.
+LEVEL = 0.002
+#: SciPy's kurtosis test is not valid for fewer snapshots.
+MIN_SNAPSHOTS = 20
+#: Snapshots that are worth fewer independent ones show nothing about their shape.
+MIN_ESS = 8
+#: A leading direction counts as slow if its effective sample size is this many times below the
+#: typical one. The slowest of many directions is several times slower by chance.
+SLOW_DIRECTION_RATIO = 10
+#: The p-value that the end of a run must reach to count as settled. A shorter run hides more
+#: drift, so it has to pass by a wide margin.
+SETTLED_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,9 +51,9 @@ class Evidence:
         normality = check_normality(series, is_traced, white)
         modes = find_modes(directions, white)
         # A few switches look like a trend, so only movement within the clusters counts.
-        clusters = modes.upper if modes.p_value < settings.LEVEL else None
+        clusters = modes.upper if modes.p_value < LEVEL else None
         drift = find_drift(series[:, is_traced], white, clusters)
-        if normality.p_value < settings.LEVEL <= drift.p_value and _only_start_is_outlying(record):
+        if normality.p_value < LEVEL <= drift.p_value and _only_start_is_outlying(record):
             # Ranks hide a transient of a few snapshots, which then passes for a heavy tail.
             drift = opening_transient(series[:, is_traced], normality.p_value)
         correlation = float(np.median(lag_one(series[:, is_traced])))
@@ -60,7 +72,7 @@ class Evidence:
     @property
     def has_slow_direction(self) -> bool:
         """Whether a leading direction is barely explored, and far slower than chance makes it."""
-        return self.leading_ess < min(settings.MIN_ESS, self.ess / settings.SLOW_DIRECTION_RATIO)
+        return self.leading_ess < min(MIN_ESS, self.ess / SLOW_DIRECTION_RATIO)
 
     @cached_property
     def settled_from(self) -> int | None:
@@ -68,23 +80,23 @@ class Evidence:
         values = self.record.values
         for start in (len(values) // 10, len(values) // 4, len(values) // 2):
             rest = replace(self.record, values=values[start:]).moving()
-            if len(rest.values) < 2 * settings.MIN_SNAPSHOTS or not rest.labels:
+            if len(rest.values) < 2 * MIN_SNAPSHOTS or not rest.labels:
                 break
             drift = find_drift(standardise(rest.values), decorrelated(rest))
-            if drift.p_value > settings.SETTLED_LEVEL:
+            if drift.p_value > SETTLED_LEVEL:
                 return start * self.record.stride
         return None
 
     @property
     def verdict(self) -> str:
         """Drift comes first, since it also distorts the shape."""
-        if self.drift.p_value < settings.LEVEL:
+        if self.drift.p_value < LEVEL:
             return "drifting"
-        if self.modes.p_value < settings.LEVEL:
+        if self.modes.p_value < LEVEL:
             return "non_gaussian"
-        if self.ess < settings.MIN_ESS:
+        if self.ess < MIN_ESS:
             return "too_few"
-        if self.normality.p_value < settings.LEVEL:
+        if self.normality.p_value < LEVEL:
             return "non_gaussian"
         return "too_few" if self.has_slow_direction else "gaussian"
 
@@ -101,4 +113,4 @@ def _only_start_is_outlying(record: Record) -> bool:
     if not rest.labels:
         return True
     everything = np.ones(len(rest.labels), bool)
-    return check_normality(standardise(rest.values), everything).p_value >= settings.LEVEL
+    return check_normality(standardise(rest.values), everything).p_value >= LEVEL

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.moments import RunningMoments
-from ...settings import diagnostics as settings
-from .evidence import Evidence
+from .evidence import LEVEL, MIN_SNAPSHOTS, Evidence
 from .record import Record
 
 #: The share of a random walk's variance that a straight line explains, on average: 1/15 of 1/6.
@@ -53,7 +52,7 @@ def why_untestable(moments: RunningMoments | None) -> Finding | None:
             return Finding("untraced", "Some weights move, but too few of those in the trace.")
         text = "The snapshots are identical up to rounding, so they have no spread."
         return Finding("collapsed", text)
-    if moments.count < settings.MIN_SNAPSHOTS:
+    if moments.count < MIN_SNAPSHOTS:
         return too_few
     if record.is_still(3 * len(record.values) // 4):
         text = "The iterates have stopped moving. Their spread is only the path to that point."
@@ -67,7 +66,7 @@ def explain(evidence: Evidence, is_network: bool) -> Finding:
     if verdict == "drifting":
         return _explain_drift(evidence, is_network)
     if verdict == "non_gaussian":
-        has_modes = evidence.modes.p_value < settings.LEVEL
+        has_modes = evidence.modes.p_value < LEVEL
         return _explain_modes(evidence) if has_modes else _explain_shape(evidence)
     if verdict == "too_few":
         slow = evidence.has_slow_direction
@@ -126,7 +125,7 @@ def _explain_shape(evidence: Evidence) -> Finding:
         f" along {evidence.directions.labels[worst]} "
         f"(skew {skew:.2f}, excess kurtosis {kurtosis:.2f})"
     )
-    if normality.p_values[worst] >= settings.LEVEL:
+    if normality.p_values[worst] >= LEVEL:
         return Finding("tails", "Taken together, the weights have heavier tails than a Gaussian.")
     if kurtosis > max(2 * skew**2, 0) or kurtosis > 10:
         return Finding("tails", f"The iterates have heavy tails{where}.")

@@ -11,8 +11,14 @@ from itertools import compress
 
 import numpy as np
 
-from ...settings import diagnostics as settings
 from .directions import Directions, principal_axes, standardise
+
+#: Snapshots in the moving average that brings out clusters with rare switches between them.
+SMOOTHING = 5
+#: Fewer snapshots than this share, after a jump, are outliers and not a mode.
+SMALLEST_MODE_SHARE = 0.05
+#: The slowest directions that are tried for clusters, and the steps of the search for others.
+NUM_SLOW, SEARCH_STEPS = 2, 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def find_modes(directions: Directions, decorrelated: np.ndarray | None = None) -
     series, labels, likely = directions.series, directions.labels, directions.leading
     if decorrelated is not None:
         # Where steps are white, the widest directions are the slowest: rare switches lie there.
-        axes = principal_axes(decorrelated, np.zeros(decorrelated.shape[1]))[:, : settings.NUM_SLOW]
+        axes = principal_axes(decorrelated, np.zeros(decorrelated.shape[1]))[:, :NUM_SLOW]
         series = np.hstack([series, decorrelated @ axes])
         labels = [*labels, *["a slow direction"] * axes.shape[1]]
         likely = np.r_[likely, [True] * axes.shape[1]]
@@ -51,7 +57,7 @@ def find_modes(directions: Directions, decorrelated: np.ndarray | None = None) -
     labels = [*labels, *compress(labels, likely)]
     series, likely = np.hstack([series, folded]), np.r_[likely, likely[likely]]
     # Between rare switches, a moving average removes noise and keeps the gap.
-    series = np.hstack([series, uniform_filter1d(series, settings.SMOOTHING, axis=0)])
+    series = np.hstack([series, uniform_filter1d(series, SMOOTHING, axis=0)])
     p_values, cuts = _valleys(series)
     # The likeliest directions, all the others and the search share the false alarms equally.
     p_values *= 3 * 2 * np.tile(np.where(likely, likely.sum(), len(likely)), 2)
@@ -68,7 +74,7 @@ def _searched(centred: np.ndarray, starts: np.ndarray) -> Modes:
     seen = 3 * len(centred) // 4
     basis, triangle = np.linalg.qr(centred[:seen] - centred[:seen].mean(0))
     scores = starts[:seen]
-    for _ in range(settings.SEARCH_STEPS):
+    for _ in range(SEARCH_STEPS):
         sides = np.tanh(2 * standardise(scores))
         fit = basis.T @ sides
         # Leaving out each snapshot's own vote keeps a wrong side from confirming itself.
@@ -113,5 +119,5 @@ def _valleys(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # A Gaussian path's step across a level is Rayleigh at most, with twice the usual mean square.
     jumps = (squared_steps * crosses).sum(0) / np.maximum(2 * squared_steps.mean(0), tiny)
     by_jumps = special.gammaincc(np.maximum(crossings, 1), jumps)
-    by_jumps[peak < max(5, settings.SMALLEST_MODE_SHARE * count)] = 1
+    by_jumps[peak < max(5, SMALLEST_MODE_SHARE * count)] = 1
     return np.where(between < peak / 2, 2 * np.minimum(by_counts, by_jumps), 1.0), middle

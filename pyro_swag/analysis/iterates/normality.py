@@ -8,8 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...settings import diagnostics as settings
 from ..arviz_versions import autocorrelation
+
+#: Hundreds of pooled columns would detect an excess kurtosis too small to matter.
+SMALLEST_POOLED_KURTOSIS = 0.2
+#: On Gaussian samples of 100 to 400, the far tails of the kurtosis test are this much too long.
+LIGHT_TAIL_SLACK, HEAVY_TAIL_SLACK = 1.15, 1.04
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,8 @@ def check_normality(
     is_light = (kurtosis < -1) | (kurtosis_z < 0)
     kurtosis_z = np.where(
         is_light,
-        -np.abs(bounded) / settings.LIGHT_TAIL_SLACK,
-        kurtosis_z / settings.HEAVY_TAIL_SLACK,
+        -np.abs(bounded) / LIGHT_TAIL_SLACK,
+        kurtosis_z / HEAVY_TAIL_SLACK,
     )
     correlation = autocorrelation(series)[1:]
     squared = correlation**2
@@ -53,7 +57,7 @@ def check_normality(
     p_values = np.minimum(2 * stats.norm.sf(largest) * tests, 1)
 
     together = 1.0
-    if kurtosis[pooled].mean() > settings.SMALLEST_POOLED_KURTOSIS:
+    if kurtosis[pooled].mean() > SMALLEST_POOLED_KURTOSIS:
         # The kurtoses of two Gaussian columns with correlation r have correlation r⁴.
         between = series[:, pooled].T @ series[:, pooled] / len(series)
         together = stats.norm.sf(kurtosis_z[pooled].sum() / np.sqrt((between**4).sum()))

@@ -7,8 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ...core import metrics
-from ...core.checks import check_count
-from ...core.errors import SWAGError
+from ...core.errors import SWAGError, check_count
 from ...networks.prediction import Prediction
 from .canvas import as_array, by_name, single_axes
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.checks import check_count
-from ...core.errors import SWAGError
+from ...core.errors import SWAGError, check_count
 from ...guides.auto_swag import AutoSWAG
 from ...guides.corrected import CorrectedGuide
 from .canvas import as_array, axes_grid

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from pyro.infer import MCMC
 from scipy import stats
 
-from ...core.checks import check_count
-from ...core.errors import SWAGError
+from ...core.errors import SWAGError, check_count
 from ...guides.fast_predictive import draw_latents
 from .canvas import as_array, axes_grid, by_name
 

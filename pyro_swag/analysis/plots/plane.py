@@ -8,8 +8,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from ...core.checks import check_count
-from ...core.errors import NotFittedError, SWAGError
+from ...core.errors import NotFittedError, SWAGError, check_count
 from ...core.estimators import estimate
 from ...core.gaussian import LowRankGaussian
 from ...core.linalg import column_blocks, precise_gram

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ...core.checks import check_probability
-from ...core.errors import SWAGError
+from ...core.errors import SWAGError, check_probability
 from ...networks.prediction import Prediction
 from .canvas import as_array, single_axes
 

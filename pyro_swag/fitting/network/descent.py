@@ -8,16 +8,28 @@ from pyro.optim import PyroLRScheduler
 from torch import Tensor
 
 from ...core.errors import DivergenceError
-from ...core.interrupts import uninterrupted
 from ...core.moments import RunningMoments
+from ...core.threads import uninterrupted
 from ...models.target import Target
-from ...settings import network as settings
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState
 from ..steppers import UserOptimizer
 from .plan import Plan
-from .windows import Window
+from .windows import RATES, Window
+
+#: A weight's typical size is at least this share of its distance from its start. Steps then grow
+#: from window to window, and the last layer reaches targets in the thousands.
+TRAVEL_SHARE = 0.1
+#: Adam's second moment forgets this share a step (Kingma and Ba, 2015). With a short memory, the
+#: prior would erase a weight between the rare batches that use it.
+FORGETTING = 0.001
+#: Adam's momentum, from the same paper.
+MOMENTUM = 0.9
+#: A new optimiser's rate rises over this many steps, while it learns the size of the gradients.
+RAMP_STEPS = 10
+#: Steps between looks for divergence, and between states that Ctrl-C can leave.
+STEPS_PER_CHECK = 25
 
 
 class ScaledAdam:
@@ -33,11 +45,11 @@ class ScaledAdam:
     def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
         self.count += 1
         # Weights of 1/count at first do the work of bias correction.
-        self.first.lerp_(gradient, max(1 - settings.MOMENTUM, 1 / self.count))
-        weight = max(settings.FORGETTING, 1 / self.count)
+        self.first.lerp_(gradient, max(1 - MOMENTUM, 1 / self.count))
+        weight = max(FORGETTING, 1 / self.count)
         self.second.mul_(1 - weight).addcmul_(gradient, gradient, value=weight)
         root = torch.sqrt(self.second, out=self._work).add_(1e-12)
-        rate = factor * min(1.0, self.count / settings.RAMP_STEPS)
+        rate = factor * min(1.0, self.count / RAMP_STEPS)
         point.addcmul_(torch.div(self.first, root, out=root), self.units, value=-rate)
 
 
@@ -67,7 +79,7 @@ class Descent:
         The parameters have no snapshots, so the memo holds their mean, as ``"mean_params"``.
         """
         size, point = self.target.size, torch.cat([state.point, state.params])
-        restarts = self._stepper is None or window.rate == settings.RATES[0]
+        restarts = self._stepper is None or window.rate == RATES[0]
         if self.options.optim is None and restarts:
             # Gradients can fall a thousandfold while a noise scale grows to suit the data, and an
             # Adam that remembered the first ones would hardly move again.
@@ -75,7 +87,7 @@ class Descent:
         while done < window.length:
             taken = max(0, done - window.settling) // window.every
             due = window.settling + (taken + 1) * window.every
-            stop = min(due, window.length, done + settings.STEPS_PER_CHECK)
+            stop = min(due, window.length, done + STEPS_PER_CHECK)
             for step in range(window.start + done, window.start + stop):
                 self._step(point, step, window.rate)
             # A NaN is passed on from step to step, so one look after several is enough.
@@ -99,7 +111,7 @@ class Descent:
             gradient[place] = 0
         factor = options.schedule(step) if options.schedule else 1.0
         if options.optim is None:
-            factor *= options.lr or (settings.RATES[1] if options.schedule else rate)
+            factor *= options.lr or (RATES[1] if options.schedule else rate)
         is_first = self._stepper is None
         stepper = self._stepper = self._stepper or UserOptimizer(options.optim, point, options.lr)
         stepper.step(point, gradient, factor)
@@ -112,7 +124,7 @@ class Descent:
         """A weight that has come a long way is larger than its layer suggested."""
         if self.options.lr:
             return torch.ones_like(travel)
-        return self.plan.units.maximum(settings.TRAVEL_SHARE * travel.abs())
+        return self.plan.units.maximum(TRAVEL_SHARE * travel.abs())
 
     def _with_snapshot(self, state: FitState, taken: int) -> FitState:
         layout, options, moments = self.target.latents.layout, self.options, state.moments

@@ -9,8 +9,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ...core.gaussian import LowRankGaussian
-from ...core.noise import spawn_generator
+from ...core.gaussian import LowRankGaussian, spawn_generator
 from ...core.scale_search import is_measurable
 from ...core.validation import unvalidated
 from ...models.architecture import Architecture
@@ -20,7 +19,17 @@ from ...models.observations import held_out_terms
 from ...models.serving import Serving
 from ...models.target import Target
 from ...models.vectorize import DrawMapper, Values
-from ...settings import network as settings
+
+#: A default gives way only to a choice that still wins without this many of its best rows, or a
+#: tenth of them if that is fewer. Among a few dozen rows, three outliers can outweigh the rest.
+OUTLIERS, MOST_OUTLIER_SHARE = 3, 0.1
+#: Draws that score a candidate. They come in mirrored pairs, which cancels most of their noise.
+SCORING_DRAWS = 16
+#: Draws are scored together in about this much memory. More would only fall out of the cache.
+SCORING_BYTES = 32 << 20
+#: A noise scale's logarithm moves in these steps, coarse and then fine, and at most this far.
+#: The finest step is only for the final value.
+NOISE_STEPS, MOST_NOISE_SHIFT = (0.6, 0.15, 0.05), 12.0
 
 #: What to add to each noise scale's unconstrained value, by name.
 Shifts = Mapping[str, float]
@@ -45,15 +54,12 @@ class HeldOut:
         self._seed = spawn_generator(generator).initial_seed()
         example = {"point": target.start}
         self._mappers = [
-            DrawMapper(partial(self._terms, call), example, settings.SCORING_BYTES)
-            for call in calls
+            DrawMapper(partial(self._terms, call), example, SCORING_BYTES) for call in calls
         ]
 
     def draws(self, gaussian: LowRankGaussian) -> Tensor:
         """Mirrored pairs of weights. Latents outside the network stay at their means."""
-        half = gaussian.draw(
-            settings.SCORING_DRAWS // 2, torch.Generator("cpu").manual_seed(self._seed)
-        )
+        half = gaussian.draw(SCORING_DRAWS // 2, torch.Generator("cpu").manual_seed(self._seed))
         for place in self._architecture.outside.values():
             half[:, place] = gaussian.loc[place]
         return torch.cat([half, 2 * gaussian.loc - half])
@@ -75,7 +81,7 @@ class HeldOut:
     def with_best_noise(self, draws: Tensor, params: Tensor) -> Tensor:
         """The log densities, with the noise scales moved if the gain from that is clear."""
         unshifted = self.log_densities(draws, params, {})
-        best = self._search(draws, params, unshifted, settings.NOISE_STEPS[:-1])[0]
+        best = self._search(draws, params, unshifted, NOISE_STEPS[:-1])[0]
         return best if is_clearly_better(best, unshifted) else unshifted
 
     def best_noise(self, gaussian: LowRankGaussian, params: Tensor) -> dict[str, Tensor]:
@@ -90,7 +96,7 @@ class HeldOut:
         if not self._architecture.noise:
             return {}
         unshifted = self.log_densities(draws, params, {})
-        return self._search(draws, params, unshifted, settings.NOISE_STEPS)[1]
+        return self._search(draws, params, unshifted, NOISE_STEPS)[1]
 
     def _search(
         self, draws: Tensor, params: Tensor, best: Tensor, sizes: tuple[float, ...]
@@ -99,7 +105,7 @@ class HeldOut:
         for name, size in itertools.product(shifts, sizes):
             origin = shifts[name]
             for step in (size, -size):
-                while abs(shifts[name] + step) <= settings.MOST_NOISE_SHIFT:
+                while abs(shifts[name] + step) <= MOST_NOISE_SHIFT:
                     moved = {**shifts, name: shifts[name] + step}
                     densities = self.log_densities(draws, params, moved)
                     if not densities.mean() > best.mean():
@@ -118,7 +124,7 @@ class HeldOut:
 
 def trimmed(gains: Tensor) -> Tensor:
     """The rows' gains without the largest few, so that outliers alone cannot decide a choice."""
-    count = min(settings.OUTLIERS, int(settings.MOST_OUTLIER_SHARE * len(gains)))
+    count = min(OUTLIERS, int(MOST_OUTLIER_SHARE * len(gains)))
     return gains.sort().values[: len(gains) - count]
 
 

@@ -10,7 +10,7 @@ from torch.distributions import biject_to
 from torch.distributions.transforms import IndependentTransform, identity_transform
 
 from ...core.errors import SWAGError
-from ...core.noise import spawn_generator
+from ...core.gaussian import spawn_generator
 from ...models.architecture import Architecture
 from ...models.calls import Arguments, Call
 from ...models.data import Data
@@ -18,13 +18,22 @@ from ...models.evaluation_mode import evaluation_mode
 from ...models.serving import Serving
 from ...models.sites import is_data, sample_sites
 from ...models.target import Target
-from ...settings import network as settings
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState, Info
 from .held_out import HeldOut
 from .plan import Plan
-from .windows import Window, budget, ladder, warm_up_and_collect
+from .windows import BATCH_SIZE, LEAST_BATCHES, Window, budget, ladder, warm_up_and_collect
+
+#: BatchNorm needs several rows, however few there are in all.
+LEAST_BATCH_SIZE = 4
+#: Weights that are trained already get rates this much lower, as in fine-tuning.
+FINE_TUNING = 0.3
+#: The typical size of a latent or parameter that no layer gives a size, such as a log noise scale.
+OTHER_UNIT = 0.3
+#: The share of the rows that choose the window and the width, and the most that are needed. With
+#: a thousand, the standard error of a difference in log density is about 0.005.
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
 
 
 def initialise(
@@ -44,7 +53,7 @@ def initialise(
     if options.validation is not None:
         calls = _validation_calls(target, options.validation)
     elif options.calibrate or windows:
-        split = whole.data.hold_out(settings.HELD_OUT_SHARE, settings.MOST_HELD_OUT, generator)
+        split = whole.data.hold_out(HELD_OUT_SHARE, MOST_HELD_OUT, generator)
         if split is not None:
             trial, calls = target.on(split[0]), split[1]
     if not (windows and calls):
@@ -55,7 +64,7 @@ def initialise(
     held_out = HeldOut(trial, serving, architecture, calls, generator) if calls else None
     units, start = _units_and_start(target, architecture, state.point, generator)
     if architecture.trained:
-        units = units * settings.FINE_TUNING
+        units = units * FINE_TUNING
     if not (is_resumed or options.keeps_start):
         state = replace(state, point=start)
     plan = Plan(whole, trial, held_out, serving, architecture, units, windows)
@@ -67,8 +76,8 @@ def initialise(
 
 
 def _batch_size(data: Data, options: FitOptions) -> int:
-    small = max(data.num_rows // settings.LEAST_BATCHES, settings.LEAST_BATCH_SIZE)
-    return options.batch_size or min(settings.BATCH_SIZE, small)
+    small = max(data.num_rows // LEAST_BATCHES, LEAST_BATCH_SIZE)
+    return options.batch_size or min(BATCH_SIZE, small)
 
 
 def _validation_calls(target: Target, validation: Any) -> list[Call]:
@@ -97,7 +106,7 @@ def _units_and_start(
     A prior whose mean differs from weight to weight is centred on weights to start from.
     """
     sizes, centres = architecture.sizes, architecture.centres
-    units, start = sizes.where(sizes > 0, settings.OTHER_UNIT), point.clone()
+    units, start = sizes.where(sizes > 0, OTHER_UNIT), point.clone()
     uniform = torch.rand(target.size, generator=generator, device="cpu").to(point) * 2 - 1
     flats = (units, start, sizes, centres, uniform)
     parts = [target.latents.layout.unflatten(flat[: target.size]) for flat in flats]

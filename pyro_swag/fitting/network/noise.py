@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...core.gaussian import LowRankGaussian
-from ...settings import network as settings
 from .held_out import HeldOut
+from .initialise import MOST_HELD_OUT
 from .plan import Plan
 
 
@@ -29,7 +29,7 @@ def with_noise(
     if unseen and plan.repeats:
         assert plan.held_out is not None
         data, params = plan.whole.data, centre[plan.whole.size :]
-        count = math.ceil(data.num_batches * min(1, settings.MOST_HELD_OUT / data.num_rows))
+        count = math.ceil(data.num_batches * min(1, MOST_HELD_OUT / data.num_rows))
         calls = [*islice(data.stream(generator), count)]
         training = HeldOut(plan.whole, plan.serving, plan.architecture, calls, generator)
         fitted, seen = (rows.best_noise(gaussian, params) for rows in (training, plan.held_out))

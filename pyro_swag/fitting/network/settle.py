@@ -8,16 +8,24 @@ import torch
 from torch import Tensor
 
 from ...core.estimators import PUBLISHED_SCALES, scaled_gaussian
-from ...core.gaussian import LowRankGaussian
-from ...core.noise import spawn_generator
+from ...core.gaussian import LowRankGaussian, spawn_generator
 from ...models.contexts import seeded
 from ...models.target import Target
-from ...settings import network as settings
 from ..monitor import Monitor
 from ..options import FitOptions
 from ..state import FitState, Info
 from .noise import with_noise
 from .plan import Plan
+
+#: Minibatches, each at its own draw of the weights, that estimate their curvature.
+CURVATURE_BATCHES = 8
+#: A site's entries are probed in this many groups, so the curvature is exact for a site that is
+#: no larger, and for one whose entries are independent given the rest.
+CURVATURE_PROBES = 8
+#: The step of the central difference, as a share of a latent's typical size.
+CURVATURE_STEP = 0.1
+#: Newton steps for a prior's scale. Each moves its logarithm by one at most.
+NEWTON_STEPS = 12
 
 
 def settle(
@@ -56,7 +64,7 @@ def with_prior_scales(
     if not places:
         return centre
     loss, centre = _Loss(plan, centre, spread, generator), centre.clone()
-    for _ in range(settings.NEWTON_STEPS):
+    for _ in range(NEWTON_STEPS):
         for place in places:
             step = loss.gradient()[place] / loss.curvature([place])[place].abs()
             loss.point[place] -= step.nan_to_num(0).clamp(-1, 1)
@@ -72,7 +80,7 @@ def with_outside_widths(
     places = plan.architecture.outside.values()
     if not places:
         return spread
-    count = settings.CURVATURE_BATCHES
+    count = CURVATURE_BATCHES
     losses = (_Loss(plan, centre, spread, generator) for _ in range(count))
     total = sum((loss.curvature(places) for loss in losses), torch.zeros_like(centre))
     curvature = total[: len(spread.loc)] / count
@@ -102,10 +110,10 @@ class _Loss:
         """The diagonal of the Hessian at `places`, by central differences, and zero elsewhere."""
         curvature = torch.zeros_like(self.point)
         for place in places:
-            for first in range(place.start, place.stop)[: settings.CURVATURE_PROBES]:
-                group = slice(first, place.stop, settings.CURVATURE_PROBES)
+            for first in range(place.start, place.stop)[:CURVATURE_PROBES]:
+                group = slice(first, place.stop, CURVATURE_PROBES)
                 step = torch.zeros_like(self.point)
-                step[group] = settings.CURVATURE_STEP * self._plan.units[group]
+                step[group] = CURVATURE_STEP * self._plan.units[group]
                 change = self.gradient(step) - self.gradient(-step)
                 curvature[group] = change[group] / (2 * step[group])
         return curvature

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ...core import records
 from ...core.errors import StateError, SWAGError
-from ...core.interrupts import uninterrupted
+from ...core.files import check_header, join_state, split_state
 from ...core.layout import FlatLayout
-from ...core.moments import RunningMoments
-from ...core.trace import IterateTrace
+from ...core.moments import IterateTrace, RunningMoments
+from ...core.threads import uninterrupted
 from ...networks.collector import Collector
 from ...networks.variants import Collection
 from .ranks import Ranks
@@ -96,7 +95,7 @@ class ShardedSWAG(Collector, ShardedVariant):
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the statistics, sharded as the weights are. The network is not included."""
-        header, _ = records.split(
+        header, _ = split_state(
             _KIND,
             {
                 "layout": self.weights.whole_layout.state(),
@@ -114,8 +113,8 @@ class ShardedSWAG(Collector, ShardedVariant):
                 f"The state has no '{self._header_key()}'. Load it into a ShardedSWAG with the "
                 "rank, the network and the choice of weights that it was saved from."
             )
-        records.check_header(header, _KIND)
-        saved = records.join(header, {})
+        check_header(header, _KIND)
+        saved = join_state(header, {})
         self.weights.whole_layout.check_same(FlatLayout.from_state(saved["layout"]))
         commit_notes = self._prepare_notes(saved)
         own = self._statistics(distributed=False)

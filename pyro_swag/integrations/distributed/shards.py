@@ -10,9 +10,9 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from ...core.errors import SWAGError
-from ...core.interrupts import uninterrupted
 from ...core.layout import FlatLayout
 from ...core.private import foreach_copy_
+from ...core.threads import uninterrupted
 from ...networks.weights import NetworkWeights
 from .ranks import Ranks
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ...core.checks import check_choice, check_count
-from ...core.errors import SWAGError
+from ...core.errors import SWAGError, check_choice, check_count
 from ...core.private import tree_leaves
 from ...networks.average import Average
 from ...networks.batches import Batches, BatchParser, Unpack

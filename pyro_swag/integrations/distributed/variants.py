@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ...core.checks import check_choice
-from ...core.errors import NotFittedError
+from ...core.errors import NotFittedError, check_choice
 from ...core.estimators import PUBLISHED_SCALES, check_collected
-from ...core.gaussian import LowRankGaussian
-from ...core.noise import standard_normal_
+from ...core.gaussian import LowRankGaussian, standard_normal_
 from ...networks.batches import Batches, BatchParser, Unpack
 from ...networks.likelihoods import LikelihoodLike
 from ...networks.posterior import Draw, Tuning

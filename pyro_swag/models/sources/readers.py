@@ -8,9 +8,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ...settings.data import SHUFFLE_BATCHES, SHUFFLE_BYTES
 from ..calls import Arguments, Call
 from ..contexts import seeded
+
+#: A loader that does not shuffle is shuffled by whole batches, within a buffer of this size. In a
+#: fixed order SGD settles into a cycle, which snapshots can hit in step.
+SHUFFLE_BYTES = 8 << 20
+#: The most batches in that buffer, for the sake of batches whose size cannot be seen.
+SHUFFLE_BATCHES = 256
 
 Numbered = Iterator[tuple[int, Call]]
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)

@@ -11,12 +11,14 @@ import torch
 
 from ...core.errors import SWAGError
 from ...core.memory import installed_memory
-from ...settings import data as settings
 from ..calls import Call
 from ..fingerprints import Digest, summarised
 from ..log_joint import declared_scale
 from ..probing import Probe, Run
 from ..sites import is_data, is_enumerated
+
+#: An exact pass up to this size is kept in memory. A larger one is read again each time.
+CACHE_BYTES = 256 << 20
 
 Split = tuple["Source", list[Call]]
 
@@ -78,7 +80,7 @@ class Reread(Sequence):
 
 def fits_in_cache(nbytes: int) -> bool:
     """Joining the batches of a pass briefly takes twice its size, and the fit needs room too."""
-    return nbytes <= min(settings.CACHE_BYTES, installed_memory(torch.device("cpu")) / 8)
+    return nbytes <= min(CACHE_BYTES, installed_memory(torch.device("cpu")) / 8)
 
 
 def check_finite(run: Run) -> None:
