@@ -6,13 +6,14 @@ PYTHON_312 ?= PYENV_VERSION=$$(pyenv latest 3.12 2>/dev/null) python3.12
 BIN := .venv/bin
 BIN_312 := .venv312/bin
 BIN_OLDEST := .venv-oldest/bin
-PYTEST := pytest -q -n 2 --dist loadfile
+PYTEST := pytest -q -n 2 --dist worksteal
 ARVIZ_TESTS := tests/analysis
-OLDEST_TESTS := tests/core tests/models tests/fitting tests/guides tests/networks tests/analysis
+OLDEST_TESTS := tests/core tests/models tests/fitting tests/guides tests/networks tests/analysis \
+	tests/test_released_files.py
 
 .PHONY: demo test lint test-wheel test-oldest docs
 
-demo: .venv/.installed
+demo: .venv/.installed-demo
 	$(BIN)/python -m examples.demo
 
 test: lint
@@ -28,7 +29,7 @@ lint: .venv/.installed-dev
 test-wheel: .venv/.installed-dev
 	test -x $(BIN_312)/pip || $(PYTHON_312) -m venv .venv312
 	bash .ci/check-wheel $(BIN) $(BIN_312)
-	$(BIN_312)/pip install -q hypothesis pytest pytest-xdist
+	$(BIN_312)/pip install -q hypothesis pytest pytest-xdist scikit-learn
 	$(BIN_312)/python -c "import arviz; assert arviz.__version__.startswith('1.')"
 	OMP_NUM_THREADS=1 $(BIN_312)/$(PYTEST) $(ARVIZ_TESTS)
 

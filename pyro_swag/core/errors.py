@@ -95,3 +95,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This feature needs the '{extra}' extra, and {error.name} is not installed. "
             f'In a checkout of pyro_swag, run: pip install ".[{extra}]"'
         ) from error
+
+
+def import_arviz() -> Any:
+    """ArviZ, without the notice of a coming redesign that version 0.23 gives on import."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)
+        return importlib.import_module("arviz")
