@@ -1,7 +1,6 @@
 """Whether Markov chains have converged, and what to say if they have not."""
 
 import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from ..core.linalg import precise
+from .report import CorrectionReport  # noqa: F401
 
 #: Split R-hat is about 1 + 1 / (effective draws in a chain) even when all is well. So this bound
 #: also asks each chain for 20 of them.
@@ -60,83 +60,3 @@ def spread_ess(values: Tensor) -> float:
     variances = (values - values.mean((0, 1))).square().mean(1)
     doubts = (variances / variances.mean(0)).nan_to_num(1.0).var(0) / len(variances)
     return float(2 / doubts.max())
-
-
-@dataclass
-class CorrectionReport:
-    """The outcome of `AutoSWAG.correct`. Print it for a summary in words.
-
-    Attributes:
-        converged: Whether the chains ran to their end, reached the effective sample size
-            that was asked for with an R-hat of at most 1.05, and diverged too seldom to matter.
-        ess: The least effective sample size of any latent, in the bulk or in the tails.
-        r_hat: The greatest rank-normalised split R-hat of any latent.
-        slowest: The latent with that R-hat.
-        divergences: How many of the draws' trajectories diverged.
-        num_draws: The number of draws in each chain.
-        gradients: The gradients that each chain took, warm-up included.
-        non_centred: The sites of which some element was sampled in a non-centred form.
-        warmed_up: False if the draws come from the warm-up, because it was cut short.
-        seconds: The time that the correction took, without the fit.
-        fallback: Why the model ran without tracing, which is slower, if it did.
-    """
-
-    converged: bool
-    ess: float
-    r_hat: float
-    slowest: str
-    divergences: int
-    num_chains: int
-    num_draws: int
-    gradients: int
-    non_centred: list[str] = field(default_factory=list)
-    warmed_up: bool = True
-    interrupted: bool = False
-    seconds: float = 0.0
-    fallback: str | None = None
-
-    @property
-    def divergent_share(self) -> float:
-        return self.divergences / (self.num_chains * self.num_draws)
-
-    def warning(self) -> str | None:
-        """Why the draws are not to be trusted, or None if they are."""
-        if self.converged:
-            return None
-        figures = (
-            f"the effective sample size is {self.ess:.0f}, and R-hat is {self.r_hat:.3f} for "
-            f"{self.slowest}"
-        )
-        if self.interrupted:
-            source = "" if self.warmed_up else "warm-up "
-            return (
-                f"Interrupted after {self.num_draws} {source}draws in each chain, which are kept. "
-                f"The chains may not have converged: {figures}."
-            )
-        if self.warmed_up and self.divergent_share > DIVERGENT_SHARE:
-            return (
-                f"The chains have not converged: {self.divergent_share:.0%} of their trajectories "
-                f"diverged, {figures}. They may have missed part of the posterior, so the error "
-                "bars may be too narrow. Look for a funnel or a hard edge in the model, use "
-                "tighter priors on scales, or work in float64."
-            )
-        return (
-            f"The chains have not converged after {self.gradients:,} gradients each: {figures}. "
-            "The error bars may be wrong. Check that the posterior is proper and has one mode, "
-            "and that gradients reach the latents: .item(), NumPy and comparisons cut them off. "
-            "For a larger budget, call CorrectedGuide(model, max_gradients=...).run(guide, *args)."
-        )
-
-    def __str__(self) -> str:
-        rows = {
-            "converged": "interrupted" if self.interrupted else "yes" if self.converged else "NO",
-            "draws": f"{self.num_chains} chains of {self.num_draws}"
-            + ("" if self.warmed_up else ", from an unfinished warm-up"),
-            "ESS": f"{self.ess:.0f} or more",
-            "R-hat": f"{self.r_hat:.3f} or less, for {self.slowest}",
-            "divergences": str(self.divergences),
-            "non-centred": ", ".join(self.non_centred),
-            "work": f"{self.gradients:,} gradients for each chain, {self.seconds:.1f} s",
-            "not traced": self.fallback,
-        }
-        return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)

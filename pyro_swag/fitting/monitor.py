@@ -1,10 +1,31 @@
-"""How a running stage shows its progress, and offers states to resume from."""
+"""How a running recipe shows its progress, and offers states to resume from."""
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from .state import FitState
+from ..core.moments import RunningMoments
+
+
+class Progress(Protocol):
+    """Where a recipe stands. Each recipe has its own class, and reads back what `state` gave."""
+
+    @property
+    def step(self) -> int:
+        """The steps of SGD so far."""
+
+    @property
+    def params(self) -> Tensor:
+        """The flat values of the model's own parameters."""
+
+    @property
+    def moments(self) -> RunningMoments | None:
+        """The snapshots so far."""
+
+    def state(self) -> dict[str, Any]:
+        """All that it takes to resume, as JSON values and tensors."""
 
 
 class Monitor:
@@ -14,17 +35,17 @@ class Monitor:
         save: Writes a checkpoint, which `keep` asks for once in `save_every` steps.
 
     Attributes:
-        latest: The last state that was kept, which is what Ctrl-C leaves.
+        latest: The last progress that was kept, which is what Ctrl-C leaves.
     """
 
     def __init__(
         self,
         bar: tqdm | None = None,
-        save: Callable[[FitState], None] | None = None,
+        save: Callable[[Progress], None] | None = None,
         save_every: int = 1,
     ) -> None:
         self._bar, self._save, self._save_every = bar, save, save_every
-        self.latest: FitState | None = None
+        self.latest: Progress | None = None
         self._saved_step = 0
 
     def begin(self, description: str, total: int | None = None) -> None:
@@ -37,12 +58,12 @@ class Monitor:
         if self._bar is not None:
             self._bar.update(count)
 
-    def keep(self, state: FitState, is_due: bool = False) -> None:
-        """Offer a state from which the fit could go on. With `is_due`, it is saved at once."""
+    def keep(self, progress: Progress, is_due: bool = False) -> None:
+        """Offer a place from which the fit could go on. With `is_due`, it is saved at once."""
         if self.latest is None:
-            self._saved_step = state.step
-        self.latest = state
-        is_due = is_due or state.step - self._saved_step >= self._save_every
+            self._saved_step = progress.step
+        self.latest = progress
+        is_due = is_due or progress.step - self._saved_step >= self._save_every
         if self._save is not None and is_due:
-            self._save(state)
-            self._saved_step = state.step
+            self._save(progress)
+            self._saved_step = progress.step

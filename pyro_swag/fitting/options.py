@@ -15,7 +15,14 @@ from ..core.files import PathLike
 INITIAL_SCALE = 0.1
 
 #: The least value of each count that a recipe chooses if it is None.
-_OPTIONAL_COUNTS = {"warmup_steps": 0, "num_snapshots": 2, "every": 1, "epochs": 1, "batch_size": 1}
+_OPTIONAL_COUNTS = {
+    "warmup_steps": 0,
+    "num_snapshots": 2,
+    "every": 1,
+    "epochs": 1,
+    "batch_size": 1,
+    "restarts": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,11 @@ class FitOptions:
     every: int | None = None
     calibration_passes: int = 80
     check: bool = True
+    correct: bool = True
+    restarts: int | None = None
     epochs: int | None = None
     batch_size: int | None = None
     validation: Any = None
-    compile: bool = False
     checkpoint: PathLike | None = None
     checkpoint_every: int = 1000
     progress: bool = True

@@ -1,11 +1,136 @@
 """What a fit did, and how far to trust it."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
 #: Below the first k̂ an approximation is close, and below the second usable (Yao et al., 2018).
 GOOD_PARETO_K, USABLE_PARETO_K = 0.5, 0.7
 #: With this effective share the ratios are nearly equal, and k̂ describes only the far tails.
 EVEN_WEIGHTS_SHARE = 0.9
+#: Divergences hide about their own share of the posterior, all of it in one tail. This share
+#: moves a 5% quantile by a tenth of its level.
+DIVERGENT_SHARE = 0.005
+
+_NAMED_SITES = 5
+_WIDTHS = {
+    "none": "that of the iterates, which depends on the learning rate",
+    "dense": "calibrated from gradients, with all correlations",
+    "subspace": "calibrated from gradients, with the strongest correlations",
+    "held_out": "chosen on held-out rows",
+}
+
+
+@dataclass
+class CorrectionReport:
+    """What the Markov chains did. Print it for a summary in words.
+
+    Attributes:
+        converged: Whether the chains ran to their end, reached the effective sample size
+            that was asked for with an R-hat of at most 1.05, and diverged too seldom to matter.
+        ess: The least effective sample size of any latent, in the bulk or in the tails.
+        r_hat: The greatest rank-normalised split R-hat of any latent.
+        slowest: The latent with that R-hat.
+        divergences: How many of the draws' trajectories diverged.
+        num_draws: The number of draws in each chain.
+        gradients: The gradients that each chain took, warm-up included.
+        non_centred: The sites of which some element was sampled in a non-centred form.
+        warmed_up: False if the draws come from the warm-up, because it was cut short.
+        seconds: The time that the chains took, without the fit.
+        fallback: Why the model ran without tracing, which is slower, if it did.
+    """
+
+    converged: bool
+    ess: float
+    r_hat: float
+    slowest: str
+    divergences: int
+    num_chains: int
+    num_draws: int
+    gradients: int
+    non_centred: list[str] = field(default_factory=list)
+    warmed_up: bool = True
+    interrupted: bool = False
+    seconds: float = 0.0
+    fallback: str | None = None
+
+    #: As in `FitReport`.
+    source = "chains"
+
+    @property
+    def verdict(self) -> str:
+        """``"converged"``, ``"not converged"`` or ``"interrupted"``."""
+        if self.interrupted:
+            return "interrupted"
+        return "converged" if self.converged else "not converged"
+
+    def suspect(self, site: str) -> bool | str:
+        """As in `FitReport`. Chains that have not converged leave every site suspect."""
+        return not self.converged
+
+    @property
+    def trusted(self) -> bool:
+        return self.converged
+
+    @property
+    def explanation(self) -> str:
+        """The grounds for `trusted`, in words."""
+        if self.converged:
+            return (
+                f"The {self.num_chains} Markov chains converged: the effective sample size is at "
+                f"least {self.ess:.0f}, R-hat is at most {self.r_hat:.3f}, and "
+                f"{self.divergent_share:.1%} of the trajectories diverged."
+            )
+        figures = (
+            f"the effective sample size is {self.ess:.0f}, R-hat is {self.r_hat:.3f} for "
+            f"{self.slowest}, and {self.divergent_share:.1%} of the trajectories diverged"
+        )
+        if self.interrupted:
+            source = "" if self.warmed_up else "warm-up "
+            return (
+                f"Interrupted after {self.num_draws} {source}draws in each chain, which are kept. "
+                f"The chains may not have converged: {figures}."
+            )
+        return (
+            f"The chains have not converged after {self.gradients:,} gradients each, so the error "
+            f"bars may be wrong: {figures}."
+        )
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        if self.converged or self.interrupted:
+            return ()
+        cause = (
+            "Look for a funnel or a hard edge in the model, or use tighter priors on scales."
+            if self.warmed_up and self.divergent_share > DIVERGENT_SHARE
+            else "Check that the posterior is proper, and that gradients reach the latents: "
+            ".item(), NumPy and comparisons cut them off."
+        )
+        longer = "CorrectedGuide(model, max_gradients=...).run(guide, *args)"
+        return cause, f"For a larger budget, call {longer}."
+
+    @property
+    def divergent_share(self) -> float:
+        return self.divergences / (self.num_chains * self.num_draws)
+
+    def warning(self) -> str | None:
+        """Why the draws are not to be trusted, or None if they are."""
+        return None if self.converged else " ".join([self.explanation, *self.advice])
+
+    def rows(self) -> dict[str, str | None]:
+        return {
+            "chains": f"{self.num_chains} of {self.num_draws} draws"
+            + ("" if self.warmed_up else ", from an unfinished warm-up")
+            + f", after {self.gradients:,} gradients each, in {self.seconds:.1f} s",
+            "ESS": f"{self.ess:.0f} or more",
+            "R-hat": f"{self.r_hat:.3f} or less, for {self.slowest}",
+            "divergences": str(self.divergences),
+            "non-centred": ", ".join(self.non_centred),
+        }
+
+    def __str__(self) -> str:
+        verdict = self.verdict if self.converged else self.verdict.upper()
+        return _table({"error bars": verdict, **self.rows(), "not traced": self.fallback})
 
 
 @dataclass
@@ -13,50 +138,155 @@ class FitReport:
     """The outcome of `AutoSWAG.fit`, `calibrate` or an SVI loop. Print it for a summary in words.
 
     Attributes:
-        converged: Whether calibration stopped changing the Gaussian. Without calibration, whether
-            the warm-up reached a mode. For a network, whether training ran to its end.
+        converged: Whether the last stage converged: the chains if they ran, and else calibration.
+            Without calibration, whether the warm-up reached a mode. For a network, whether
+            training ran to its end.
+        source: What the guide's draws come from: ``"gaussian"``, ``"mixture"`` or ``"chains"``.
         reached_mode: Whether the warm-up reached a mode. None if it did not look for one.
-        calibration: Where the width comes from. It is ``"dense"`` or ``"subspace"`` for gradients,
-            ``"held_out"`` for a network's held-out rows, and ``"none"`` for the iterates alone.
-        temperature: Always 1, except in a network's guide that was saved by version 0.1.
-        elbo: The evidence lower bound of the Gaussian that was kept.
-        pareto_k: The tail shape k̂ of the importance ratios of posterior to Gaussian.
-        effective_share: The effective sample size of those ratios, as a share of the draws.
+        calibration: Where the Gaussian's width comes from. It is ``"dense"`` or ``"subspace"`` for
+            gradients, ``"held_out"`` for a network's held-out rows, and ``"none"`` for the
+            iterates alone.
+        mode_weights: The share of the posterior's mass in each mode that is served.
+        relabellings: How many modes were left out because they only relabel one that is served.
+        elbo: The evidence lower bound of the Gaussian, or of the mixture.
+        log_evidence: The log marginal likelihood, estimated by importance sampling from the same.
+        pareto_k: The tail shape k̂ of those importance ratios.
+        effective_share: Their effective sample size, as a share of the draws.
         candidates: The ELBO of every Gaussian that was considered.
-        held_out: For a network, the mean log density of a held-out observation under each width.
-        collection_seconds: The part of `seconds` that went to warm-up and snapshots.
+        checked: Whether short Markov chains have checked the Gaussian's error bars.
+        suspect_sites: The sites whose mean or width failed that check, the worst first.
+        site_errors: For each checked site, the worst error of a mean in standard deviations, and
+            the worst ratio of the Gaussian's standard deviation to the true one, as estimated.
+        chains: What the long Markov chains did, if the draws are theirs.
+        no_chains: Why there are no chains, if the Gaussian did not pass its check.
+        seconds: The time of the whole fit, chains included.
+        collection_seconds: The part of it that went to warm-up and snapshots.
         fallback: Why the model ran without tracing, which is slower, if it did.
         recipe: ``"statistical"`` or ``"network"``; or ``"svi"`` if your own SVI loop did the fit.
-        checked: Whether short Markov chains have checked the error bars.
-        suspect_sites: The sites whose mean or width failed that check.
-        site_errors: For each checked site, the worst error of a mean in standard deviations, and
-            the worst ratio of the guide's standard deviation to the true one. Both are estimates.
+        held_out: For a network, the mean log density of a held-out observation under each width.
         scales: For a network, the chosen weights of the diagonal and the low-rank covariance.
         epochs: For a network, the number of passes over the training rows.
+        restarts: For a network, how many restarts the mixture holds.
+        kick: The size of the noise that they started with, relative to the weights' own.
     """
 
     converged: bool
     reached_mode: bool | None = None
     calibration: str = "none"
-    temperature: float = 1.0
+    source: str = "gaussian"
+    mode_weights: list[float] = field(default_factory=list)
+    relabellings: int = 0
     elbo: float | None = None
+    log_evidence: float | None = None
     pareto_k: float | None = None
     effective_share: float | None = None
     candidates: dict[str, float] = field(default_factory=dict)
-    held_out: dict[str, float] = field(default_factory=dict)
+    checked: bool = False
+    suspect_sites: list[str] = field(default_factory=list)
+    site_errors: dict[str, list[float]] = field(default_factory=dict)
+    chains: CorrectionReport | None = None
+    no_chains: str | None = None
     num_snapshots: int = 0
     steps: int = 0
     interrupted: bool = False
     seconds: float = 0.0
     collection_seconds: float = 0.0
-    compile_seconds: float = 0.0
     fallback: str | None = None
     recipe: str = "statistical"
-    checked: bool = False
-    suspect_sites: list[str] = field(default_factory=list)
-    site_errors: dict[str, list[float]] = field(default_factory=dict)
+    held_out: dict[str, float] = field(default_factory=dict)
     scales: list[float] | None = None
     epochs: int | None = None
+    restarts: int = 0
+    kick: float | None = None
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "FitReport":
+        """The inverse of `dataclasses.asdict`. Formats 1 and 2 had two more fields."""
+        fields = {k: v for k, v in state.items() if k not in ("temperature", "compile_seconds")}
+        chains = fields.pop("chains", None)
+        return cls(**fields, chains=chains and CorrectionReport(**chains))
+
+    @property
+    def verdict(self) -> str:
+        """What is known of the error bars that the guide serves.
+
+        They are right if this is ``"passed"``, as a Gaussian does its check, or ``"converged"``,
+        as chains do. Otherwise it is ``"suspect"``, ``"not converged"``, ``"unchecked"`` or
+        ``"interrupted"``.
+        """
+        if self.interrupted:
+            return "interrupted"
+        if self.chains is not None:
+            return self.chains.verdict
+        if self.suspect_sites:
+            return "suspect"
+        return "passed" if self.checked else "unchecked"
+
+    def suspect(self, site: str) -> bool | str:
+        """Whether the error bars that the guide serves for `site` are in doubt, or "unchecked"."""
+        if self.chains is not None:
+            return self.chains.suspect(site)
+        if not self.checked or (self.suspect_sites and site not in self.site_errors):
+            return "unchecked"
+        return site in self.suspect_sites
+
+    @property
+    def trusted(self) -> bool | None:
+        """Whether the error bars can be trusted. None where nothing has checked them."""
+        return self._judgement()[0]
+
+    @property
+    def explanation(self) -> str:
+        """The grounds for `trusted`, in words."""
+        return self._judgement()[1]
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """What to do about it."""
+        return self._judgement()[2]
+
+    def _judgement(self) -> tuple[bool | None, str, tuple[str, ...]]:
+        correct = self.no_chains or "Call guide.correct() with the model's arguments for chains."
+        calibrate = "Call guide.calibrate() with the model's arguments, to set and check the width."
+        if self.interrupted:
+            said = f"The fit was interrupted after {self.num_snapshots} snapshots, which are kept."
+            return False, said, ("Call fit() again with the same data to continue.",)
+        if self.chains is not None:
+            return self.chains.trusted, self.chains.explanation, self.chains.advice
+        if self.recipe == "network":
+            is_tuned = self.calibration == "held_out"
+            said = (
+                f"This is a network's guide, whose width was {'not ' * (not is_tuned)}chosen on "
+                "held-out rows. The error bars of single weights are not those of the posterior."
+            )
+            return None, said, ("Score its predictions on held-out rows with compare().",)
+        if self.suspect_sites:
+            said = f"Short Markov chains found wrong error bars: {self._findings()}."
+            return False, f"{said} The true errors may be larger.", (correct,)
+        if self.checked:
+            return True, "Short Markov chains found no site whose mean or width is off.", ()
+        if self.recipe == "svi":
+            return None, "Your SVI loop did the fit, and nothing has checked it.", (calibrate,)
+        if self.calibration == "none":
+            said = "The width is that of SGD's iterates, which depends on the learning rate."
+            return False, said, (calibrate,)
+        if not self.converged:
+            said = "The fit did not converge, so its error bars may be wrong."
+            more = (
+                "Raise warmup_steps or calibration_passes, and check that the posterior is proper."
+            )
+            return False, said, (more, correct)
+        return None, "The fit converged, but its error bars were not checked.", (correct,)
+
+    def _findings(self) -> str:
+        found = [
+            f"'{site}' has about {ratio:.2g} times its true sd"
+            + f", and a mean about {shift:,.1f} sd off" * (shift > abs(math.log(ratio)) / 2)
+            for site in self.suspect_sites[:_NAMED_SITES]
+            for shift, ratio in [self.site_errors[site]]
+        ]
+        others = len(self.suspect_sites) - len(found)
+        return "; ".join(found + [f"and {others} more, in report.suspect_sites"] * bool(others))
 
     @property
     def pareto_k_meaning(self) -> str:
@@ -71,48 +301,55 @@ class FitReport:
         return "the Gaussian misses part of the joint posterior"
 
     def __str__(self) -> str:
-        rows = {"recipe": self.recipe}
-        if self.interrupted:
-            rows["status"] = "interrupted; call fit() again to continue"
-        rows |= self._network_rows() if self.recipe == "network" else self._statistical_rows()
-        rows["work"] = f"{self.num_snapshots} snapshots, {self.steps} steps"
-        if self.epochs:
-            rows["work"] += f" in {self.epochs} epochs"
-        if self.seconds:
-            rows["work"] += f", {self.seconds:.1f} s"
-        if self.compile_seconds:
-            rows["work"] += f", of which {self.compile_seconds:.1f} s compiling"
-        if self.fallback:
-            rows["not traced"] = self.fallback
-        return "\n".join(f"{name:<12} {text}" for name, text in rows.items())
+        work = f"{self.num_snapshots} snapshots, {self.steps} steps"
+        work += f" in {self.epochs} epochs" if self.epochs else ""
+        return _table(
+            {
+                "recipe": self.recipe,
+                "status": "interrupted; call fit() again to continue" * self.interrupted,
+                "source": self.source,
+                **(self._network_rows() if self.recipe == "network" else self._statistical_rows()),
+                "work": work + f", {self.seconds:.1f} s" * bool(self.seconds),
+                "not traced": self.fallback,
+            }
+        )
 
-    def _network_rows(self) -> dict[str, str]:
-        if self.scales is None:
-            return {"width": _WIDTHS[self.calibration]}
-        diagonal, low_rank = self.scales
+    def _network_rows(self) -> dict[str, str | None]:
+        mix = "{:.3g} × diagonal + {:.3g} × low-rank, ".format(*self.scales) if self.scales else ""
         scores = ", ".join(f"{name} {score:.3f}" for name, score in self.held_out.items())
+        kick = "" if self.kick is None else f", with a kick of {self.kick:.3g}"
         return {
-            "width": f"{diagonal:.3g} × diagonal + {low_rank:.3g} × low-rank, "
-            + _WIDTHS[self.calibration],
-            "held out": f"log density of an observation: {scores}",
+            "width": mix + _WIDTHS[self.calibration],
+            "restarts": f"{self.restarts}{kick}" * bool(self.restarts),
+            "held out": scores and f"log density of an observation: {scores}",
         }
 
-    def _statistical_rows(self) -> dict[str, str]:
-        rows = {"converged": "yes" if self.converged else "NO", "width": _WIDTHS[self.calibration]}
-        if self.suspect_sites:
-            rows["error bars"] = f"SUSPECT for {', '.join(self.suspect_sites)}; call correct()"
-        else:
-            rows["error bars"] = "passed the check" if self.checked else "not checked"
-        if self.elbo is not None:
+    def _statistical_rows(self) -> dict[str, str | None]:
+        sites, verdict = ", ".join(self.suspect_sites), self.verdict
+        said = {
+            "passed": "passed the check",
+            "converged": "from chains that converged",
+            "suspect": f"SUSPECT for {sites}",
+            "not converged": "from chains that have NOT CONVERGED",
+        }
+        modes = ", ".join(f"{weight:.3f}" for weight in self.mode_weights)
+        rows: dict[str, str | None] = {
+            "error bars": said.get(verdict, "unchecked"),
+            "modes": f"{len(self.mode_weights)}, of weights {modes}" * (len(self.mode_weights) > 1),
+            "relabelled": f"{self.relabellings} more modes differ only in their labels, and are "
+            "left out" * bool(self.relabellings),
+        }
+        if self.chains is not None:
+            return rows | {"Gaussian": sites and f"was wrong for {sites}"} | self.chains.rows()
+        rows["converged"] = "yes" if self.converged else "NO"
+        rows["width"] = _WIDTHS[self.calibration]
+        if self.recipe == "svi" and not self.converged:
+            rows["width"] = "that of the SVI loop, which has not settled"
+        if self.elbo is not None and self.pareto_k is not None:
             rows["ELBO"] = f"{self.elbo:.2f}"
-        if self.pareto_k is not None:
             rows["Pareto k"] = f"{self.pareto_k:.2f}: {self.pareto_k_meaning}"
         return rows
 
 
-_WIDTHS = {
-    "none": "that of the iterates, which depends on the learning rate",
-    "dense": "calibrated from gradients, with all correlations",
-    "subspace": "calibrated from gradients, with the strongest correlations",
-    "held_out": "chosen on held-out rows",
-}
+def _table(rows: dict[str, str | None]) -> str:
+    return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)

@@ -5,18 +5,62 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.errors import StateError
 from ..core.gaussian import LowRankGaussian
+from ..core.linalg import converted
+from ..core.mixture import Empirical, Mixture
 from ..core.moments import RunningMoments
 from ..models.serving import Serving
 from .report import FitReport
-from .state import FitState
+
+
+@dataclass(frozen=True)
+class ChainDraws:
+    """The draws of Markov chains. Each chain stays in one mode.
+
+    Attributes:
+        draws: The flat unconstrained latents, as (chains, draws, latents).
+        stats: The sampler's statistics on the CPU, as (chains, draws), under ArviZ's names.
+        weights: The posterior mass of each mode. The modes have equally many chains, in order.
+    """
+
+    draws: Tensor
+    stats: dict[str, Tensor]
+    weights: tuple[float, ...] = (1.0,)
+
+    @property
+    def by_mode(self) -> tuple[Tensor, ...]:
+        """The draws of each mode's chains. R-hat and the ESS mean something only within one."""
+        return self.draws.chunk(len(self.weights))
+
+    @property
+    def distribution(self) -> Empirical | Mixture:
+        modes = [Empirical(draws.flatten(0, 1)) for draws in self.by_mode]
+        return modes[0] if len(modes) == 1 else Mixture(modes, self.weights)
+
+    def to(self, like: Tensor) -> "ChainDraws":
+        return replace(self, draws=converted(self.draws, like))
+
+    def state(self) -> dict[str, Any]:
+        return {"draws": self.draws, "sample_stats": self.stats, "weights": self.weights}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "ChainDraws":
+        draws, weights = state["draws"].to("cpu", copy=True), tuple(state.get("weights", (1.0,)))
+        stats = {name: stat.to("cpu", copy=True) for name, stat in state["sample_stats"].items()}
+        is_whole = draws.dim() == 3 and draws.numel() and weights and not len(draws) % len(weights)
+        if not is_whole or any(stat.shape != draws.shape[:2] for stat in stats.values()):
+            raise StateError("The saved state is damaged: some of its draws are missing.")
+        if not draws.isfinite().all() or not all(weight > 0 for weight in weights):
+            raise StateError("The saved state is damaged: it holds NaN or impossible values.")
+        return cls(draws, stats, weights)
 
 
 @dataclass(frozen=True)
 class Unfinished:
-    """Where an interrupted fit stood, and the `Data.fingerprint` of what it was fitted to."""
+    """Where an interrupted fit stood, as its recipe's `Progress.state`, and on which data."""
 
-    state: FitState
+    state: dict[str, Any]
     fingerprint: Any
 
 
@@ -26,9 +70,10 @@ class Result:
 
     Attributes:
         moments: The snapshots.
-        gaussian: The calibrated Gaussian. If it is None, the posterior is a published estimator
-            of `moments`.
+        gaussian: The main Gaussian. If it is None, that is a published estimator of `moments`.
         serving: For a network, how its dropout and BatchNorm layers are to predict.
+        mixture: All the modes or restarts, if there is more than the main Gaussian.
+        chains: The draws of Markov chains, if those ran.
     """
 
     moments: RunningMoments | None = None
@@ -36,6 +81,18 @@ class Result:
     report: FitReport | None = None
     unfinished: Unfinished | None = None
     serving: Serving | None = None
+    mixture: Mixture | None = None
+    chains: ChainDraws | None = None
+
+    @property
+    def distribution(self) -> Any:
+        """What draws come from. None if that is a published estimator of `moments`."""
+        return self.chains.distribution if self.chains else self.mixture or self.gaussian
+
+    @property
+    def source(self) -> str:
+        """The name of `distribution`, as the report gives it."""
+        return "chains" if self.chains else "mixture" if self.mixture else "gaussian"
 
     @property
     def num_snapshots(self) -> int:
@@ -43,34 +100,53 @@ class Result:
 
     @property
     def is_empty(self) -> bool:
-        return self.gaussian is None and not self.num_snapshots
+        return self.distribution is None and not self.num_snapshots
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.is_empty and self.unfinished is None
 
     def to(self, like: Tensor) -> "Result":
         """The result on the device of `like`, and in its dtype."""
         if self.moments is not None and self.moments.count:
             self.moments.move_to(like)
-        return replace(self, gaussian=self.gaussian and self.gaussian.to(like))
+        return replace(
+            self,
+            gaussian=self.gaussian and self.gaussian.to(like),
+            mixture=self.mixture and self.mixture.to(like),
+            chains=self.chains and self.chains.to(like),
+        )
+
+    def check_size(self, size: int) -> None:
+        """Refuse a loaded result whose parts are not over `size` latents."""
+        sizes = [part.event_shape[0] for part in (self.gaussian, self.mixture) if part]
+        sizes += [self.chains.draws.shape[2]] if self.chains else []
+        sizes += [self.moments.layout.size] if self.moments else []
+        if any(found != size for found in sizes):
+            raise StateError(f"The saved state is damaged: its posterior is not of {size} latents.")
 
     def state(self) -> dict[str, Any]:
-        unfinished = self.unfinished and {
-            "state": self.unfinished.state.state(),
-            "fingerprint": self.unfinished.fingerprint,
-        }
         return {
             "moments": self.moments and self.moments.state(),
             "gaussian": self.gaussian and self.gaussian.state(),
             "report": self.report and asdict(self.report),
-            "unfinished": unfinished,
+            "unfinished": self.unfinished and dict(vars(self.unfinished)),
             "serving": self.serving and self.serving.state(),
+            "mixture": self.mixture and self.mixture.state(),
+            "chains": self.chains and self.chains.state(),
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Result":
-        saved = state["unfinished"]
+        def read(key: str, reader: Any) -> Any:
+            return reader(state[key]) if state.get(key) else None
+
         return cls(
-            state["moments"] and RunningMoments.from_state(state["moments"]),
-            state["gaussian"] and LowRankGaussian.from_state(state["gaussian"]),
-            state["report"] and FitReport(**state["report"]),
-            saved and Unfinished(FitState.from_state(saved["state"]), saved["fingerprint"]),
-            state["serving"] and Serving.from_state(state["serving"]),
+            read("moments", RunningMoments.from_state),
+            read("gaussian", LowRankGaussian.from_state),
+            read("report", FitReport.from_state),
+            read("unfinished", lambda saved: Unfinished(**saved)),
+            read("serving", Serving.from_state),
+            read("mixture", Mixture.from_state),
+            read("chains", ChainDraws.from_state),
         )

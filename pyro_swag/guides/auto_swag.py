@@ -17,12 +17,13 @@ from ..core.files import PathLike, Persistent, check_writable, read_state
 from ..core.moments import RunningMoments
 from ..core.threads import one_at_a_time, uninterrupted
 from ..fitting.caveats import caveat, check_all_rows_seen
+from ..fitting.network_recipe import NETWORK, NETWORK_PUBLISHED
 from ..fitting.options import INITIAL_SCALE, FitOptions
-from ..fitting.recipes import CALIBRATION, recipe_for
 from ..fitting.report import FitReport
 from ..fitting.result import Result
-from ..fitting.run import Run
+from ..fitting.run import Run, recipe_name
 from ..fitting.state import FitState
+from ..fitting.statistical import calibration_from, fit_statistical, staged
 from ..models.architecture import is_network
 from ..models.initialization import init_near_prior, is_users_choice
 from ..models.params import FittedParams
@@ -75,8 +76,6 @@ class AutoSWAG(TrainableGuide, Persistent):
         batch_size: The rows in each minibatch that the network recipe cuts from whole tensors.
         validation: The model's arguments as a tuple, or a loader of them, on which the network
             recipe chooses the width. By default it holds out some of the training rows.
-        compile: Compile the gradient with torch's inductor. That takes tens of seconds, and pays
-            for long runs.
         checkpoint: A file to save to during `fit`, and to continue from if it holds an
             unfinished fit of the same data.
         checkpoint_every: Steps between checkpoints.
@@ -107,10 +106,11 @@ class AutoSWAG(TrainableGuide, Persistent):
         every: int | None = None,
         calibration_passes: int = 80,
         check: bool = True,
+        correct: bool = True,
+        restarts: int | None = None,
         epochs: int | None = None,
         batch_size: int | None = None,
         validation: Any = None,
-        compile: bool = False,
         checkpoint: PathLike | None = None,
         checkpoint_every: int = 1000,
         progress: bool = True,
@@ -155,8 +155,7 @@ class AutoSWAG(TrainableGuide, Persistent):
     def label(self) -> str:
         """The estimator's name in tables."""
         if self.report and self.report.calibration != "none":
-            temperature = self.report.temperature
-            return f"SWAG (calibrated{f', T={temperature:g}' * (temperature != 1)})"
+            return "SWAG (calibrated)"
         return f"{LABELS[self.options.variant]} (uncalibrated)"
 
     @one_at_a_time()
@@ -176,7 +175,7 @@ class AutoSWAG(TrainableGuide, Persistent):
                 saved = upgraded(read_state(path, self._kind))
                 earlier = Result.from_state(saved) if saved.get("unfinished") else earlier
         model, init = self._source
-        target = Target.of(model, init, args, kwargs, options.compile)
+        target = Target.of(model, init, args, kwargs)
 
         def checkpoint(result: Result, params: Tensor) -> None:
             twin = AutoSWAG(model)
@@ -184,8 +183,11 @@ class AutoSWAG(TrainableGuide, Persistent):
             twin._take(target, result, params)
             twin._save_checkpoint()
 
-        run = Run(recipe_for(target, options), target, options, began, checkpoint if path else None)
-        self._finish(target, *run(run.start(earlier)), keeps_iterate=False)
+        name = recipe_name(target, options)
+        fit_network = staged(NETWORK if options.calibrate else NETWORK_PUBLISHED)
+        run = Run(name, target, options, began, checkpoint if path else None)
+        outcome = run(fit_network if name == "network" else fit_statistical, earlier)
+        self._finish(target, *outcome, keeps_iterate=False)
         self._save_checkpoint()
         self._warn_of_result(options)
         return self
@@ -254,7 +256,7 @@ class AutoSWAG(TrainableGuide, Persistent):
         steps = self.iterate.steps if self.iterate else earlier.report and earlier.report.steps
         state = FitState(target.start, target.params, steps or 0, gaussian=target.widened(start))
         began -= self.fit_seconds or 0.0
-        result, params = Run(CALIBRATION, target, options, began)(state)
+        result, params = Run("statistical", target, options, began)(calibration_from(state))
         assert result.report is not None
         if result.report.interrupted:
             raise KeyboardInterrupt  # The guide is as it was, and there is nothing to resume.
