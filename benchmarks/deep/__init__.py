@@ -1,1 +1,1 @@
-"""The SWAG poster's experiments on images. Run ``python -m benchmarks.deep --help``."""
+"""SWAG and its rivals on images. Run ``python -m benchmarks.deep --help``."""

@@ -1,17 +1,21 @@
-"""Loaders for the image sets, which are held in memory as bytes."""
+"""The image sets, their splits and their distortions."""
 
 import gzip
 import io
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from torchvision.transforms.v2 import functional as transforms
+
+from .settings import Setting
+
+Rows = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,48 +43,70 @@ class Images:
 
 @dataclass(frozen=True)
 class Data:
-    """One experiment's splits. `tests` maps a name to each test set, the main one first."""
+    """One experiment's splits, as the network's inputs and their labels.
 
-    train: Images
-    validation: Images
-    tests: dict[str, Images]
+    `other_tests` are scored by their NLL alone.
+    """
+
+    train: Rows
+    validation: Rows
+    test: Rows
+    other_tests: dict[str, Rows]
     classes: int
-
-    @property
-    def test(self) -> Images:
-        return next(iter(self.tests.values()))
-
-    @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        return torch.std_mean(self.train.pixels[:5000].float(), (0, 2, 3), keepdim=True)
-
-    def standardised(self, pixels: Tensor) -> Tensor:
-        scale, centre = (moment.to(pixels.device) for moment in self._moments)
-        return (pixels - centre).div_(scale).contiguous(memory_format=torch.channels_last)
-
-    def batches(self, images: Images, size: int = 250) -> list[tuple[Tensor, Tensor]]:
-        pairs = zip(images.pixels.split(size), images.labels.split(size), strict=True)
-        return [(self.standardised(pixels), labels) for pixels, labels in pairs]
 
 
 def load_data(
-    dataset: str, folder: Path, cache: Path, seen_classes: int | None = None, download: bool = False
+    setting: Setting, folder: Path, cache: Path, download: bool = False, device: str = "cpu"
 ) -> Data:
-    """Hold out a tenth of the training set. With `seen_classes`, only the tests keep the rest."""
+    """Validation rows come from the training set. Only the test rows hold unseen classes."""
+    dataset = setting.dataset
     if dataset == "fashion-mnist":
         train, test = _fashion_mnist(folder, download)
     elif (archive := folder / f"{dataset}-jpeg.zip").exists():
         train, test = _cifar_jpeg(archive, cache)
     else:
         train, test = _cifar(dataset, folder, download)
-    tests = {dataset: test.shuffled()}
-    if dataset == "cifar10" and (folder / "cifar10.1_v6_data.npy").exists():
-        arrays = (np.load(folder / f"cifar10.1_v6_{part}.npy") for part in ("data", "labels"))
-        tests["cifar10.1"] = Images.from_arrays(*arrays)
-    classes = seen_classes or int(train.labels.max()) + 1
-    train = train[train.labels < classes].shuffled()
-    held_out = len(train) // 10
-    return Data(train[held_out:], train[:held_out], tests, classes)
+    classes = setting.seen_classes or int(train.labels.max()) + 1
+    train_rows, held_out, test_rows = setting.rows
+    pool, test = train[train.labels < classes].shuffled(), test.shuffled()[:test_rows]
+    train, validation = pool[held_out:][:train_rows], pool[:held_out]
+    others = {}
+    if not (setting.seen_classes or setting.frozen):
+        others["shifted"] = shifted(test[: len(test) // 4])
+        if dataset == "cifar10" and (folder / "cifar10.1_v6_data.npy").exists():
+            arrays = (np.load(folder / f"cifar10.1_v6_{part}.npy") for part in ("data", "labels"))
+            others["CIFAR-10.1"] = Images.from_arrays(*arrays)
+    scale, centre = torch.std_mean(train.pixels[:5000].float(), (0, 2, 3), keepdim=True)
+    frozen = (setting.frozen or nn.Identity)().to(device)
+
+    @torch.no_grad()
+    def prepared(images: Images) -> Rows:
+        inputs = ((images.pixels - centre) / scale).to(device, memory_format=torch.channels_last)
+        return torch.cat([frozen(part) for part in inputs.split(100)]), images.labels.to(device)
+
+    others = {name: prepared(images) for name, images in others.items()}
+    return Data(prepared(train), prepared(validation), prepared(test), others, classes)
+
+
+def shifted(images: Images) -> Images:
+    """A third each get noise of a tenth of the range, a blur of one pixel, and a turn of 20°."""
+    noisy, blurred, turned = images.pixels.float().tensor_split(3)
+    noise = torch.randn(noisy.shape, generator=torch.Generator().manual_seed(0))
+    parts = [
+        noisy + 25.5 * noise,
+        transforms.gaussian_blur(blurred, 7, 1.0),
+        transforms.rotate(turned, 20, transforms.InterpolationMode.BILINEAR),
+    ]
+    return Images(torch.cat(parts).round().clamp(0, 255).byte(), images.labels)
+
+
+def augmented(images: Tensor, margin: int = 4) -> Tensor:
+    """Each image shifted by up to `margin` pixels, and mirrored half the time."""
+    count, _, height, width = images.shape
+    mirrored = torch.rand(count, 1, 1, 1, device=images.device) < 0.5
+    padded = nn.functional.pad(images.flip(3).where(mirrored, images), [margin] * 4)
+    top, left = torch.randint(2 * margin + 1, (2, count))
+    return padded.unfold(2, height, 1).unfold(3, width, 1)[torch.arange(count), :, top, left]
 
 
 def _fashion_mnist(folder: Path, download: bool) -> Iterator[Images]:

@@ -1,144 +1,178 @@
-"""The methods that are compared, each built from trained runs."""
+"""The methods that are compared, each trained and tuned without a look at the test rows."""
 
-from collections.abc import Callable, Sequence
+import copy
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from pyro_swag import SWAG, MultiSWAG
-from pyro_swag.baselines.network_dropout import MCDropout
-from pyro_swag.baselines.network_laplace import NetworkLaplace
-from pyro_swag.baselines.network_point import DeepEnsemble, PointEstimate
-from pyro_swag.baselines.network_svi import NetworkSVI
-from pyro_swag.networks.mixture import Mixture
-from pyro_swag.networks.tuning import Tunable
+from examples.bayesian_cnn import BayesianClassifier
+from pyro_swag import AutoSWAG, fit_swag, predict
+from pyro_swag.baselines import DeepEnsemble, NetworkLaplace, NetworkSVI, PointEstimate
 
-from .datasets import Data
-from .settings import Budget
-from .training import Run
+from ..network_runs import cached, shuffled_batches
+from .datasets import Data, Rows, augmented
+from .settings import Setting
 
-Batches = list[tuple[Tensor, Tensor]]
+DRAWS = 30
+#: IVON's rate, and its effective sample size in training sets. Validation rows choose among them.
+IVON_CANDIDATES = ((0.2, 10), (0.2, 100), (0.6, 10))
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """A posterior. One over the last layer alone takes the outputs of `body`, computed once."""
+    """A row of the table, and the CPU seconds of all the training behind it."""
 
-    posterior: Tunable
-    body: nn.Module | None = None
-
-    def inputs(self, batches: Batches) -> Batches:
-        return batches if self.body is None else _features(self.body, batches)
+    name: str
+    predict: Callable[[Rows], Any]
+    seconds: float
 
 
 @dataclass(frozen=True)
-class Method:
-    """`build` gets one run, or the runs of all seeds if the method is `pooled`.
+class Experiment:
+    """A setting and its data. Whatever takes long is kept in `folder`."""
 
-    A `tuned` method draws in antithetic pairs. With few independent draws, their noise costs more
-    than averaging gains, and `tune` would shrink the posterior to a point.
-    `rate_judge` names the method whose validation NLL chooses this one's collection rate.
-    """
+    setting: Setting
+    data: Data
+    folder: Path
 
-    build: Callable[[Sequence[Run], Data, Budget], Fitted]
-    tuned: bool = False
-    pooled: bool = False
-    tunes_scales: bool = True
-    rate_judge: str | None = None
+    def cached(self, name: str, compute: Callable[[], Any]) -> Any:
+        return cached(self.folder / f"{name}.pt", compute)
+
+    def loader(self) -> Any:
+        transform = augmented if self.setting.augment else nn.Identity()
+        return shuffled_batches(*self.data.train, self.setting.batch_size, transform)
+
+    def new_network(self, seed: int) -> nn.Sequential:
+        torch.manual_seed(seed)
+        network = self.setting.network(self.data.classes)
+        return network.to(self.data.train[0].device, memory_format=torch.channels_last)
+
+    def plain(self, seed: int) -> tuple[nn.Sequential, float]:
+        """An annealed network and its cost. It is also a member of the ensembles of other seeds."""
+        setting, network = self.setting, self.new_network(seed)
+
+        def train() -> tuple[dict, float]:
+            began, weights = time.process_time(), network.parameters()
+            sgd = torch.optim.SGD(weights, setting.lr, 0.9, 0, setting.weight_decay, fused=True)
+            self.anneal(sgd, lambda x, y: cross_entropy(network(x), y).backward())
+            return network.state_dict(), time.process_time() - began
+
+        state, seconds = self.cached(f"network-{seed}", train)
+        network.load_state_dict(state)
+        torch.manual_seed(seed)
+        return network.eval(), seconds
+
+    def anneal(self, optimizer: torch.optim.Optimizer, backward: Callable) -> None:
+        loader = self.loader()
+        schedule = CosineAnnealingLR(optimizer, self.setting.epochs * len(loader))
+        for _ in range(self.setting.epochs):
+            for x, y in loader:
+                optimizer.zero_grad()
+                backward(x, y)
+                optimizer.step()
+                schedule.step()
+
+    def tuned(self, posterior: Any, bn_data: Any = None, **options: Any) -> Callable[[Rows], Any]:
+        posterior.tune(batched(self.data.validation), "categorical", bn_data=bn_data, **options)
+        mirrored = options.get("antithetic", False)
+        return lambda rows: predict(posterior, batched(rows), bn_data=bn_data, antithetic=mirrored)
 
 
-@torch.no_grad()
-def _features(body: nn.Module, batches: Batches) -> Batches:
-    device = next(body.parameters()).device
-    return [(body(inputs.to(device)), labels) for inputs, labels in batches]
+def batched(rows: Rows) -> list[Rows]:
+    return list(zip(*(part.split(250) for part in rows), strict=True))
 
 
-def _of_runs(make: Callable[[Sequence[Run]], Tunable], **options: Any) -> Method:
-    return Method(lambda runs, data, budget: Fitted(make(runs)), **options)
+def sgd(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    network, seconds = experiment.plain(seed)
+    yield Fitted("SGD", experiment.tuned(PointEstimate(network)), seconds)
 
 
-def _variant(name: str, tuned: bool = False) -> Method:
-    judge = "SWA + temperature" if name == "swa" else "SWAG, tuned"
-    return _of_runs(lambda runs: runs[0].swag.variant(name), tuned=tuned, rate_judge=judge)
+def ensembles(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    networks, seconds = zip(*map(experiment.plain, range(seed, seed + 3)), strict=True)
+    for size in (2, 3):
+        tuned = experiment.tuned(DeepEnsemble(networks[:size]))
+        yield Fitted(f"Ensemble of {size}", tuned, sum(seconds[:size]))
 
 
-def _of_collectors(make: Callable[[list[SWAG]], Tunable], **options: Any) -> Method:
-    options = {"tuned": True, "rate_judge": "SWAG, tuned", **options}
-    return _of_runs(lambda runs: make([run.swag for run in runs]), **options)
+def laplace(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    """Kronecker factors over the last layer, which is laplace-torch's default."""
+    import laplace  # noqa: F401  (Its import is not part of the training time.)
+
+    (network, seconds), began = experiment.plain(seed), time.process_time()
+
+    @torch.no_grad()
+    def features(rows: Rows) -> list[Rows]:
+        return [(network[:-1](x), y) for x, y in batched(rows)]
+
+    posterior = NetworkLaplace(network[-1:], features(experiment.data.train), "categorical")
+    seconds += time.process_time() - began
+    posterior.tune(features(experiment.data.validation), antithetic=True)
+    yield Fitted("Laplace", lambda x: predict(posterior, features(x), antithetic=True), seconds)
 
 
-def _laplace(structure: str, last_layer: bool = True, linearised: bool = False) -> Method:
-    def build(runs: Sequence[Run], data: Data, budget: Budget) -> Fitted:
-        network, body = runs[0].sgd, None
-        batches = data.batches(data.train[: budget.curvature_rows])
-        if last_layer:
-            network, body = network[-1:], network[:-1]
-            batches = _features(body, batches)
-        torch.manual_seed(runs[0].seed)
-        laplace = NetworkLaplace(
-            network,
-            batches,
-            structure=structure,
-            num_rows=len(data.train),
-            linearised=linearised,
-            stochastic=budget.stochastic_curvature and not last_layer,
+def svi(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    (network, seconds), began = experiment.plain(seed), time.process_time()
+    posterior = NetworkSVI(network, experiment.loader(), "categorical", lr=3e-4, prior_scale=0.1)
+    seconds += time.process_time() - began
+    yield Fitted("Mean-field SVI", experiment.tuned(posterior, antithetic=True), seconds)
+
+
+def ivon(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    """Shen et al. (2024), from scratch. The first seed chooses the options for all."""
+    from ivon import IVON
+
+    def train(seed: int, lr: float, copies: int) -> tuple[DeepEnsemble, float]:
+        network, began = experiment.new_network(seed), time.process_time()
+        size, decay = copies * len(experiment.data.train[1]), experiment.setting.weight_decay
+        optimizer = IVON(network.parameters(), lr, size, 0.5, beta2=0.9999, weight_decay=decay)
+
+        def backward(x, y) -> None:
+            with optimizer.sampled_params(train=True):
+                cross_entropy(network(x), y).backward()
+
+        experiment.anneal(optimizer, backward)
+        seconds, draws = time.process_time() - began, []
+        for _ in range(DRAWS):
+            with optimizer.sampled_params():
+                draws.append(copy.deepcopy(network))
+        return DeepEnsemble(draws), seconds
+
+    def choose() -> tuple[float, int]:
+        rows = batched(experiment.data.validation)
+        return min(
+            IVON_CANDIDATES, key=lambda c: train(0, *c)[0].tune(rows, "categorical").validation_nll
         )
-        return Fitted(laplace, body)
 
-    return Method(build, tuned=True)
-
-
-def _svi(runs: Sequence[Run], data: Data, budget: Budget) -> Fitted:
-    batches = DataLoader(data.batches(data.train, 500), batch_size=None, shuffle=True)
-    network = runs[0].sgd
-    torch.manual_seed(runs[0].seed)
-    return Fitted(NetworkSVI(network, batches, epochs=5, lr=3e-4, prior_scale=0.1))
+    posterior, seconds = train(seed, *experiment.cached("ivon-options", choose))
+    yield Fitted("IVON", experiment.tuned(posterior), seconds)
 
 
-METHODS = {
-    "SGD": _of_runs(lambda runs: PointEstimate(runs[0].sgd)),
-    "SGD + temperature": _of_runs(lambda runs: PointEstimate(runs[0].sgd), tuned=True),
-    "SWA": _variant("swa"),
-    "SWA + temperature": _variant("swa", tuned=True),
-    "Empirical SGD": _variant("empirical"),
-    "SWAG-Diagonal": _variant("diagonal"),
-    "SWAG": _variant("swag"),
-    "SWAG + temperature": _of_collectors(lambda swags: swags[0], tunes_scales=False),
-    "SWAG, tuned": _variant("swag", tuned=True),
-    "Laplace, diagonal": _laplace("diag"),
-    "Laplace, Kronecker": _laplace("kron"),
-    "Laplace, Kronecker, all layers": _laplace("kron", last_layer=False),
-    "Laplace, Kronecker, all layers, linearised": _laplace("kron", False, linearised=True),
-    "MC dropout + temperature": _of_runs(lambda runs: MCDropout(runs[0].sgd), tuned=True),
-    "Mean-field SVI, tuned": Method(_svi, tuned=True),
-    "Deep ensemble": _of_runs(lambda runs: DeepEnsemble([r.sgd for r in runs]), pooled=True),
-    "Deep ensemble + temperature": _of_runs(
-        lambda runs: DeepEnsemble([r.sgd for r in runs]), tuned=True, pooled=True
-    ),
-    "SWA ensemble + temperature": _of_collectors(
-        lambda swags: Mixture([swag.variant("swa") for swag in swags]),
-        pooled=True,
-        rate_judge="SWA + temperature",
-    ),
-    "MultiSWAG + temperature": _of_collectors(MultiSWAG, pooled=True, tunes_scales=False),
-    "MultiSWAG, tuned": _of_collectors(MultiSWAG, pooled=True),
-}
+def collector(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    """`fit_swag` from the plain network, for as many epochs again, and the published estimators."""
+    (network, seconds), began = experiment.plain(seed), time.process_time()
+    epochs, bn_data = experiment.setting.epochs, experiment.data.train[0][:500].split(250)
+    swag = fit_swag(network, experiment.loader(), cross_entropy, epochs, progress=False)
+    total, tuned = seconds + time.process_time() - began, partial(experiment.tuned, bn_data=bn_data)
+    yield Fitted("SWA", tuned(swag.variant("swa")), 2 * seconds)
+    yield Fitted("Published SWAG", tuned(swag.variant("swag"), scales=False), 2 * seconds)
+    yield Fitted("`fit_swag`", tuned(swag), total)
 
 
-def compared_methods(architecture: str, classes: int) -> list[str]:
-    """The methods in a calibration table."""
-    left_out = {"SWAG + temperature", "MultiSWAG + temperature"}
-    if architecture != "mlp":  # These need dropout, or cost as much again as training.
-        left_out |= {
-            "Laplace, Kronecker, all layers",
-            "MC dropout + temperature",
-            "Mean-field SVI, tuned",
-        }
-    if classes > 10:  # Its fit builds a Jacobian of classes × weights for every row.
-        left_out.add("Laplace, diagonal")
-    if architecture == "wider_vgg":  # To save the time of one more search.
-        left_out = left_out - {"MultiSWAG + temperature"} | {"MultiSWAG, tuned"}
-    return [method for method in METHODS if method not in left_out]
+def guide(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    """`AutoSWAG` from scratch. It is told only which rows to validate on."""
+    model, began = BayesianClassifier(experiment.new_network(seed)), time.process_time()
+    fitted = AutoSWAG(model, validation=experiment.data.validation, progress=False)
+    fitted.fit(experiment.loader())
+    seconds = time.process_time() - began
+    yield Fitted("`AutoSWAG`", lambda rows: predict(fitted, batched(rows)), seconds)
+
+
+METHODS = {run.__name__: run for run in (sgd, laplace, svi, ivon, ensembles, collector, guide)}

@@ -1,142 +1,99 @@
-"""What each experiment trains, and how."""
+"""What each experiment trains: its data, its network and its schedule."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+
+def small_cnn(classes: int) -> nn.Sequential:
+    """The network of `examples.bayesian_cnn`."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 8, 5, 2, 2), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, classes)),
+    )
+
+
+def mlp(classes: int) -> nn.Sequential:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, classes))
+
+
+def small_vgg(classes: int) -> nn.Sequential:
+    """Three convolutions with BatchNorm. The first has stride two, to suit one CPU core."""
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 4, 2, 1, bias=False), nn.BatchNorm2d(16), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, 1, 1, bias=False), nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 3, 1, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, classes)),
+    )
+
+
+def vgg16(classes: int) -> nn.Sequential:
+    """VGG16's thirteen convolutions, with a 512-wide classifier for 32 × 32 images."""
+    from torchvision.models.vgg import cfgs, make_layers
+
+    features = make_layers(cfgs["D"])
+    for layer in features:
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+            nn.init.zeros_(layer.bias)
+    return nn.Sequential(
+        *features,
+        nn.Flatten(),
+        *(nn.Dropout(), nn.Linear(512, 512), nn.ReLU()),
+        *(nn.Dropout(), nn.Linear(512, 512), nn.ReLU()),
+        nn.Linear(512, classes),
+    )
+
+
+def _resnet(classes: int) -> list[nn.Module]:
+    import timm
+
+    return [*timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes).children()]
+
+
+def resnet_body() -> nn.Sequential:
+    """An ImageNet ResNet-18 up to its last stage, on images enlarged to 64 pixels."""
+    return nn.Sequential(nn.Upsample(64, mode="bilinear"), *_resnet(1)[:-3]).eval()
+
+
+def resnet_top(classes: int) -> nn.Sequential:
+    return nn.Sequential(*_resnet(classes)[-3:])
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """One seed's training: a SWAG run for each rate, and an SGD run of as many epochs.
+class Setting:
+    """One experiment. A plain network trains for `epochs`, at a rate that falls from `lr` to zero.
 
     Attributes:
-        swa_start: Snapshots are taken after this many epochs.
-        fork: The runs share this many epochs, at the rate `lr`.
-        swa_lrs: The collection rates, among which validation rows choose.
-        swa_decay: The epochs between which a SWAG run's rate moves linearly to its own.
-        decay: The epochs between which the SGD run's rate falls linearly to a hundredth.
+        network: Makes a `Sequential` that ends in a linear layer, from the number of classes.
+        rows: How many training, validation and test images to use.
+        seen_classes: Train on only the first classes, and test on all.
         augment: Random flips and crops.
-        seen_classes: Train on only the first classes.
+        frozen: Makes pretrained layers that come before `network`, and run once for each image.
     """
 
     dataset: str
-    architecture: str
-    epochs: int
-    swa_start: int
-    fork: int
-    decay: tuple[int, int]
-    lr: float
-    swa_lrs: tuple[float, ...]
-    swa_decay: tuple[int, int]
-    weight_decay: float
-    snapshots_per_epoch: int
-    rank: int = 20
-    batch_size: int = 128
-    augment: bool = False
+    network: Callable[[int], nn.Sequential]
+    rows: tuple[int, int, int]
+    epochs: int = 20
+    lr: float = 0.05
+    weight_decay: float = 5e-4
+    batch_size: int = 64
     seen_classes: int | None = None
+    augment: bool = False
+    frozen: Callable[[], nn.Module] | None = None
 
 
-_SMALL = Recipe(
-    dataset="cifar10",
-    architecture="small_vgg",
-    epochs=12,
-    swa_start=7,
-    fork=9,
-    decay=(9, 12),
-    lr=0.05,
-    swa_lrs=(0.05,),
-    swa_decay=(0, 1),
-    weight_decay=5e-4,
-    snapshots_per_epoch=8,
-    rank=40,
-)
-_POSTER = Recipe(
-    dataset="cifar10",
-    architecture="vgg16",
-    epochs=300,
-    swa_start=160,
-    fork=80,
-    decay=(150, 270),
-    lr=0.05,
-    swa_lrs=(0.01,),
-    swa_decay=(80, 144),
-    weight_decay=5e-4,
-    snapshots_per_epoch=1,
-    augment=True,
-)
+_POSTER = {"rows": (45_000, 5000, 10_000), "epochs": 300, "batch_size": 128, "augment": True}
 
-RECIPES = {
-    "fashion": Recipe(
-        dataset="fashion-mnist",
-        architecture="mlp",
-        epochs=30,
-        swa_start=10,
-        fork=24,
-        decay=(24, 30),
-        lr=0.05,
-        swa_lrs=(0.05,),
-        swa_decay=(0, 1),
-        weight_decay=1e-4,
-        snapshots_per_epoch=3,
-        rank=60,
-    ),
-    "cifar10": _SMALL,
-    "cifar5": replace(
-        _SMALL,
-        epochs=16,
-        swa_start=6,
-        fork=12,
-        decay=(12, 16),
-        snapshots_per_epoch=6,
-        rank=60,
-        seen_classes=5,
-    ),
-    "cifar100": Recipe(
-        dataset="cifar100",
-        architecture="wider_vgg",
-        epochs=28,
-        swa_start=19,
-        fork=18,
-        decay=(18, 28),
-        lr=0.05,
-        swa_lrs=(0.01, 0.03, 0.09),
-        swa_decay=(18, 19),
-        weight_decay=5e-4,
-        snapshots_per_epoch=4,
-        rank=36,
-        augment=True,
-    ),
-    "poster-cifar10": _POSTER,
-    "poster-cifar5": replace(_POSTER, seen_classes=5),
-    "poster-cifar100": replace(_POSTER, dataset="cifar100"),
-}
-
-
-@dataclass(frozen=True)
-class Budget:
-    """What evaluation may spend. Every method gets the same.
-
-    Attributes:
-        tuning_draws: Draws for each candidate that `tune` tries.
-        curvature_rows: Training rows for Laplace's curvature, which is scaled up to the full set.
-        stochastic_curvature: Whether all-layer Laplace draws a label for each row, instead of
-            making a backward pass for each class.
-        shift_rows: Test rows at each level of each corruption.
-    """
-
-    draws: int = 30
-    tuning_draws: int = 30
-    validation_rows: int = 5000
-    batchnorm_rows: int = 50_000
-    curvature_rows: int = 50_000
-    shift_rows: int = 10_000
-    stochastic_curvature: bool = False
-
-
-_SMALL_BUDGET = Budget(30, 12, 3000, 1000, 10_000, 2000)
-
-BUDGETS = {
-    "fashion": Budget(30, 12, 6000, 1000, 10_000, 2000),
-    "cifar10": _SMALL_BUDGET,
-    "cifar5": _SMALL_BUDGET,
-    "cifar100": replace(_SMALL_BUDGET, draws=20, curvature_rows=20_000, stochastic_curvature=True),
-    **{name: Budget() for name in RECIPES if name.startswith("poster")},
+SETTINGS = {
+    "fashion": Setting("fashion-mnist", small_cnn, (6000, 1000, 5000)),
+    "fashion-unseen": Setting("fashion-mnist", mlp, (4000, 1000, 5000), seen_classes=5),
+    "cifar10": Setting("cifar10", small_vgg, (4000, 500, 2000)),
+    "cifar100": Setting("cifar100", small_vgg, (4000, 500, 2000)),
+    "resnet": Setting("cifar10", resnet_top, (1500, 300, 1000), epochs=4, frozen=resnet_body),
+    "poster-cifar10": Setting("cifar10", vgg16, **_POSTER),
+    "poster-cifar100": Setting("cifar100", vgg16, **_POSTER),
+    "poster-cifar5": Setting("cifar10", vgg16, seen_classes=5, **_POSTER),
 }

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks import uci
-from benchmarks.uci_training import network, stacked_forward
+from benchmarks import uci, uci_gaps
+from benchmarks.uci import network, stacked_forward
 
 
 def test_the_stack_computes_what_each_network_does():
@@ -56,3 +56,24 @@ def test_scores_are_those_of_the_true_model_in_the_targets_own_units(tmp_path, c
         assert row.log_likelihood == pytest.approx(-math.log(20) - 1.419, abs=0.1)
         assert row.rmse == pytest.approx(20, rel=0.1)
         assert row.coverage == pytest.approx(0.95, abs=0.04)
+
+
+def test_a_gap_is_the_middle_third_of_its_feature_and_no_row_is_used_twice():
+    x = np.random.default_rng(0).normal(size=(90, 2))
+    split = uci_gaps.GapSplit.of(x, np.arange(90.0), feature=1, seed=0)
+    low, high = split.gap[0][:, 1].aminmax()
+    others = torch.cat([split.train[0], split.validation[0], split.familiar[0]])[:, 1]
+    assert (others < low).sum() == (others > high).sum() == len(split.gap[0]) == 30
+    assert len(torch.cat([y for _, y in vars(split).values()]).unique()) == 90
+
+
+def test_every_method_bridges_a_gap_in_a_line(tmp_path):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, size=(1200, 1))
+    y = x[:, 0] + 0.5 * random.normal(size=1200)
+    np.savez(tmp_path / "line.npz", x=x, y=y, test_rows=np.arange(1)[None])
+    folders = ["--data", str(tmp_path), "--output", str(tmp_path)]
+    results = uci_gaps.main([*folders, "--sets", "line", "--seeds", "0", "--steps", "200"])
+    noise = 0.5 / y[abs(x[:, 0]) > 1 / 3].std()
+    assert len(results) == 5 and results["gap coverage"].between(0.88, 0.995).all()
+    np.testing.assert_allclose(results["gap log_density"], -math.log(noise) - 1.419, atol=0.15)
