@@ -2,7 +2,12 @@
 
 import copy
 import weakref
+from argparse import Namespace
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
@@ -48,8 +53,8 @@ def assert_same(swag, expected):
     assert swag.num_snapshots == expected.num_snapshots
     assert_close(swag.posterior().mean, expected.posterior().mean)
     assert_close(swag.posterior().covariance_matrix, expected.posterior().covariance_matrix)
-    first, second = (predict(s, X, bn_data=False, generator=rng()).mean for s in (swag, expected))
-    assert_close(first, second)
+    options = {"likelihood": "categorical", "num_samples": 2, "bn_data": False}
+    assert_close(*(predict(each, X, generator=rng(), **options).mean for each in (swag, expected)))
 
 
 def saved(folder, states, name="step{}.pt", write=torch.save, steps=STEPS):
@@ -64,10 +69,35 @@ def prefixed(prefix, state):
     return {prefix + key: tensor for key, tensor in state.items()}
 
 
+@dataclass
+class Config:
+    depth: int = 2
+
+
+def with_extras(state, path, **options):
+    extras = {"args": Namespace(lr=0.1), "accuracy": np.float32(0.9)}
+    if not options:
+        history = defaultdict(list, loss=[np.ones(3)])
+        extras |= {"history": history, "config": Config(), "output": Path("run")}
+    torch.save({"model": state, **extras}, path, **options)
+
+
+def halved(state):
+    return {
+        key: tensor / 2 if tensor.is_floating_point() else tensor for key, tensor in state.items()
+    }
+
+
 WRITERS = {
+    "Extras_{}.PTH": with_extras,
+    "v1.5_{}.SafeTensors": save_file,
+    "with_average{}.pt": lambda state, path: torch.save({"ema": halved(state), "net": state}, path),
+    "flat_average{}.pt": lambda state, path: torch.save(
+        prefixed("ema.", halved(state)) | state, path
+    ),
     "step{}.pt": torch.save,
     "resnet18_{}.safetensors": save_file,
-    "old{}.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "old{}.pth": lambda state, path: with_extras(state, path, _use_new_zipfile_serialization=False),
     "ddp-{}.pt": lambda state, path: torch.save(prefixed("module._orig_mod.", state), path),
     "epoch_{}.pth.tar": lambda state, path: torch.save({"model": state, "ema": state}, path),
     "nested{}.pt": lambda state, path: torch.save({"net": state, "loss": torch.ones(())}, path),
@@ -90,35 +120,97 @@ def test_patterns_and_unordered_listings_are_put_in_training_order(tmp_path, wat
         assert_same(SWAG.from_checkpoints(normalised(), listing, rank=3), watched[0])
 
 
-def test_a_list_keeps_its_order_and_a_backward_one_warns(tmp_path, watched):
+def test_a_list_keeps_its_order_unless_the_names_contradict_it(tmp_path, watched):
     paths = saved(tmp_path, watched[1], "{}.pt", steps="fedcba")
     assert_same(SWAG.from_checkpoints(normalised(), paths, rank=3), watched[0])
-    with pytest.raises(SWAGError, match="order of training cannot be told"):
+    with pytest.raises(SWAGError, match="order of training cannot be told from .*a.pt"):
         SWAG.from_checkpoints(normalised(), tmp_path)
-    paths = saved(tmp_path, watched[1], steps=reversed(STEPS))
-    with pytest.warns(SWAGWarning, match="order given"):
-        assert_same(SWAG.from_checkpoints(normalised(), paths, rank=3), watched[0])
+    with pytest.raises(SWAGError, match=r"step12.pt, \S*step11.pt is in doubt"):
+        SWAG.from_checkpoints(normalised(), saved(tmp_path, watched[1], steps=STEPS[::-1]))
 
 
-def test_a_score_in_the_name_is_not_taken_for_a_step(tmp_path, watched):
-    names = [f"loss={1 / step:.3f}-epoch={step}" for step in STEPS]
-    saved(tmp_path / "both", watched[1], "{}.pt", steps=names)
-    assert_same(SWAG.from_checkpoints(normalised(), tmp_path / "both", rank=3), watched[0])
-    saved(tmp_path / "score", watched[1], "{:.3f}.pt", steps=[1 / step for step in STEPS])
-    with pytest.raises(SWAGError, match="order of training cannot be told"):
-        SWAG.from_checkpoints(normalised(), tmp_path / "score")
+SCORES = [61, 58, 75, 70, 83, 64]
 
 
-def test_recorded_steps_decide_and_a_repeat_counts_once(tmp_path, watched):
+@pytest.mark.parametrize(
+    ("name", "is_told"),
+    [
+        ("loss=0.{score}-epoch={step}", True),
+        ("acc{score}_Epoch{step}", True),
+        ("{step}_val_{score}.25", True),
+        ("iter{within}_epoch{epoch}", True),
+        ("{epoch}-{step}", True),
+        ("0.{score}", False),
+        ("{score}_{step}", False),
+        ("epoch{epoch}_seed{within}", False),
+    ],
+)
+def test_a_score_in_the_name_is_not_taken_for_a_step(tmp_path, watched, name, is_told):
+    names = [
+        name.format(score=score, step=step, epoch=step // 2, within=step % 2)
+        for step, score in zip(STEPS, SCORES, strict=True)
+    ]
+    paths = saved(tmp_path, watched[1], "{}.pt", steps=names)
+    for listing in (tmp_path, sorted(paths)):
+        if is_told:
+            assert_same(SWAG.from_checkpoints(normalised(), listing, rank=3), watched[0])
+        else:
+            with pytest.raises(SWAGError, match="order of training cannot be told"):
+                SWAG.from_checkpoints(normalised(), listing)
+
+
+def test_recorded_steps_decide_and_a_copy_counts_once(tmp_path, watched):
     contents = [{"state_dict": s, "global_step": step} for step, s in enumerate(watched[1])]
     saved(tmp_path, [*contents, contents[-1]], "{}.ckpt", steps=[*"fedcba", "last"])
     assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
 
 
-def test_a_file_with_no_place_among_numbered_ones_is_left_out(tmp_path, watched):
-    saved(tmp_path, [*watched[1], watched[1][2]], steps=[*STEPS, "best"])
-    with pytest.warns(SWAGWarning, match="stepbest.pt cannot be placed"):
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ({"epoch": [3, 4, 5, 0, 1, 2]}, r"step12.pt, \S*step7.pt is in doubt.*their names"),
+        ({"epoch": STEPS, "global_step": [3, 4, 5, 0, 1, 2]}, "their global steps"),
+        ({"global_step": [0, 1, 2, 2, 3, 4]}, r"step9.pt, \S*step10.pt .* the same step"),
+    ],
+)
+def test_evidence_that_disagrees_is_refused_with_the_names(tmp_path, watched, records, message):
+    contents = [
+        {"model": state, **{key: values[n] for key, values in records.items()}}
+        for n, state in enumerate(watched[1])
+    ]
+    saved(tmp_path, contents)
+    with pytest.raises(SWAGError, match=message):
+        SWAG.from_checkpoints(normalised(), tmp_path)
+
+
+def test_copies_and_files_without_the_network_do_not_count(tmp_path, watched):
+    states = watched[1]
+    saved(tmp_path, states)
+    saved(tmp_path, states[1:3], "best_{}.pt", steps=[8, 9])
+    saved(tmp_path, states[-1:], "{}/model.safetensors", save_file, ["export"])
+    saved(tmp_path, [{"state": {0: {"momentum": X}}}] * 6, "optimizer{}.pt")
+    saved(tmp_path, [X, Touch(tmp_path / "ran")], "{}.bin", steps=["rows", "arguments"])
+    (tmp_path / "logs.tar").write_text("No checkpoint.")
+    assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
+    torch.save(halved(states[0]), tmp_path / "swa.pt")
+    with pytest.warns(SWAGWarning, match="swa.pt cannot be placed"):
         assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
+    saved(tmp_path, map(halved, states), "ema{}.pt")
+    with pytest.raises(SWAGError, match="ema8.pt.* not one series"):
+        SWAG.from_checkpoints(normalised(), tmp_path)
+
+
+def test_what_timm_writes(tmp_path, watched):
+    utils = pytest.importorskip("timm.utils")
+    net = normalised()
+    average, optimizer = utils.ModelEmaV3(net), torch.optim.SGD(net.parameters(), 0.1)
+    arguments = Namespace(model="mlp")
+    saver = utils.CheckpointSaver(net, optimizer, arguments, average, checkpoint_dir=str(tmp_path))
+    for epoch, state, score in zip(STEPS, watched[1], SCORES, strict=True):
+        net.load_state_dict(state)
+        average.update(net)
+        saver.save_checkpoint(epoch, np.float64(score))
+    assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
 
 
 def test_state_dicts_are_not_accumulated(watched):
@@ -190,12 +282,12 @@ def test_a_checkpoint_of_another_initialisation_is_named(tmp_path, watched, posi
     states = list(watched[1])
     states.insert(position, run(seed=1)[1][0])
     paths = saved(tmp_path, states, steps=range(7))
-    with pytest.warns(SWAGWarning, match=rf"weights of \S*step{position}.pt lie .* another run"):
+    with pytest.raises(SWAGError, match=rf"weights of \S*step{position}.pt lie .* another run"):
         SWAG.from_checkpoints(normalised(), paths)
 
 
-def test_two_unrelated_checkpoints_warn(watched):
-    with pytest.warns(SWAGWarning, match="another run"):
+def test_two_unrelated_checkpoints_are_refused(watched):
+    with pytest.raises(SWAGError, match="another run"):
         SWAG.from_checkpoints(normalised(), [watched[1][0], run(seed=1)[1][0]])
 
 
@@ -207,8 +299,23 @@ def test_interleaved_runs_from_one_start_are_told_apart():
         return [{k: t + 0.003 * torch.randn_like(t) for k, t in end.items()} for _ in range(3)]
 
     states = [state for pair in zip(walk(), walk(), strict=True) for state in pair]
-    with pytest.warns(SWAGWarning, match="state dict 1, state dict 3, state dict 5 lie"):
+    with pytest.raises(SWAGError, match="state dict 1, state dict 3, state dict 5 lie"):
         SWAG.from_checkpoints(mlp(), states)
+
+
+def test_long_strides_within_one_run_are_not_taken_for_another(tmp_path):
+    def drifted(times):
+        return [{key: t + time * pace[key] for key, t in start.items()} for time in times]
+
+    start = mlp().state_dict()
+    pace = {key: 0.001 * torch.randn_like(tensor) for key, tensor in start.items()}
+    times = [1, 2, 3, 30, 31]  # As when only the best are kept.
+    assert (
+        SWAG.from_checkpoints(mlp(), saved(tmp_path, drifted(times), steps=times)).num_snapshots
+        == 5
+    )
+    with pytest.warns(SWAGWarning, match="state dict 1, state dict 2 lie far from the later"):
+        SWAG.from_checkpoints(mlp(), drifted([0, 10, 20, 21, 22, 23]))  # As when the rate drops.
 
 
 def test_a_decaying_rate_is_one_run():
@@ -221,11 +328,13 @@ def test_mistakes_name_their_cause(tmp_path, watched):
     paths = saved(tmp_path, states)
     paths[0].write_bytes(paths[0].read_bytes()[:300])
     (tmp_path / "empty").mkdir()
+    saved(tmp_path / "pointer", states)[2].write_text("A pointer that was never downloaded.")
     collected(mlp()).save(tmp_path / "swag.safetensors")
     broken = {**states[0], "0.bias": torch.full((6,), torch.nan)}
     twice = {**prefixed("student.", states[0]), **prefixed("teacher.", states[1])}
     cases = [
         (paths, StateError, "step7.pt is damaged"),
+        (tmp_path / "pointer", StateError, "step9.pt is damaged, or is not a checkpoint"),
         (tmp_path / "empty", SWAGError, "No checkpoints"),
         (tmp_path / "absent", FileNotFoundError, "absent"),
         ([paths[1], tmp_path / "absent.pt"], FileNotFoundError, "absent"),
@@ -241,5 +350,5 @@ def test_mistakes_name_their_cause(tmp_path, watched):
     for source, error, message in cases:
         with pytest.raises(error, match=message):
             SWAG.from_checkpoints(normalised(), source)
-    with pytest.warns(SWAGWarning, match="'3.weight'. They were ignored"):
+    with pytest.raises(StateError, match="'3.weight', which the network lacks"):
         SWAG.from_checkpoints(normalised()[:3], states)
