@@ -5,10 +5,8 @@ The functions fit Pyro models and return guides. The classes wrap networks, serv
 """
 
 from .laplace import fit_laplace
-from .network_dropout import MCDropout
-from .network_laplace import NetworkLaplace
-from .network_point import DeepEnsemble, PointEstimate
-from .network_svi import NetworkSVI
+from .network_gaussians import NetworkLaplace, NetworkSVI
+from .network_points import DeepEnsemble, MCDropout, PointEstimate
 from .svi import fit_guide, fit_low_rank, fit_map, fit_multivariate_normal, fit_normal
 
 __all__ = [

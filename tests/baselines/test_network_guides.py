@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import baselines, compare, fit_swag, lift
-from pyro_swag.baselines.network_gaussians import Variational, laplace
+from pyro_swag.baselines.network_guides import Variational, laplace
 from pyro_swag.fitting.monitor import Monitor
 from pyro_swag.fitting.network.initialise import initialise
 from pyro_swag.fitting.options import FitOptions

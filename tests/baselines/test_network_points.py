@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 from pyro_swag import Predictor, SWAGError, predict
-from pyro_swag.baselines.network_dropout import MCDropout
-from pyro_swag.baselines.network_point import DeepEnsemble, PointEstimate
+from pyro_swag.baselines import DeepEnsemble, MCDropout, PointEstimate
 
 
 def seeded(seed=0):
