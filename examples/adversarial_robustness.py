@@ -99,7 +99,7 @@ def main(argv=None):
     validation, results = (images[:held_out], labels[:held_out]), {}
     radii = [level / 255 for level in args.levels]
     print(f"{'accuracy / entropy at':21}", *(f"{level:12g}" for level in args.levels))
-    estimators = tuned_estimators(swag, validation, args.draws, tune_scales=True)
+    estimators = tuned_estimators(swag, validation, args.draws)
     for name, (posterior, draws) in estimators.items():
         predictor = Predictor(posterior, num_samples=draws)  # The same draws for every call.
         for method, steps in {"FGSM": 1, "PGD": args.steps}.items():

@@ -66,7 +66,6 @@ def parse(argv):
     parser.add_argument("--epochs", type=int, default=8, help="the second half is collected")
     parser.add_argument("--lr", type=float, default=0.02, help="the rate while collecting")
     parser.add_argument("--draws", type=int, default=10)
-    parser.add_argument("--tune-scales", action="store_true", help="a dozen more validations")
     parser.add_argument("--figure", type=Path, default=Path("output/finetune_resnet.png"))
     return parser.parse_args(argv)
 
@@ -100,7 +99,7 @@ def main(argv=None):
     # Each draw gets its own BatchNorm statistics, from some of the training images.
     bn_data = DataLoader(TensorDataset(*train[:300]), batch_size=100)
     validation, test = (DataLoader(part, batch_size=100) for part in (validation, test))
-    predictions = evaluate(swag, validation, test, args.draws, bn_data, args.tune_scales)
+    predictions = evaluate(swag, validation, test, args.draws, bn_data)
     save_figure(plot_calibration(predictions), args.figure)
     return predictions
 

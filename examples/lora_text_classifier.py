@@ -67,7 +67,6 @@ def parse(argv):
     parser.add_argument("--epochs", type=int, default=4, help="the second half is collected")
     parser.add_argument("--lr", type=float, default=2e-3, help="the rate while collecting")
     parser.add_argument("--draws", type=int, default=8)
-    parser.add_argument("--tune-scales", action="store_true", help="a dozen more validations")
     parser.add_argument("--figure", type=Path, default=Path("output/lora_text_classifier.png"))
     return parser.parse_args(argv)
 
@@ -112,7 +111,7 @@ def main(argv=None):
     print(swag)
 
     validation, test = (DataLoader(part, 50, collate_fn=collate) for part in (validation, test))
-    predictions = evaluate(swag, validation, test, args.draws, tune_scales=args.tune_scales)
+    predictions = evaluate(swag, validation, test, args.draws)
     save_figure(plot_calibration(predictions), args.figure)
     return predictions
 

@@ -9,7 +9,7 @@ from pyro_swag import metrics, predict
 from pyro_swag.plots import plot_reliability
 
 
-def tuned_estimators(swag, validation, draws, bn_data=None, tune_scales=False):
+def tuned_estimators(swag, validation, draws, bn_data=None):
     """Three readings of one run, as (posterior, draws), each with its own tuned temperature."""
     estimators = {
         "Last iterate": (swag.variant("empirical"), 1),  # Snapshots come newest first.
@@ -17,15 +17,15 @@ def tuned_estimators(swag, validation, draws, bn_data=None, tune_scales=False):
         "SWAG": (swag, draws),
     }
     for posterior, count in estimators.values():
-        posterior.tune(validation, num_samples=count, bn_data=bn_data, scales=tune_scales)
+        posterior.tune(validation, "categorical", count, bn_data)
     return estimators
 
 
-def evaluate(swag, validation, test, draws, bn_data=None, tune_scales=False):
+def evaluate(swag, validation, test, draws, bn_data=None):
     """Print the test scores of the plain network and of each tuned estimator."""
-    plain = predict(swag.variant("empirical"), test, num_samples=1, bn_data=bn_data)
+    plain = predict(swag.variant("empirical"), test, "categorical", 1, bn_data)
     predictions = {"Last iterate, untuned": plain}
-    estimators = tuned_estimators(swag, validation, draws, bn_data, tune_scales)
+    estimators = tuned_estimators(swag, validation, draws, bn_data)
     for name, (posterior, count) in estimators.items():
         predictions[name] = predict(posterior, test, num_samples=count, bn_data=bn_data)
     print(f"{'':22} {'accuracy':>8} {'NLL':>7} {'ECE':>7}")

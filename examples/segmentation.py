@@ -151,7 +151,6 @@ def parse(argv):
     parser.add_argument("--epochs", type=int, default=16, help="the second half is collected")
     parser.add_argument("--lr", type=float, default=0.1, help="the rate while collecting")
     parser.add_argument("--draws", type=int, default=20)
-    parser.add_argument("--tune-scales", action="store_true", help="a dozen more validations")
     parser.add_argument("--figure", type=Path, default=Path("output/segmentation.png"))
     args = parser.parse_args(argv)
     if args.size < 28 and not args.scenes:
@@ -185,7 +184,7 @@ def main(argv=None):
     # Outputs of shape (images, classes, height, width) give a distribution for each pixel.
     bn_data = DataLoader(TensorDataset(*train[:200]), batch_size=50)
     batches = [DataLoader(part, batch_size=50) for part in (validation, test)]
-    predictions = evaluate(swag, *batches, args.draws, bn_data, args.tune_scales)
+    predictions = evaluate(swag, *batches, args.draws, bn_data)
     report_detection(predictions)
     save_figure(plot_maps(test.tensors[0], predictions["SWAG"], names), args.figure)
     return predictions
