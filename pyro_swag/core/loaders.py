@@ -30,11 +30,18 @@ def is_loader(value: Any, holds_batches: Callable[[Any], bool]) -> bool:
     return isinstance(value, Iterable) and holds_batches(value)
 
 
-def check_sampler(name: str, loader: Any) -> None:
-    """Warn if a pass over a `DataLoader` drops, repeats or reweights its rows."""
+def misstatement(loader: Any) -> str | None:
+    """How a pass over a `DataLoader` drops, repeats or reweights its rows, and the cure.
+
+    The text continues a sentence that names the loader. None if every row comes once.
+    """
     if not isinstance(loader, DataLoader):
-        return
-    if fault := _sampler_fault(loader) or _dropped_rows(loader):
+        return None
+    return _sampler_fault(loader) or _dropped_rows(loader)
+
+
+def check_sampler(name: str, loader: Any) -> None:
+    if fault := misstatement(loader):
         warn(f"{name} {fault}")
 
 
@@ -51,7 +58,7 @@ def _dropped_rows(loader: DataLoader) -> str | None:
     if not isinstance(batcher, data.BatchSampler) or not batcher.drop_last:
         return None
     rows = loader.dataset if isinstance(loader.dataset, IterableDataset) else batcher.sampler
-    cure = "so the result is for the others alone. Make it with drop_last=False."
+    cure = "so the result would be for the others alone. Make it with drop_last=False."
     if not isinstance(rows, Sized):
         return f"drops its last rows unless they fill a batch, {cure}"
     dropped = len(rows) % batcher.batch_size
@@ -78,13 +85,13 @@ def _sampler_fault(loader: DataLoader) -> str | None:
         given, distinct = counts.total(), len(counts)
     if given > distinct:
         return (
-            "has a sampler that repeats rows, so the result is for reweighted data in which each "
+            "has a sampler that repeats rows, so the result would be for reweighted data in which each "
             f"repeat counts as a new row. {_PLAIN_SAMPLER}, and put any weights in the model."
         )
     is_chosen = isinstance(sampler, data.SubsetRandomSampler | list | tuple | range | Tensor)
     if distinct < size and not is_chosen and not is_array(sampler):
         return (
-            f"has a sampler that drops rows: it gives {distinct:,} of {size:,}, so the result is "
-            f"for those alone. {_PLAIN_SAMPLER}, and choose rows with torch.utils.data.Subset."
+            f"has a sampler that drops rows: it gives {distinct:,} of {size:,}, so the result "
+            f"would be for those alone. {_PLAIN_SAMPLER}, and choose rows with torch.utils.data.Subset."
         )
     return None

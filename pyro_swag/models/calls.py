@@ -1,20 +1,27 @@
 """One call of a model, and the calls that the user's arguments or loader stand for."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn, strided
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, default_collate
 
 from ..core.errors import SWAGError, check_reiterable
 from ..core.loaders import check_sampler, is_loader
 from ..core.private import tree_leaves, tree_map, tree_map_only
-from ..core.targets import is_array
-from .arrays import Converter, try_model
-from .sites import Model, is_derived, unblocked
+from ..core.tables import Schema, as_tensor, empty_cells, is_array, is_labelled, is_table
+from ..core.threads import one_at_a_time
+from ..core.validation import unvalidated
+from .contexts import forked_rng, kept_buffers
+from .observations import log_likelihood
+from .sites import Message, Model, init_near_prior, is_derived, sample_sites, trace_model, unblocked
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Call:
         scales: Extra factors on the log probability, by site or by plate.
         weight: The weight of this call in a pass over the data.
         seed: Fixes any other randomness in the model.
+        unscaled: The plates whose own factor N/B is left out, because `scales` stands for it.
     """
 
     args: tuple
@@ -36,6 +44,7 @@ class Call:
     scales: dict[str, float] = field(default_factory=dict)
     weight: float = 1.0
     seed: int | None = None
+    unscaled: tuple[str, ...] = ()
 
     def leaves(self) -> list[Any]:
         return tree_leaves((self.args, self.kwargs))
@@ -60,17 +69,28 @@ class Arguments:
 
     Attributes:
         loader: The loader, or None.
+
+    Args:
+        schema: The columns and categories of a fit, to which these data are matched by name.
     """
 
-    def __init__(self, model: Model, args: tuple, kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Model, args: tuple, kwargs: Mapping[str, Any], schema: Schema | None = None
+    ) -> None:
         self._model, self._args, self._kwargs = unblocked(model), args, dict(kwargs)
-        self._convert = Converter(self._model)
+        self._convert = _Converter(self._model, schema)
         self._first: Call | None = None
         self.is_loader = len(args) == 1 and is_loader(args[0], self._holds_batches)
         self.loader: Any = args[0] if self.is_loader else None
         if self.is_loader:
             check_reiterable("The loader", self.loader)
             check_sampler("The loader", self.loader)
+
+    @property
+    def schema(self) -> Schema:
+        """The schema that was given, or else that of the first call."""
+        self.first()
+        return self._convert.schema
 
     def __iter__(self) -> Iterator[Call]:
         """One pass over the data."""
@@ -112,16 +132,18 @@ class Arguments:
         leaves = tree_leaves((args, kwargs))
         if leaves and not any(map(_is_numeric, leaves)):
             return False
-        function = self._model.forward if isinstance(self._model, nn.Module) else self._model
         try:
-            inspect.signature(function).bind_partial(*args, **kwargs)
+            _signature(self._model).bind_partial(*args, **kwargs)
         except (TypeError, ValueError):
             return False
         return True
 
     def _holds_bare_batches(self, items: Iterable[Any], first: Any) -> bool:
         def attempt(argument: Any) -> Any:
-            return try_model(self._model, *Converter(self._model)((argument,), self._kwargs))
+            return try_model(
+                self._model,
+                *_Converter(self._model, self._convert.schema)((argument,), self._kwargs),
+            )
 
         if not isinstance(error := attempt(items), Exception):
             return False
@@ -158,3 +180,177 @@ def _as_arguments(batch: Any) -> tuple[tuple, dict[str, Any]]:
     if isinstance(batch, Mapping):
         return (), dict(batch)
     return (tuple(batch) if isinstance(batch, list | tuple) else (batch,)), {}
+
+
+#: Gives what the model should get for one array, from the array and a maker of tensors.
+Form = Callable[[Any, Callable[..., Tensor]], Any]
+
+
+def _unchanged(value: Any, tensor: Callable) -> Any:
+    return value
+
+
+def _tensors(value: Any, tensor: Callable) -> Any:
+    return tensor(value)
+
+
+def _pandas_unchanged(value: Any, tensor: Callable) -> Any:
+    return tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _tables_unchanged(value: Any, tensor: Callable) -> Any:
+    return value if is_table(value) else tensor(value)
+
+
+def _float_matrices(value: Any, tensor: Callable) -> Any:
+    return tensor(value, is_float=value.ndim > 1)
+
+
+class _Converter:
+    """Turns arrays into tensors, unless the model works on them as they are.
+
+    The form is settled by running the model on the first call. A table is first offered
+    unchanged, since `table[0]` and `table.mean()` mean something else for a tensor.
+    """
+
+    def __init__(self, model: Model, schema: Schema | None) -> None:
+        self._model, self.schema = model, schema or Schema()
+        self._form: Form | None = None
+        #: The flaws in the data that the model has been seen to cope with.
+        self._harmless: set[str] = set()
+
+    def __call__(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        leaves = tree_leaves((args, kwargs))
+        arrays = list(filter(_is_convertible, leaves))
+        if not arrays:
+            return args, kwargs
+        for array in filter(np.ma.isMaskedArray, arrays):
+            as_tensor(array)  # Refuses masked entries, which torch.from_numpy would let through.
+        named = _by_name(self._model, args, kwargs) if any(map(is_labelled, arrays)) else {}
+        if named:
+            self.schema = self.schema or Schema.of(named)
+            matched = [*self.schema.matched(named, exact=False).values()]
+            args, kwargs = (
+                tuple(matched[: len(args)]),
+                dict(zip(kwargs, matched[len(args) :], strict=True)),
+            )
+        held = [*self._model.parameters()] if isinstance(self._model, nn.Module) else []
+        floats = (t for t in leaves + held if isinstance(t, Tensor) and t.is_floating_point())
+        like = next(floats, torch.empty(0))
+
+        def tensor(value: Any, is_float: bool = False) -> Tensor:
+            made = as_tensor(value)
+            return made.to(like if is_float or made.is_floating_point() else like.device)
+
+        def converted(form: Form) -> Any:
+            return tree_map(lambda x: form(x, tensor) if _is_convertible(x) else x, (args, kwargs))
+
+        def runs(form: Form) -> bool:
+            try:
+                return not isinstance(try_model(self._model, *converted(form)), Exception)
+            except SWAGError:  # Text, which the model may yet take as it is.
+                return False
+
+        if self._form is None:
+            forms = [_tables_unchanged, _pandas_unchanged, _unchanged, _tensors, _float_matrices]
+            # If it fails in every form, the real call reports why.
+            self._form = next(filter(runs, forms), _tensors)
+        if self._form in (_tensors, _float_matrices):
+            self.schema.matched(named)  # As a matrix, a table needs just the columns of the fit.
+        result = converted(self._form)
+        self._check_gaps(empty_cells(named), any(map(_has_missing_codes, arrays)), *result)
+        return result
+
+    def _check_gaps(self, gaps: dict[str, str], has_codes: bool, args: tuple, kwargs: dict) -> None:
+        """Some models mask their empty cells, or mean -1 as a number. The model's run tells."""
+        flaws = {*gaps, *(["codes"] if has_codes else [])} - self._harmless
+        if not flaws:
+            return
+        with _NegativeIndices() as watch:
+            sites = try_model(self._model, args, kwargs)
+        if has_codes and watch.were_used:
+            raise SWAGError(
+                "The model indexes with a -1 from an array. That is pandas' code for a missing "
+                "category, and would count as the last one. Leave those rows out, or give them a "
+                "category of their own. If you do mean the last entry, pass a tensor."
+            )
+        if gaps and (isinstance(sites, Exception) or any(map(_is_spoilt, sites))):
+            cause = sites if isinstance(sites, Exception) else None
+            raise SWAGError(" ".join(gaps.values())) from cause
+        self._harmless |= flaws
+
+
+def _has_missing_codes(array: Any) -> bool:
+    columns = [column for _, column in array.items()] if is_table(array) else [array]
+    return any(
+        column.dtype.kind == "i" and column.size and column.min() == -1 for column in columns
+    )
+
+
+class _NegativeIndices(TorchFunctionMode):
+    were_used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for index in tree_leaves(args[1]) if func is Tensor.__getitem__ else ():
+            is_many = isinstance(index, Tensor | np.ndarray) or is_labelled(index)
+            self.were_used |= is_many and bool((index < 0).any())
+        return func(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+@unvalidated()
+def _is_spoilt(site: Message) -> bool:
+    """Whether a NaN reaches any entry of the site that counts."""
+    try:
+        return not is_derived(site) and bool(log_likelihood(site).isnan().any())
+    except (RuntimeError, IndexError):  # A NaN label, cast to an index.
+        return True
+
+
+def check_names(model: Model, schema: Schema, args: tuple, kwargs: Mapping[str, Any]) -> None:
+    """Refuse tables that reach the model directly, unless they agree with the fit's as they are."""
+    if not any(map(is_labelled, tree_leaves((args, kwargs)))):
+        return
+    named = _by_name(unblocked(model), args, kwargs)
+    for name, value in schema.matched(named, exact=False).items():
+        if value is not named[name]:
+            raise SWAGError(
+                f"The columns or categories of '{name}' are not in the order that they had in the "
+                "fit, and Pyro hands them to the model as they are. Give them that order, or use "
+                "FastPredictive, which matches them by name."
+            )
+
+
+def _signature(model: Model) -> inspect.Signature:
+    return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+
+
+def _by_name(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments in order, under names that do not depend on how they were passed."""
+    while isinstance(model, partial) and model.args[1:] and isinstance(model.args[0], Messenger):
+        model = model.args[1]  # The model inside one of Pyro's handlers.
+    try:
+        parameters = [*_signature(model).parameters.values()]
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names += [f"argument {number + 1}" for number in range(len(names), len(args))]
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def try_model(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> list[Message] | Exception:
+    """The sites of one run, or the reason why the model cannot take these."""
+    try:
+        with one_at_a_time(), kept_buffers(), forked_rng(torch.get_default_device()):
+            sites = list(sample_sites(trace_model(model, init_near_prior, args, kwargs)))
+        for site in sites:
+            if is_array(site["value"]) or isinstance(site["value"], list | tuple):
+                raise TypeError(f"'{site['name']}' observes a {type(site['value']).__name__}")
+    except Exception as error:
+        return error
+    return sites
+
+
+def _is_convertible(value: Any) -> bool:
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind not in "fiub"
+    return is_array(value) and not is_text

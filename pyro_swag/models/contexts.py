@@ -1,13 +1,22 @@
-"""Temporary changes to torch's global settings and the random streams, always undone."""
+"""Running a model without leaving a mark on torch's settings, random streams or buffers."""
 
+import gc
+import pickle
 import random
-from collections.abc import Callable, Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..core.threads import one_at_a_time
 
@@ -23,39 +32,35 @@ def full_precision() -> AbstractContextManager:
     Where both are off already this costs a few microseconds.
     """
     casting = [kind for kind in _AUTOCASTING if torch.is_autocast_enabled(kind)]
-    rounding = _rounding_settings()
-    return _precise(casting, rounding) if casting or rounding else _NOTHING
+    return _precise(casting) if casting or any(_rounding_settings()) else _NOTHING
 
 
-def _rounding_settings() -> list[tuple[Callable[[Any], None], Any, Any]]:
-    """For each setting that lowers float32's precision: its setter, its value and the exact one."""
+def _rounding_settings() -> Iterator[tuple[Callable[[Any], None], Any, Any]]:
+    """For each setting that lowers float32's precision: its setter, its value and the exact one.
+
+    From torch 2.9 a setting can follow the one above it, and then reads as that one does. So each
+    is read only once those above it have been changed, and a follower is never written to.
+    """
     backends: Any = torch.backends
-    found: list[tuple[Callable[[Any], None], Any, Any]]
-    try:
-        found = [
-            (torch.set_float32_matmul_precision, torch.get_float32_matmul_precision(), "highest")
-        ]
-        if torch.cuda.is_initialized():
-            found.append(
-                (partial(setattr, backends.cudnn, "allow_tf32"), backends.cudnn.allow_tf32, False)
-            )
-    except RuntimeError:  # torch refuses these getters once the settings of version 2.9 are in use.
-        parts = (
-            backends.cuda.matmul,
-            backends.mkldnn.matmul,
-            backends.cudnn.conv,
-            backends.cudnn.rnn,
-        )
-        found = [(partial(setattr, p, "fp32_precision"), p.fp32_precision, "ieee") for p in parts]
-    return [(setter, value, exact) for setter, value, exact in found if value != exact]
+    cudnn, has_cuda = backends.cudnn, torch.cuda.is_initialized()
+    if hasattr(backends, "fp32_precision"):
+        convolutions = [cudnn.conv, cudnn.rnn] if has_cuda else []
+        for part in (backends, cudnn, backends.cuda.matmul, backends.mkldnn.matmul, *convolutions):
+            if part.fp32_precision not in ("ieee", "none"):
+                yield partial(setattr, part, "fp32_precision"), part.fp32_precision, "ieee"
+        return
+    if (precision := torch.get_float32_matmul_precision()) != "highest":
+        yield torch.set_float32_matmul_precision, precision, "highest"
+    if has_cuda and cudnn.allow_tf32:
+        yield partial(setattr, cudnn, "allow_tf32"), True, False
 
 
 @contextmanager
-def _precise(casting: list[str], rounding: list[tuple]) -> Iterator[None]:
+def _precise(casting: list[str]) -> Iterator[None]:
     with one_at_a_time(), ExitStack() as stack:
         for kind in casting:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        for setter, value, exact in rounding:
+        for setter, value, exact in _rounding_settings():
             stack.callback(setter, value)
             setter(exact)
         yield
@@ -100,3 +105,136 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@dataclass
+class ModulesRun:
+    """The modules that ran in a block, and the buffers that they wrote to, by module and name."""
+
+    modules: dict[int, nn.Module] = field(default_factory=dict)
+    updated: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+
+@contextmanager
+def kept_buffers() -> Iterator[ModulesRun]:
+    """Undo what the block does to the buffers of any module that it calls, such as BatchNorm."""
+    run, thread = ModulesRun(), threading.get_ident()
+    saved: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+
+    def notice(called: nn.Module, _: Any) -> None:
+        if threading.get_ident() != thread or id(called) in run.modules:
+            return
+        for module in called.modules():
+            if id(module) not in run.modules:
+                run.modules[id(module)] = module
+                for name, buffer in module.named_buffers(recurse=False):
+                    if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+                        saved.append((module, name, buffer, buffer.detach().clone()))
+
+    try:
+        with register_module_forward_pre_hook(notice):
+            yield run
+    finally:
+        for module, name, buffer, value in saved:
+            is_written = not torch.allclose(buffer, value, rtol=0, atol=0, equal_nan=True)
+            if is_written:
+                buffer.data.copy_(value)
+            if is_written or getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+                run.updated.append((module, name))
+
+
+class ScratchBuffers(Messenger):
+    """Gives each run of a model fresh copies of the buffers that it writes to."""
+
+    def __init__(self, buffers: Sequence[tuple[nn.Module, str]]) -> None:
+        super().__init__()
+        self.buffers = buffers
+
+    def __enter__(self) -> Any:
+        self.originals = [getattr(module, name) for module, name in self.buffers]
+        self._assign([buffer.clone() for buffer in self.originals])
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._assign(self.originals)
+        super().__exit__(*details)
+
+    def _assign(self, values: Sequence[Tensor]) -> None:
+        for (module, name), value in zip(self.buffers, values, strict=True):
+            setattr(module, name, value)
+
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
+# Code that keeps no generator of its own, and is too large to search.
+_LIBRARIES = {"torch", "pyro", "pyro_swag", "numpy", "pandas", *sys.stdlib_module_names}
+
+
+@dataclass
+class Watch:
+    has_drawn: bool = False
+
+
+@contextmanager
+def watching_generators(function: Callable) -> Iterator[Watch]:
+    """Watch the global generators, and those that `function` can reach, during the block.
+
+    Neither a graph nor `vmap` redraws what Python or NumPy draws, and comparing two runs would
+    miss a rare event. A generator's state moves whatever it drew.
+    """
+    own = _reachable_generators(function)
+
+    def states() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), own))
+
+    watch, before = Watch(), states()
+    yield watch
+    # The system's generator has no state to watch, so it is taken to be in use.
+    watch.has_drawn = states() != before or None in own
+
+
+def _reachable_generators(root: Any) -> list[Any]:
+    found, seen, waiting = [], {}, [root]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if issubclass(type(value), _GENERATORS):
+            found.append(None if isinstance(value, random.SystemRandom) else value)
+        else:
+            waiting.extend(filter(gc.is_tracked, _held_by(value)))
+    return found
+
+
+def _held_by(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, ModuleType | FrameType):
+        return []
+    if issubclass(kind, type) and _is_library(value.__module__):
+        return []
+    if kind is not FunctionType:
+        return gc.get_referents(value)
+    held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+    return held if _is_library(value.__globals__.get("__name__")) else held + _globals_of(value)
+
+
+def _globals_of(function: FunctionType) -> list[Any]:
+    """The globals that a function names, also through the modules that it names."""
+    names = _names(function.__code__)
+    values = [scope.get(name) for scope in (function.__globals__, sys.modules) for name in names]
+    opened = set()
+    for value in values:  # The list grows as modules are opened.
+        if type(value) is ModuleType and value not in opened and not _is_library(value.__name__):
+            opened.add(value)
+            values.extend(map(vars(value).get, names))
+    return values
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(part) for part in code.co_consts if isinstance(part, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_library(module: Any) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES

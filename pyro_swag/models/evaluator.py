@@ -1,7 +1,7 @@
 """The negative log joint of one batch, at one point or many, whether or not the model fails."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,18 +14,132 @@ from ..core import private
 from ..core.errors import SWAGError
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
+from . import passes
 from .calls import Call
 from .contexts import forked_rng, seeded, without_cudnn
 from .log_joint import LogJoint
 from .params import Params, lent
 from .recording import Recording, UnsafeGraph, record
-from .replay import FEWEST_VECTORISED_POINTS, GRADIENT, LOSS, Outputs, Replay
 
 #: Full and last batches, for training, held-out and whole data, with two to spare. Arguments of
 #: more forms than this would spend longer on recording than replaying saves.
 MAX_GRAPHS = 8
 
 _PLAIN = (int, float, bool, str, type(None))
+
+
+#: A graph cannot see plain Python state, such as a counter, so it is compared with the model at
+#: its first replays, and then rarely enough to cost a few percent.
+FIRST_CHECKED_REPLAYS = 2
+REPLAYS_BETWEEN_CHECKS = 500
+#: A replay runs the same kernels, so it differs by rounding alone: some 100 float32 steps.
+REPLAY_TOLERANCE = 1e-5
+#: Points are vectorised in chunks whose intermediate results about fit a processor's cache.
+VECTORISED_BYTES = 32 << 20
+#: With fewer points than this, `vmap`'s overhead exceeds a loop's.
+FEWEST_VECTORISED_POINTS = 3
+
+Function = Callable[..., Sequence[Tensor]]
+#: Which results are wanted.
+Outputs = tuple[int, ...]
+LOSS, GRADIENT, BOTH = (0,), (1,), (0, 1)
+
+
+class Replay:
+    """Gives the results of `eager` from the graph that `record` makes, or by calling it.
+
+    Args:
+        eager: Takes the outputs that are wanted, the point, and then the other inputs.
+        record: Records `eager`, or raises `UnsafeGraph`.
+
+    Attributes:
+        fallback: Why the model runs eagerly, or None while the graph serves.
+    """
+
+    def __init__(self, eager: Function, record: Callable[[], Recording]) -> None:
+        self.eager = eager
+        self.fallback: str | None = None
+        self._functions: dict[tuple[Outputs, bool], Function] = {}
+        self._versions: list[tuple[Tensor, int]] = []
+        self._replays = 0
+        try:
+            self._recording = record()
+            passes.simplify(self._recording)
+            self._chunk = VECTORISED_BYTES // max(passes.bytes_computed(self._recording), 1)
+            self._versions = [(t, private.version(t)) for t in self._recording.closed_over]
+        except SWAGError:
+            raise
+        except Exception as error:  # If the fault is the model's own, running it will say so.
+            cause = str(error) if isinstance(error, UnsafeGraph) else repr(error)[:160]
+            self.fallback = f"it cannot be traced: {cause}"
+
+    def changed(self) -> list[Tensor]:
+        """The tensors that the graph took to be constant, and that have been written to since."""
+        return [tensor for tensor, version in self._versions if private.version(tensor) != version]
+
+    def one(self, outputs: Outputs, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._check(inputs)
+        if self.fallback:
+            return self.eager(outputs, *inputs)
+        return self._function(outputs, False)(*inputs)
+
+    def many(
+        self,
+        outputs: Outputs,
+        batched: Sequence[Tensor],
+        shared: Sequence[Tensor],
+        seed: int | None,
+    ) -> Sequence[Tensor] | None:
+        """Results for each row of the `batched` inputs, or None if they need a loop."""
+        count = len(batched[0])
+        if self.fallback or min(self._chunk, count) < FEWEST_VECTORISED_POINTS:
+            return None
+        function = self._function(outputs, True)
+        run = torch.vmap(lambda *rows: function(*rows, *shared), randomness="same")
+        try:
+            self._check([*(tensor[0] for tensor in batched), *shared])
+            if self.fallback:
+                return None
+            parts = []
+            for start in range(0, count, self._chunk):
+                rows = [tensor[start : start + self._chunk] for tensor in batched]
+                with private.quiet_vmap(), seeded(seed, batched[0].device):
+                    parts.append(run(*rows))
+        except Exception:  # Either vmap lacks a rule, or a point fails. A loop tells which.
+            return None
+        return parts[0] if len(parts) == 1 else [*map(torch.cat, zip(*parts, strict=True))]
+
+    def stop_vectorising(self) -> None:
+        self._chunk = 1
+
+    def _function(self, outputs: Outputs, for_vmap: bool) -> Function:
+        if (outputs, for_vmap) not in self._functions:
+            kept = passes.keeping(self._recording, outputs)
+            kept = passes.for_vmap(kept) if for_vmap else kept
+            self._functions[outputs, for_vmap] = passes.as_function(kept)
+        return self._functions[outputs, for_vmap]
+
+    def _check(self, inputs: Sequence[Tensor]) -> None:
+        """Compare the graph with the model now and then, for the sake of plain Python state."""
+        number, self._replays = self._replays, self._replays + 1
+        is_due = number < FIRST_CHECKED_REPLAYS or not number % REPLAYS_BETWEEN_CHECKS
+        if self.fallback or not is_due:
+            return
+        with forked_rng(inputs[0].device):
+            expected = self.eager(BOTH, *inputs)
+        try:
+            with forked_rng(inputs[0].device):
+                agrees = all(map(_agree, expected, self._function(BOTH, False)(*inputs)))
+        except Exception as error:
+            self.fallback = f"its graph cannot be replayed: {repr(error)[:160]}"
+            return
+        if not agrees:
+            self.fallback = "it depends on Python state that a graph would freeze"
+
+
+def _agree(expected: Tensor, found: Tensor) -> bool:
+    slack = REPLAY_TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found, expected, rtol=0, atol=slack, equal_nan=True)
 
 
 class Evaluator:
@@ -41,10 +155,9 @@ class Evaluator:
         log_joint: LogJoint,
         params: Params,
         fixed: Iterable[Tensor],
-        compile: bool,
         modules: Iterable[nn.Module],
     ) -> None:
-        self.log_joint, self.params, self.compile = log_joint, params, compile
+        self.log_joint, self.params = log_joint, params
         self._modules = list(modules)
         self._modes: list[bool] = []
         self._start = log_joint.latents.initial()
@@ -60,13 +173,9 @@ class Evaluator:
     def fallback(self) -> str | None:
         return next((r.fallback for _, r in self._replays if r.fallback), self._overflow)
 
-    @property
-    def compile_seconds(self) -> float:
-        return sum(replay.compile_seconds for _, replay in self._replays)
-
     def of(self, log_joint: LogJoint) -> "Evaluator":
         """One like this, for a model with the same latents and parameters."""
-        return Evaluator(log_joint, self.params, self._fixed.values(), False, self._modules)
+        return Evaluator(log_joint, self.params, self._fixed.values(), self._modules)
 
     def gradient(self, point: Tensor, params: Tensor, call: Call) -> Tensor:
         replay, data = self._replay(call)
@@ -134,14 +243,20 @@ class Evaluator:
         varies = [isinstance(leaf, Tensor) and id(leaf) not in self._fixed for leaf in leaves]
         data = [leaf.detach() for leaf, is_input in zip(leaves, varies, strict=True) if is_input]
         # Everything but the inputs' values is built into a graph, so it belongs in the key.
-        key = (*map(_signature, leaves, varies), *call.scales.items(), self._modes, layout)
+        key = (
+            *map(_signature, leaves, varies),
+            *call.scales.items(),
+            call.unscaled,
+            self._modes,
+            layout,
+        )
         replay = next((r for known, r in self._replays if known == key), None)
         if replay is None:
             rest = [_INPUT if v else leaf for leaf, v in zip(leaves, varies, strict=True)]
             bind = partial(_bound, replace(call, args=(), kwargs={}), rest, layout)
             has_room = len(self._replays) < MAX_GRAPHS
             recorder = partial(self._record, bind, data) if has_room else _no_room
-            replay = Replay(partial(self._eager, bind), recorder, self.compile)
+            replay = Replay(partial(self._eager, bind), recorder)
             if has_room:
                 self._replays.append((key, replay))
             else:

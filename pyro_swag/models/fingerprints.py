@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.targets import is_array
+from ..core.tables import is_array
 from .calls import Call
 
 

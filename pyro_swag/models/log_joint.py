@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.distributions import biject_to
 
 from ..core.errors import ModelError
 from ..core.linalg import has_float64
-from ..core.private import compute_model_factors, handler_stack
+from ..core.private import compute_model_factors, handler_stack, plates_of_any_size
 from .calls import Call
 from .sites import (
     Latents,
@@ -27,7 +28,16 @@ from .sites import (
     sample_sites,
     unwrapped,
 )
-from .subsamples import subsample
+
+
+class Unread:
+    """Indices that cannot be read. A model that accepts them uses the plate only for its scale."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
 
 
 class Bind(Messenger):
@@ -42,13 +52,24 @@ class Bind(Messenger):
         #: The factor on the first latent, which can change with the batch.
         self.prior_scale: Any = None
 
+    def __enter__(self) -> Any:
+        self._exits = ExitStack()
+        if given := [name for name, rows in self.call.indices.items() if rows is not None]:
+            self._exits.enter_context(plates_of_any_size(given))
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        with self._exits:
+            super().__exit__(*details)
+
     def _pyro_sample(self, msg: Message) -> None:
         name = msg["name"]
         if site_is_subsample(msg):
             if msg["value"] is None and name in self.call.indices:
-                msg["value"] = subsample(self.call.indices[name], msg["fn"].subsample_size)
+                indices = self.call.indices[name]
+                msg["value"] = Unread(msg["fn"].subsample_size) if indices is None else indices
             return
-        if self.call.scales or self.call.masks:
+        if self.call.scales or self.call.masks or self.call.unscaled:
             self._adjust(msg)
         if msg["is_observed"]:
             _cast_labels(msg)
@@ -75,6 +96,9 @@ class Bind(Messenger):
         for name in (msg["name"], *(frame.name for frame in frames)):
             if name in self.call.scales:
                 msg["scale"] = msg["scale"] * self.call.scales[name]
+        for frame in frames:
+            if frame.name in self.call.unscaled:
+                msg["scale"] = msg["scale"] * frame.size / frame.full_size
         found = [masks[msg["name"]]] if msg["name"] in masks else []
         for frame in frames:
             if (rows := masks.get(frame.name)) is not None:

@@ -30,6 +30,8 @@ def masks_of(site: Message) -> list[Tensor | bool]:
     while fn is not None:
         if isinstance(fn, dist.MaskedDistribution):
             found.append((mask_of(fn), len(fn.event_shape)))
+        elif isinstance(fn, dist.NanMaskedNormal | dist.NanMaskedMultivariateNormal):
+            found.append((site["value"].isfinite(), 0))
         fn = getattr(fn, "base_dist", None)
     unit = is_factor(site)  # Its one event dimension is empty, and not part of its shape.
     return [

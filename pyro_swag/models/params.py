@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.errors import warn
 from ..core.layout import FlatLayout
 from ..core.threads import one_at_a_time
-from . import supports
+from .sites import decode_support, encode_support
 
 
 def live_params(trace: Any) -> dict[str, Tensor]:
@@ -130,7 +130,7 @@ class FittedParams:
 
     def state(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "value": value, "constraint": supports.encode(self.constraints[name])}
+            {"name": name, "value": value, "constraint": encode_support(self.constraints[name])}
             for name, value in self.values.items()
         ]
 
@@ -139,7 +139,7 @@ class FittedParams:
         params = cls()
         for entry in state:
             params.values[entry["name"]] = entry["value"].to(device, copy=True)
-            params.constraints[entry["name"]] = supports.decode(entry["constraint"], device)
+            params.constraints[entry["name"]] = decode_support(entry["constraint"], device)
         return params
 
     def __getstate__(self) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def for_vmap(recording: Recording) -> Recording:
         if node.target is aten.view.default and node not in mutable:
             node.target = aten.reshape.default  # A batch need not be laid out as one point was.
         elif _name(node) in ("log_sigmoid_forward", "log_sigmoid_backward"):
-            node.target = private.decomposition(_name(node)) or node.target
+            node.target = private.decomposition(_name(node))
         elif _name(node) == "binary_cross_entropy_with_logits" and node.args[2:] == (None, None, 0):
             node.target, node.args = _bernoulli_loss, node.args[:2]
         elif node.target is aten.index_put.default and len(node.args) == 3:
@@ -161,10 +161,6 @@ def _bernoulli_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.nn.functional.softplus(logits, threshold=40) - logits * labels
 
 
-def as_module(recording: Recording) -> GraphModule:
-    return GraphModule(recording.constants, recording.graph)
-
-
 def as_function(recording: Recording) -> Callable[..., Sequence[Tensor]]:
     """A function for eager replay, with cheaper calls to the same kernels."""
     recording = _copy(recording)
@@ -179,8 +175,9 @@ def as_function(recording: Recording) -> Callable[..., Sequence[Tensor]]:
             node.target = getattr(torch, name)
         elif name in _METHODS.split():
             node.op, node.target = "call_method", name
+    module = GraphModule(recording.constants, recording.graph)
     # A module finds its attributes much more slowly than a plain object does.
-    return partial(type(as_module(recording)).forward, SimpleNamespace(**recording.constants))
+    return partial(type(module).forward, SimpleNamespace(**recording.constants))
 
 
 def bytes_computed(recording: Recording) -> int:

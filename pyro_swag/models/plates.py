@@ -12,8 +12,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .calls import Call
+from .log_joint import Unread
 from .probing import Probe, Run, affordable_rows, agree
-from .subsamples import Unread
 
 
 @dataclass(frozen=True)

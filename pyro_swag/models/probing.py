@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
 from .calls import Call
-from .contexts import full_precision, seeded
+from .contexts import full_precision, kept_buffers, seeded
 from .log_joint import Bind, declared_scale, overall_scale, trace_with
-from .modules import kept_buffers
 from .observations import full_shape, masks_of
 from .sites import (
     Message,

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from ..core import private
-from .randomness import watching_generators
+from .contexts import watching_generators
 
 aten = torch.ops.aten
 # These read a tensor's memory without any operation that a dispatch mode would see.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..core.errors import ModelError
-from ..core.targets import is_array
+from ..core.tables import is_array
 from .calls import Arguments, Call, is_collated
 from .cuts import MOST_TRIALS, Axes, Cut, axis_of, try_cut
 from .observations import full_shape, plate_axes

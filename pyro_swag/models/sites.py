@@ -1,5 +1,6 @@
-"""The sample sites of a model, and the checks that a Gaussian guide can serve them."""
+"""The sites of a model: which are latent, where they start, and whether a Gaussian can serve."""
 
+import copy
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,19 +9,20 @@ from typing import Any
 import torch
 from pyro import distributions as dist
 from pyro import poutine
+from pyro.distributions import constraints as pyro_constraints
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import biject_to, constraints
 from torch.distributions.constraints import Constraint
 
-from ..core.errors import ModelError, warn
+from ..core.errors import ModelError, StateError, SWAGError, warn
 from ..core.layout import FlatLayout
 from ..core.linalg import working_dtype
+from ..core.tables import Schema
 from ..core.validation import unvalidated
-from . import supports
 
 Model = Callable[..., Any]
 Message = dict[str, Any]
@@ -97,7 +99,7 @@ class LatentSite:
         return {
             "name": self.name,
             "value": self.value,
-            "support": supports.encode(self.support),
+            "support": encode_support(self.support),
             "event_dim": self.event_dim,
             "plates": [[frame.name, frame.dim, int(frame.size)] for frame in self.frames],
         }
@@ -107,7 +109,7 @@ class LatentSite:
         return cls(
             state["name"],
             state["value"].to(device, copy=True),
-            supports.decode(state["support"], device),
+            decode_support(state["support"], device),
             state["event_dim"],
             tuple(CondIndepStackFrame(*plate, 0, plate[2]) for plate in state["plates"]),
         )
@@ -118,9 +120,13 @@ class Latents:
 
     Attributes:
         others: Names of the sites that are not part of the vector: data, and enumerated latents.
+        schema: The columns and categories of the data that gave the latents their meaning.
     """
 
-    def __init__(self, sites: Sequence[LatentSite], others: Sequence[str] = ()) -> None:
+    def __init__(
+        self, sites: Sequence[LatentSite], others: Sequence[str] = (), schema: Schema | None = None
+    ) -> None:
+        self.schema = schema or Schema()
         self.sites = {site.name: site for site in sites}
         self.others = list(others)
         self.layout = FlatLayout({site.name: site.unconstrained_shape for site in sites})
@@ -143,28 +149,35 @@ class Latents:
 
     def starting_with(self, first: "Latents") -> "Latents":
         """These latents, with those of `first` moved to the front."""
-        return Latents([*{**first.sites, **self.sites, **first.sites}.values()], self.others)
+        return Latents(
+            [*{**first.sites, **self.sites, **first.sites}.values()], self.others, self.schema
+        )
 
     def starting_at(self, values: Mapping[str, Tensor]) -> "Latents":
         sites = [replace(s, value=values.get(name, s.value)) for name, s in self.sites.items()]
-        return Latents(sites, self.others)
+        return Latents(sites, self.others, self.schema)
+
+    def with_schema(self, schema: Schema) -> "Latents":
+        return Latents([*self.sites.values()], self.others, schema)
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Latents":
         """These latents on another device or in another dtype."""
         sites = [
             replace(
-                site, value=convert(site.value), support=supports.converted(site.support, convert)
+                site, value=convert(site.value), support=_converted_support(site.support, convert)
             )
             for site in self.sites.values()
         ]
-        return Latents(sites, self.others)
+        return Latents(sites, self.others, self.schema)
 
     def state(self) -> dict[str, Any]:
-        return {"sites": [site.state() for site in self.sites.values()], "others": self.others}
+        sites = [site.state() for site in self.sites.values()]
+        return {"sites": sites, "others": self.others, "schema": self.schema.state()}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device) -> "Latents":
-        return cls([LatentSite.from_state(s, device) for s in state["sites"]], state["others"])
+        sites = [LatentSite.from_state(site, device) for site in state["sites"]]
+        return cls(sites, state["others"], Schema.from_state(state.get("schema")))
 
 
 def trace_model(model: Model, init: Callable, args: tuple, kwargs: Mapping[str, Any]) -> Any:
@@ -300,3 +313,130 @@ def _describe(site: Message) -> LatentSite:
     value = torch.as_tensor(site["value"]).detach().expand(prior.shape()).clone()
     frames = tuple(frame for frame in site["cond_indep_stack"] if frame.vectorized)
     return LatentSite(name, value, prior.support, len(prior.event_shape), frames)
+
+
+_CLASSES = {
+    name: value
+    for module in (constraints, pyro_constraints)
+    for name, value in vars(module).items()
+    if isinstance(value, type) and issubclass(value, Constraint)
+}
+
+
+def encode_support(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [encode_support(item) for item in value]
+    if not isinstance(value, Constraint):
+        return value
+    name = type(value).__name__
+    if _CLASSES.get(name) is not type(value):
+        raise SWAGError(
+            f"The custom constraint {name} cannot be saved without code. Sample the site with a "
+            "built-in support and transform it in the model, or pickle the guide."
+        )
+    return {
+        "constraint": name,
+        "fields": {key: encode_support(v) for key, v in vars(value).items()},
+    }
+
+
+def decode_support(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [decode_support(item, device) for item in value]
+    if isinstance(value, Tensor):
+        return value.to(device, copy=True)
+    if not isinstance(value, dict):
+        return value
+    if value["constraint"] not in _CLASSES:
+        raise StateError(f"The saved state uses an unknown constraint, {value['constraint']}.")
+    constraint = object.__new__(_CLASSES[value["constraint"]])
+    vars(constraint).update({key: decode_support(v, device) for key, v in value["fields"].items()})
+    return constraint
+
+
+def _converted_support(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """A constraint with `convert` applied to any tensors among its bounds."""
+    if isinstance(value, list):
+        return [_converted_support(item, convert) for item in value]
+    if not isinstance(value, Constraint):
+        return convert(value) if isinstance(value, Tensor) else value
+    fields = {key: _converted_support(field, convert) for key, field in vars(value).items()}
+    if all(field is vars(value)[key] for key, field in fields.items()):
+        return value  # Pyro knows some constraints, such as `real`, by their identity.
+    twin = copy.copy(value)
+    vars(twin).update(fields)
+    return twin
+
+
+def is_elementwise(support: Constraint) -> bool:
+    """Whether each value depends on one unconstrained coordinate only."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support.event_dim == 0
+
+
+#: Draws from each prior, as in Pyro's `init_to_median`.
+PRIOR_DRAWS = 15
+#: Beyond this unconstrained value, float32 has rounded a draw to the edge of its support.
+EDGE_OF_SUPPORT = 20.0
+#: Under stock SVI, a latent starts at zero if that is within this many of its prior's sds. The
+#: figure is generous, because a few draws give the sd only roughly.
+PLAUSIBLE_ZERO = 10.0
+
+
+#: The key, in a site's ``infer`` dict, of a value to start from.
+INITIAL_VALUE = "initial_value"
+
+
+def init_near_prior(site: dict[str, Any]) -> Tensor:
+    """Like Pyro's `init_to_median`, but safe under vague and improper priors.
+
+    A vague prior's sample median can be far enough out to overflow the likelihood, so it is
+    pulled toward zero, in unconstrained space, as far as the prior's quartiles allow.
+    """
+    if INITIAL_VALUE in site["infer"]:
+        return site["infer"][INITIAL_VALUE].clone()
+    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"], PRIOR_DRAWS)[0])
+
+
+def init_near_zero(site: dict[str, Any]) -> Tensor:
+    """Where `AutoNormal` starts, at an unconstrained zero, unless the prior lies far from there."""
+    if INITIAL_VALUE in site["infer"]:
+        return site["infer"][INITIAL_VALUE].clone()
+    centre, spread = _centre_and_spread(site["fn"], PRIOR_DRAWS)
+    is_plausible = centre.abs() < PLAUSIBLE_ZERO * spread
+    return biject_to(site["fn"].support)(centre.masked_fill(is_plausible, 0.0))
+
+
+def is_users_choice(init: Callable) -> bool:
+    return getattr(init, "func", init) not in (init_near_prior, init_dispersed)
+
+
+def init_dispersed(
+    offsets: dict[tuple[int, str], Tensor], run: int, site: dict[str, Any]
+) -> Tensor:
+    """A start for run number `run` of several. Runs that share `offsets` mirror in pairs."""
+    centre, spread = _centre_and_spread(site["fn"], 16 * PRIOR_DRAWS)
+    key = (run // 2, site["name"])
+    if key not in offsets or offsets[key].shape != centre.shape:
+        offsets[key] = torch.randn_like(centre)
+    offset = offsets[key].sign() * (0.3 + 0.5 * offsets[key].abs()) * spread.clamp_max(2)
+    return biject_to(site["fn"].support)(centre + (-offset if run % 2 else offset))
+
+
+def _centre_and_spread(prior: Any, count: int) -> tuple[Tensor, Tensor]:
+    transform = biject_to(prior.support)
+    try:
+        samples = prior.sample((count,))
+    except NotImplementedError:
+        centre = torch.rand(transform.inverse_shape(prior.shape())) - 0.5
+        return centre, torch.ones_like(centre)
+    draws = transform.inv(samples)
+    ordered = draws.sort(0).values
+    low, median, high = ordered[count // 4], ordered[count // 2], ordered[3 * count // 4]
+    spread = (high - low) / 1.35
+    centre = (median / spread.div(1.5).clamp_min(1)).clamp(low, high)
+    # Draws from a prior such as Gamma(0.001, 0.001) underflow to the edge of the support.
+    is_constrained = draws.shape != samples.shape or not torch.equal(draws, samples)
+    usable = centre.abs() < (EDGE_OF_SUPPORT if is_constrained else torch.inf)
+    return centre.where(usable, 0.0), spread.where(usable & spread.isfinite(), 1.0)

@@ -2,27 +2,27 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.errors import TooLargeError
+from ..core.errors import ModelError, TooLargeError, warn
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.memory import format_bytes
+from ..core.tables import Schema
 from ..core.threads import one_at_a_time
-from ..core.validation import unvalidated
+from ..core.validation import unvalidated, validated
 from .calls import Arguments, Call
-from .contexts import full_precision, seeded
+from .contexts import ScratchBuffers, forked_rng, full_precision, kept_buffers, seeded
 from .data import Data
-from .evaluator import Evaluator
+from .evaluator import BOTH, LOSS, Evaluator, Outputs
 from .log_joint import LogJoint, trace_at
-from .modules import ScratchBuffers, kept_buffers
 from .params import Params, lent, live_params
-from .replay import BOTH, LOSS, Outputs
 from .sites import Latents, Model, check_static, find_latents, unblocked
 
 #: A dense Hessian of this many latents takes 200 MB, and about a minute to factorise.
@@ -72,15 +72,18 @@ class Target:
         args: tuple,
         kwargs: Mapping[str, Any],
         compile: bool = False,
+        *,
+        schema: Schema | None = None,
     ) -> "Target":
         whole = unblocked(model)
         with full_precision(), kept_buffers() as run:
-            arguments = Arguments(model, args, kwargs)
+            arguments = Arguments(model, args, kwargs, schema)
             call = arguments.first()
             visible = latents = find_latents(model, init, call.args, call.kwargs)
             if whole is not model:
                 latents = find_latents(whole, init, call.args, call.kwargs).starting_with(visible)
             latents, visible = _on_one_device(latents, visible)
+            visible = visible.with_schema(arguments.schema)
             check_static(whole, latents, call.args, call.kwargs)
             latents = _without_overflow(whole, latents, call)
             with unvalidated():
@@ -91,7 +94,7 @@ class Target:
             data = Data(log_joint, arguments)
         fixed = [] if arguments.is_loader else call.tensors()
         params = Params(live_params(trace))
-        evaluator = Evaluator(log_joint, params, fixed, compile, run.modules.values())
+        evaluator = Evaluator(log_joint, params, fixed, run.modules.values())
         return cls(whole, visible, data, evaluator)
 
     @property
@@ -101,7 +104,7 @@ class Target:
 
     @property
     def compile_seconds(self) -> float:
-        return self._evaluator.compile_seconds
+        return 0.0
 
     def on(self, data: Data) -> "Target":
         """The same model on other data."""
@@ -279,3 +282,58 @@ def _without_overflow(model: Model, latents: Latents, call: Call) -> Latents:
                     latents.starting_at(latents.constrain(start / 10**power)) if power else latents
                 )
     return latents
+
+
+#: This many draws notice, two times in three, a Gaussian with 5% of its mass outside the model.
+DOMAIN_DRAWS = 20
+
+_CURE = (
+    "Give the latents priors whose supports keep every argument and observation valid, or "
+    "transform them in the model."
+)
+
+
+def check_point(target: Target, point: Tensor, params: Tensor | None = None) -> None:
+    """Refuse a mean or mode at which the model fails validation, if that is switched on."""
+    if (fault := _fault(target, point[: target.size], params, target.data.epoch)) is not None:
+        raise ModelError(f"The fit ended where the model is not defined. {fault}. {_CURE}")
+
+
+def check_gaussian(
+    target: Target,
+    gaussian: LowRankGaussian,
+    params: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> None:
+    """As `check_point` for the mean, with a warning if some draws fail."""
+    check_point(target, gaussian.loc, params)
+    seed = (
+        None
+        if generator is None
+        else int(torch.randint(2**31, (), generator=generator, device="cpu"))
+    )
+    calls = chain.from_iterable(repeat(target.data.epoch))
+    with forked_rng(gaussian.loc.device), seeded(seed, gaussian.loc.device):
+        pairs = zip(gaussian.stream(DOMAIN_DRAWS), calls, strict=False)
+        faults = [fault for draw, call in pairs if (fault := _fault(target, draw, params, [call]))]
+    if faults:
+        warn(
+            f"The model is not defined at {len(faults)} of {DOMAIN_DRAWS} draws from the guide, so "
+            f"its error bars may be wrong. {faults[0]}. {_CURE}"
+        )
+
+
+@torch.no_grad()
+@validated()
+def _fault(
+    target: Target, point: Tensor, params: Tensor | None, calls: Iterable[Call]
+) -> str | None:
+    using = nullcontext() if params is None else target.using(params)
+    with using, full_precision(), forked_rng(point.device):
+        for call in calls:
+            try:
+                with seeded(call.seed, point.device):
+                    target.log_joint(point.to(target.start), call)
+            except (ValueError, torch.linalg.LinAlgError) as error:
+                return str(error).partition(", but found")[0][:300].rstrip(".")
+    return None

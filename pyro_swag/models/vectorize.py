@@ -14,8 +14,7 @@ from ..core.memory import check_memory
 from ..core.private import quiet_vmap
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
-from .contexts import forked_rng
-from .randomness import watching_generators
+from .contexts import forked_rng, watching_generators
 
 Values = Mapping[Any, Tensor]
 DEFAULT_MAX_BYTES = 128 << 20
@@ -118,6 +117,8 @@ class _BatchedEmpties(TorchFunctionMode):
         self.marker = marker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.binomial:  # Its batching rule warns unless both arguments are batched.
+            args = [arg + self.marker.to(arg) for arg in args]
         result = func(*args, **(kwargs or {}))
         if func not in _EMPTIES:
             return result

@@ -1,13 +1,18 @@
-"""A private name that torch or Pyro moves costs speed, and not the import."""
+"""Private names of torch and Pyro stay in one module, and leave both as they found them."""
 
 import ast
-import subprocess
-import sys
-from collections import OrderedDict, namedtuple
 from pathlib import Path
 
+import pyro
+import pytest
+import torch
+from pyro import poutine
+
 import pyro_swag
-from pyro_swag.core import trees
+from pyro_swag.core.private import plates_of_any_size
+
+# Attributes of torch's and Pyro's objects, which no import shows.
+PRIVATE_ATTRIBUTES = {"_mask", "_schema", "_version", "_indices", "_subsample", "_forward_hooks"}
 
 
 def private_paths(tree):
@@ -20,44 +25,48 @@ def private_paths(tree):
             yield ast.unparse(node)
 
 
+def private_names(source):
+    tree = ast.parse(source)
+    roots = {"torch", "pyro"}
+    for node in ast.walk(tree):
+        is_import = isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0)
+        for alias in node.names if is_import else ():
+            if getattr(node, "module", alias.name).partition(".")[0] in ("torch", "pyro"):
+                roots.add(alias.asname or alias.name)
+    for path in private_paths(tree):
+        root, *parts = path.split(".")
+        is_private = any(part.startswith("_") and not part.endswith("__") for part in parts)
+        if (root in roots and is_private) or (root != "self" and PRIVATE_ATTRIBUTES & {*parts}):
+            yield path
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from torch.utils._pytree import tree_map",
+        "import torch._dynamo",
+        "from torch import Tensor as T; T._base",
+        "from pyro.poutine import runtime; runtime._PYRO_STACK",
+        "tensor._version",
+    ],
+)
+def test_the_search_finds_each_way_of_using_one(source):
+    assert list(private_names(source))
+
+
 def test_private_names_are_used_in_one_module():
-    found = [
-        (path.name, name)
-        for path in Path(pyro_swag.__file__).parent.rglob("*.py")
-        for name in private_paths(ast.parse(path.read_text()))
-        if name.startswith(("torch.", "pyro.", "nn.", "dist.", "poutine."))
-        if any(part.startswith("_") and not part.endswith("__") for part in name.split("."))
-    ]
-    assert found == []
+    files = Path(pyro_swag.__file__).parent.rglob("*.py")
+    found = {path.name: names for path in files if (names := [*private_names(path.read_text())])}
+    assert found.pop("private.py") and found == {}
 
 
-def test_everything_works_with_every_private_name_gone(pytestconfig):
-    script = """
-import pkgutil, torch
-def gone(name):
-    raise AttributeError(name)
-pkgutil.resolve_name = gone
+def test_only_the_named_plates_are_resized_and_only_in_the_block():
+    def rows_of(name):
+        with poutine.condition(data={name: torch.arange(5)}):
+            return pyro.plate(name, 10, subsample_size=2).subsample_size
 
-from pyro_swag import AutoSWAG, FastPredictive, predict
-from tests.networks.scenarios import collected, mlp, rows
-from tests.scenarios import QUICK, conjugate, regression
-
-torch.manual_seed(0)
-data = conjugate()
-guide = AutoSWAG(regression, check=False, **QUICK).fit(data.x, data.y)
-data.check(guide.get_posterior())
-assert "has moved" in guide.report.fallback
-assert FastPredictive(regression, guide=guide, num_samples=5)(data.x)["y"].shape == (5, 100)
-assert predict(collected(mlp()), rows(20, 4), "categorical").mean.sum().round() == 20
-"""
-    command = [sys.executable, "-c", script]
-    run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-
-
-def test_the_stand_in_for_pytrees_keeps_containers():
-    pair = namedtuple("pair", "a b")
-    leaves, layout = trees.flatten([pair(1, (2,)), OrderedDict(z=3, y={"x": None})])
-    rebuilt = trees.unflatten("abcd", layout)
-    assert leaves == [1, 2, 3, None] and rebuilt[0].b == ("b",)
-    assert rebuilt[1] == OrderedDict(z="c", y={"x": "d"}) and type(rebuilt[1]) is OrderedDict
+    with pytest.raises(ValueError, match="subsample_size"), plates_of_any_size(["rows"]):
+        assert rows_of("rows") == 5
+        rows_of("others")
+    with pytest.raises(ValueError, match="subsample_size"):
+        rows_of("rows")

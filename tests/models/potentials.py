@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag.models.initialization import init_near_prior
+from pyro_swag.models.sites import init_near_prior
 from pyro_swag.models.target import Target
 
 POINTS = torch.tensor([[0.3, -0.8], [-1.1, 0.4]])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pyro_swag import SWAGError
-from pyro_swag.core.targets import as_tensor
+from pyro_swag.core.tables import as_tensor
 from tests.models.potentials import (
     POINTS,
     assert_close,

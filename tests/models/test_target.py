@@ -14,9 +14,9 @@ from torch import nn
 
 from pyro_swag import AutoSWAG, SWAGError
 from pyro_swag.models.calls import Call
-from pyro_swag.models.initialization import init_near_prior
+from pyro_swag.models.evaluator import Replay
 from pyro_swag.models.params import FittedParams
-from pyro_swag.models.replay import Replay
+from pyro_swag.models.sites import init_near_prior
 from pyro_swag.models.target import Target
 from tests.scenarios import QUICK
 
@@ -366,8 +366,13 @@ def test_batchnorm_statistics_are_left_alone(momentum):
 def test_autocast_and_tf32_are_off_inside_and_restored_after():
     x, seen = torch.randn(50, 1), set()
 
+    def precision():
+        if hasattr(torch.backends, "fp32_precision"):
+            return torch.backends.cuda.matmul.fp32_precision
+        return torch.get_float32_matmul_precision()
+
     def model(x):
-        seen.add(torch.get_float32_matmul_precision())
+        seen.add(precision())
         mean_of(x @ torch.full((1, 1), 1.001))
 
     torch.set_float32_matmul_precision("high")
@@ -375,7 +380,7 @@ def test_autocast_and_tf32_are_off_inside_and_restored_after():
         with torch.autocast("cpu", torch.bfloat16):
             gradient = evaluate_at(target_of(model, x), 0.0)[1].item()
             assert torch.is_autocast_enabled("cpu")
-        assert seen == {"highest"} and torch.get_float32_matmul_precision() == "high"
+        assert seen in ({"highest"}, {"ieee"}) and torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")
     assert gradient == pytest.approx(-1.001 * x.sum().item(), abs=1e-4)
