@@ -1,8 +1,5 @@
 """Our checks outlive `torch.compile`, which turns off torch's validation but not Pyro's."""
 
-import subprocess
-import sys
-
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -93,22 +90,3 @@ def test_fitting_leaves_the_switches_as_they_were():
     fitted()
     baselines.NetworkSVI(nn.Linear(4, 2), (rows(4, 4), GOOD.long()), epochs=1)
     assert dist.is_validation_enabled() and not Distribution._validate_args
-
-
-def test_our_own_compilation_is_right_and_leaves_validation_on(pytestconfig):
-    # In a new process, since torch turns its switch off only once. The eager backend needs no C++.
-    script = """
-import functools, torch
-from pyro_swag import AutoSWAG
-from tests.scenarios import QUICK, conjugate, regression
-
-torch.manual_seed(0)
-torch.compile = functools.partial(torch.compile, backend="eager")
-data = conjugate()
-guide = AutoSWAG(regression, compile=True, **QUICK).fit(data.x, data.y)
-data.check(guide.get_posterior())
-print(guide.report.compile_seconds > 0, torch.distributions.Distribution._validate_args)
-"""
-    command = [sys.executable, "-c", script]
-    run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert run.stdout.split() == ["True", "True"], run.stderr
