@@ -1,121 +1,186 @@
-"""How a network with dropout or BatchNorm predicts, once it has been trained."""
+"""How a Pyro model with dropout or BatchNorm predicts, once it has been trained."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from pyro import poutine
-from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..core.errors import StateError
-from ..core.linalg import working_dtype
+from ..core.private import BatchNorm, Dropout, tree_map_only
+from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
-from ..networks.batchnorm import batchnorm_layers
+from ..networks.batchnorm import Normalising, Statistics, batchnorm_layers
 from .calls import Call
 from .contexts import forked_rng
-from .evaluation_mode import evaluation_mode
 from .log_joint import Bind, trace_at
-from .refresh_rows import REFRESH_ROWS, call_from_state, call_state, moved_like, refresh_calls
 from .sites import Model
 from .target import Target
+
+#: A guide's statistics are measured once, on this many rows, in batches of at most this size.
+STATISTICS_ROWS, STATISTICS_BATCH = 4096, 512
 
 
 @dataclass(frozen=True)
 class Serving:
-    """Runs a model in eval mode, with BatchNorm statistics that belong to the weights in use.
+    """Runs a model in eval mode, with BatchNorm statistics that are fixed like its parameters.
+
+    The statistics are those of the posterior's centre. The fit chooses the width, and trains the
+    restarts, under these same statistics, so they are right for every draw and no row is kept.
 
     Attributes:
-        latents: The sites whose values the statistics depend on.
+        latents: The names of the model's latents.
         refreshed: For each BatchNorm layer, in the order of use, whether it trained on batch
             statistics. One that the user had put in eval mode keeps its own.
-        calls: A few batches of training rows, from which the statistics are computed.
-        statistics: The mean and variance of each refreshed layer, at the mean weights.
+        statistics: The mean and variance of each refreshed layer.
+        calls: The training rows in a file of format 2, whose draws each get statistics of their
+            own. They are never saved again.
     """
 
     latents: Sequence[str]
     refreshed: Sequence[bool] = ()
-    calls: Sequence[Call] = ()
     statistics: Sequence[Sequence[Tensor]] = ()
+    calls: Sequence[Call] = ()
 
     @classmethod
-    def of(cls, target: Target, generator: torch.Generator) -> "Serving | None":
-        """None if the model runs no module in train mode."""
-        target = target.on(target.data.in_batches(REFRESH_ROWS))
-        values, call = target.latents.constrain(target.start), next(target.data.stream(generator))
-        with torch.no_grad(), unvalidated():
-            with evaluation_mode(target.model) as training, _Statistics(()) as used:
-                trace_at(target.model, values, call)
+    @torch.no_grad()
+    def of(
+        cls, target: Target, point: Tensor, params: Any = None, generator: Any = None
+    ) -> "Serving | None":
+        """For these latents and parameters. None if the model runs no module in train mode."""
+        if params is None:  # SHIM
+            point, params, generator = target.start, target.params, point
+        data, values = target.data.in_batches(STATISTICS_BATCH), target.latents.constrain(point)
+        wanted = math.ceil(data.num_batches * min(1, STATISTICS_ROWS / max(data.num_rows, 1)))
+        calls = data.stream(generator)
+        with target.using(params), unvalidated():
+            with evaluation_mode(target.model) as training, Normalising(lambda _: None) as used:
+                trace_at(target.model, values, next(calls))
             if not training:
                 return None
             layers = [layer for module in training for layer in batchnorm_layers(module)]
             trained = {id(layer.running_mean) for layer in layers if layer.training}
-            refreshed = [id(mean) in trained for mean, _ in used.buffers]
-            calls = refresh_calls(target, generator) if any(refreshed) else []
-        return cls([*target.latents.sites], refreshed, calls)
+            refreshed = [key in trained for key in used.layers]
+            found = [Statistics() for _ in range(sum(refreshed))]
+            with evaluation_mode(target.model):
+                for call in islice(data.stream(generator), wanted if found else 0):
+                    with _normalising(refreshed, found):
+                        trace_at(target.model, values, call)
+        for statistics in found:
+            statistics.fix()
+        return cls([*target.latents.sites], refreshed, [[s.mean, s.variance] for s in found])
+
+    def at_mean(self, target, point, params):  # SHIM
+        return Serving.of(target, point, params, torch.Generator("cpu"))
 
     def wrap(self, model: Model) -> Model:
         """`model` as it should predict. Its modules are left as they were after each call."""
-        return _Served(self, model.model if isinstance(model, _Served) else model)
+        return _Served(self, _bare(model), is_training=False)
+
+    def frozen(self, model: Model) -> Model:
+        """`model` with these statistics, and otherwise in its own mode, for further training."""
+        return _Served(self, _bare(model), is_training=True)
 
     @torch.no_grad()
-    def at_mean(self, target: Target, point: Tensor, params: Tensor) -> "Serving":
-        """With the statistics at this point, for `install`."""
-        with target.using(params), poutine.block(), evaluation_mode(target.model):
-            found, _ = self._measure(target.model, target.latents.constrain(point), self.calls)
-        return replace(self, statistics=found.pooled())
+    def install(self, model: Model, args: Any = None, kwargs: Any = None) -> None:
+        """Make the bare model right under Pyro's `Predictive`. Any arguments will do.
 
-    @torch.no_grad()
-    def install(self, model: Model) -> None:
-        """Write the mean weights' statistics to the model's BatchNorm layers, as training would."""
-        if not self.statistics:
+        Its BatchNorm layers get the statistics, as training would have left them there, and its
+        modules run in eval mode whenever `Predictive` calls them.
+        """
+        if args is None:  # SHIM
             return
-        call = moved_like(self.calls[0], model)
+        call = Call(args, dict(kwargs))
         device = next((tensor.device for tensor in call.tensors()), torch.device("cpu"))
-        with forked_rng(device), poutine.block(), evaluation_mode(model):
-            found, _ = self._measure(model, {}, [call])  # Any weights will do to find the buffers.
-        buffers = [pair for pair, is_on in zip(found.buffers, self.refreshed, strict=True) if is_on]
-        for pair, statistics in zip(buffers, self.statistics, strict=True):
-            for buffer, value in zip(pair, statistics, strict=True):
-                buffer.copy_(value)
+        with (
+            forked_rng(device),
+            unvalidated(),
+            evaluation_mode(model) as training,
+            self._normalising() as used,
+        ):
+            trace_at(model, {}, call)
+        for mean, variance, statistics in used.layers.values() if used else ():
+            if statistics is not None:
+                mean.copy_(statistics.mean)
+                variance.copy_(statistics.variance)
+        inner = {child for module in training for child in module.modules() if child is not module}
+        for root in (module for module in training if module not in inner):
+            depends_on_mode = any(isinstance(m, (BatchNorm, Dropout)) for m in root.modules())
+            if depends_on_mode and _enter_predictive not in root._forward_pre_hooks.values():
+                root.register_forward_pre_hook(_enter_predictive)
+                root.register_forward_hook(_leave_predictive, always_call=True)
 
     def state(self) -> dict[str, Any]:
-        return {**vars(self), "calls": [call_state(call) for call in self.calls]}
+        return {name: value for name, value in vars(self).items() if name != "calls"}
+
+    __getstate__ = state
+
+    def __deepcopy__(self, memo: dict) -> "Serving":
+        return self
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Serving":
-        return cls(**{**state, "calls": [call_from_state(call) for call in state["calls"]]})
+        state = tree_map_only(Tensor, Tensor.clone, state)
+        calls = [Call(tuple(c["args"]), c["kwargs"], c["indices"]) for c in state.get("calls", ())]
+        return cls(state["latents"], state["refreshed"], state["statistics"], calls)
 
-    def _measure(
-        self, model: Model, given: Mapping[str, Tensor], calls: Iterable[Call]
-    ) -> tuple["_Statistics", dict[str, Tensor]]:
-        """Run the model on `calls`, and return the statistics and the latents' values.
+    def _normalising(self) -> AbstractContextManager:
+        if not self.statistics:
+            return nullcontext()
+        return _normalising(self.refreshed, [Statistics(*pair, None) for pair in self.statistics])
 
-        Outer handlers see each latent that is not `given` once, and nothing else.
-        """
-        values = dict(given)
-        with _Statistics(self.refreshed) as statistics, unvalidated():
-            for call in calls:
-                unknown = {*self.latents} - {*values}
-                with poutine.block(expose_fn=_sampling(unknown)):
-                    bound = Bind(values, call, strict=False)(model)
-                    nodes = poutine.trace(bound).get_trace(*call.args, **call.kwargs).nodes
-                values.update({name: nodes[name]["value"] for name in unknown if name in nodes})
-        if len(statistics.buffers) != len(self.refreshed) and calls:
-            raise StateError(
-                f"The guide was fitted to a model with {len(self.refreshed)} BatchNorm layers, and "
-                f"this one uses {len(statistics.buffers)}. Use the guide with its own model."
-            )
-        return statistics, values
+    @contextmanager
+    def _refreshing(self, model: Model, given: Call) -> Iterator[None]:
+        """Sample the latents, and measure their statistics on the rows of a file of format 2."""
+        found, values = [Statistics() for _ in range(sum(self.refreshed))], dict[str, Tensor]()
+        device = next((tensor.device for tensor in given.tensors()), None)
+        for saved in self.calls:
+            parts = (saved.args, saved.kwargs, saved.indices)
+            call = Call(*tree_map_only(Tensor, lambda tensor: tensor.to(device), parts))
+            unknown = {*self.latents} - {*values}
+            with (
+                poutine.block(expose_fn=_sampling(unknown)),
+                _normalising(self.refreshed, found),
+                unvalidated(),
+            ):
+                bound = Bind(values, call, strict=False)(model)
+                nodes = poutine.trace(bound).get_trace(*call.args, **call.kwargs).nodes
+            values.update({name: nodes[name]["value"] for name in unknown if name in nodes})
+        for statistics in found:
+            statistics.fix()
+        with (
+            poutine.block(hide_fn=_sampling(values)),
+            Bind(values, given, strict=False),
+            _normalising(self.refreshed, found),
+        ):
+            yield
+
+
+@contextmanager
+def _normalising(refreshed: Sequence[bool], found: Sequence[Statistics]) -> Iterator[Normalising]:
+    """One run of a model. Its layers are known by their order, since a function may hide them."""
+    flags, unused = iter(refreshed), iter(found)
+    with Normalising(lambda _: next(unused) if next(flags, False) else None) as mode:
+        yield mode
+    if len(mode.layers) != len(refreshed):
+        raise StateError(
+            f"The guide was fitted to a model with {len(refreshed)} BatchNorm layers, and this "
+            f"one uses {len(mode.layers)}. Use the guide with its own model."
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class _Served:
     serving: Serving
     model: Model
+    is_training: bool
 
     @property
     def __wrapped__(self) -> Callable:
@@ -128,66 +193,63 @@ class _Served:
         return getattr(self.model, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with evaluation_mode(self.model), ExitStack() as stack:
+        with ExitStack() as stack:
+            if not self.is_training:
+                stack.enter_context(evaluation_mode(self.model))
             if self.serving.calls:
-                given = Call(args, kwargs)
-                calls = [moved_like(call, self.model, given) for call in self.serving.calls]
-                statistics, values = self.serving._measure(self.model, {}, calls)
-                statistics.freeze()
-                stack.enter_context(poutine.block(hide_fn=_sampling(values)))
-                stack.enter_context(Bind(values, given, strict=False))
-                stack.enter_context(statistics)
+                stack.enter_context(self.serving._refreshing(self.model, Call(args, kwargs)))
+            else:
+                stack.enter_context(self.serving._normalising())
             return self.model(*args, **kwargs)
+
+
+def _bare(model: Model) -> Model:
+    return model.model if isinstance(model, _Served) else model
 
 
 def _sampling(names: Iterable[str]) -> Callable[[Any], bool]:
     return lambda site: site["type"] == "sample" and site["name"] in names
 
 
-class _Statistics(TorchFunctionMode):
-    """Measures the inputs of BatchNorm layers, and once frozen normalises by what it measured.
+def _enter_predictive(root: nn.Module, _: Any) -> None:
+    """`Predictive` marks its runs by masking every site."""
+    if poutine.get_mask() is False:
+        switched = [module for module in root.modules() if module.training]
+        vars(root).setdefault("_left_training", []).extend(switched)
+        for module in switched:
+            module.training = False
 
-    It writes to no buffer, so `torch.vmap` can give each draw its own statistics.
 
-    Attributes:
-        buffers: The running mean and variance of each layer, in the order of first use.
+def _leave_predictive(root: nn.Module, *_: Any) -> None:
+    for module in vars(root).pop("_left_training", ()):
+        module.training = True
+
+
+@contextmanager
+def evaluation_mode(model: Any) -> Iterator[list[nn.Module]]:
+    """Every module that this thread calls in the block runs in eval mode.
+
+    Yields a list that grows to hold the modules that were in train mode. They go back to it.
     """
+    switched: list[nn.Module] = []
+    seen: set[int] = set()
+    thread = threading.get_ident()
 
-    def __init__(self, refreshed: Sequence[bool]) -> None:
-        super().__init__()
-        self.buffers: list[tuple[Tensor, Tensor]] = []
-        self._unmet = iter(refreshed)
-        self._batches: dict[int, list[tuple[int, Tensor, Tensor]]] = {}
-        self._frozen: dict[int, list[Tensor]] | None = None
+    def switch(root: nn.Module, _: Any = None) -> None:
+        if threading.get_ident() != thread or id(root) in seen:
+            return
+        for module in root.modules():
+            if id(module) not in seen and module.training:
+                switched.append(module)
+                module.training = False
+            seen.add(id(module))
 
-    def pooled(self) -> list[list[Tensor]]:
-        """Each refreshed layer's mean and variance over all its batches."""
-        pooled: list[list[Any]] = []
-        for batches in self._batches.values():
-            total = sum(count for count, _, _ in batches)
-            mean = sum(count / total * part for count, part, _ in batches)
-            squares = sum(n * (variance + (part - mean).square()) for n, part, variance in batches)
-            pooled.append([mean, squares / max(total - 1, 1)])
-        return pooled
-
-    def freeze(self) -> None:
-        self._frozen = dict(zip(self._batches, self.pooled(), strict=True))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not functional.batch_norm or args[1] is None:
-            return func(*args, **(kwargs or {}))
-        inputs, mean, variance = args
-        if self._frozen is not None:
-            own = self._frozen.get(id(mean), (mean, variance))
-            return func(inputs, own[0].to(mean), own[1].to(variance), **kwargs)
-        if not any(mean is known for known, _ in self.buffers):
-            self.buffers.append((mean, variance))
-            if next(self._unmet, False):
-                self._batches[id(mean)] = []
-        if (batches := self._batches.get(id(mean))) is None:
-            return func(*args, **kwargs)
-        values, dims = inputs.detach().to(working_dtype(inputs.dtype)), [0, *range(2, inputs.dim())]
-        centre = values.mean(dims, keepdim=True)
-        spread = (values - centre).square().mean(dims)
-        batches.append((inputs.numel() // len(mean), centre.reshape(-1), spread))
-        return func(inputs, centre.reshape(-1).to(mean), spread.to(variance), **kwargs)
+    # A module has one flag for all threads, so two blocks must not overlap.
+    with one_at_a_time(), register_module_forward_pre_hook(switch):
+        try:
+            if isinstance(owner := getattr(model, "__self__", model), nn.Module):
+                switch(owner)
+            yield switched
+        finally:
+            for module in switched:
+                module.training = True

@@ -1,21 +1,329 @@
-"""Turning tensors, tuples, dicts and loaders into calls to a network."""
+"""Turning tensors, tables, tuples, dicts and loaders into calls to a network."""
 
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, IterableDataset
 
 from ..core.errors import SWAGError, check_count, check_reiterable
-from ..core.loaders import check_sampler
-from .batch import Batch, forward_of
-from .parsing import BatchParser, Unpack
+from ..core.loaders import check_sampler, is_loader
+from ..core.private import tree_leaves, tree_map, tree_map_only
+from ..core.targets import as_tensor, is_array, is_table
 
+#: Maps a batch to ``(inputs, targets)``; inputs are a tensor, a tuple or a dict of keywords.
+Unpack = Callable[[Any], tuple[Any, Any]]
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 #: A loader that gives no more bytes than this is read once and kept for the other draws.
 CACHE_BYTES = 256 << 20
 
-__all__ = ["Batch", "BatchParser", "Batches", "Unpack", "forward_of"]
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple
+    kwargs: dict[str, Any]
+    targets: Any = None
+
+    def run(self, network: nn.Module) -> Any:
+        return network(*self.args, **self.kwargs)
+
+    def tensors(self) -> list[Tensor]:
+        """The input tensors."""
+        return [
+            leaf
+            for value in (*self.args, *self.kwargs.values())
+            for leaf in ([value] if isinstance(value, Tensor) else tree_leaves(value))
+            if isinstance(leaf, Tensor)
+        ]
+
+    def is_one_row(self) -> bool:
+        return any(first.dim() > 1 and len(first) == 1 for first in self.tensors()[:1])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        parts = (self.args, self.kwargs, self.targets)
+        return Batch(*tree_map_only(Tensor, function, parts))
+
+    def rows(self, chosen: slice | Tensor) -> "Batch":
+        """Some of the rows. Tensors of another length, such as a shared mask, stay whole."""
+        length = self.tensors()[0].shape[:1]
+        return self.map(lambda tensor: tensor[chosen] if tensor.shape[:1] == length else tensor)
+
+    def split(self, size: int | None) -> Iterator["Batch"]:
+        if size is None:
+            return iter([self])
+        starts = range(0, len(self.tensors()[0]), size)
+        return (self.rows(slice(start, start + size)) for start in starts)
+
+    def to(self, like: Tensor, keep: Collection[torch.dtype] = ()) -> "Batch":
+        """A copy on the device of `like`, with floating-point inputs in its dtype or in `keep`.
+
+        A copy, because a `forward` that works in place would change the next draw's inputs.
+        """
+        return Batch(_moved(self.args, like, keep), _moved(self.kwargs, like, keep), self.targets)
+
+
+def _moved(value: Any, like: Tensor, keep: Collection[torch.dtype]) -> Any:
+    # Not a closure, whose cycle would keep `like`, and so a whole draw, until garbage collection.
+    if isinstance(value, Tensor):
+        is_cast = value.is_floating_point() and value.dtype not in keep
+        return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
+    moved = partial(_moved, like=like, keep=keep)
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        data, sizes, *orders = value
+        return PackedSequence(moved(data), sizes, *map(moved, orders))
+    if type(value) in (list, tuple):
+        return type(value)(map(moved, value))
+    if type(value) is dict:
+        return {key: moved(item) for key, item in value.items()}
+    return tree_map_only(Tensor, moved, value)
+
+
+def forward_of(network: nn.Module) -> Callable[[Batch], Any]:
+    """A function that runs `network` on a batch of any device and precision."""
+    weights = [weight for weight in network.parameters() if weight.is_floating_point()]
+    dtypes = {weight.dtype for weight in weights}
+    # Where the layers differ in precision, only the user knows which the inputs should have.
+
+    def forward(batch: Batch) -> Any:
+        moved = batch.to(weights[0], dtypes)
+        if weights[0].is_cpu or not any(map(_could_be_lengths, batch.tensors())):
+            return moved.run(network)
+        with _LengthsOnCpu():
+            return moved.run(network)
+
+    return forward
+
+
+class _LengthsOnCpu(TorchFunctionMode):
+    """Gives `pack_padded_sequence` its lengths on the CPU, where it needs them.
+
+    Inputs cannot simply stay behind, since the same lengths often make a mask on the device.
+    """
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "").endswith("pack_padded_sequence"):
+            args = (args[0], args[1].cpu(), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
+def _could_be_lengths(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() == 1
+
+
+class BatchParser:
+    """Tells inputs from targets by the signature of the network's `forward`.
+
+    Args:
+        labelled: Whether every batch must hold targets.
+        labelled_sizes: How many items the labelled batches of this network have had. A labelled
+            parser adds to it, and any other takes the last item of such a batch for the targets.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        labelled: bool,
+        unpack: Unpack | None = None,
+        labelled_sizes: set[int] | None = None,
+    ) -> None:
+        self.network, self.labelled, self.unpack = network, labelled, unpack
+        self.labelled_sizes = set() if labelled_sizes is None else labelled_sizes
+        parameters = _forward_parameters(network)
+        kinds = {p.kind for p in parameters}
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.flags = [p.name for p in named if isinstance(p.default, bool | int | float | str)]
+        self.takes_tensor = any(
+            p.name in ("x", "input") or p.annotation is Tensor for p in named[:1]
+        )
+        self.takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        self.most_positional: float = sum(p.kind != p.KEYWORD_ONLY for p in named)
+        if inspect.Parameter.VAR_POSITIONAL in kinds:
+            self.most_positional = float("inf")
+
+    def is_one_batch(self, data: Any) -> bool:
+        """Whether `data` is a batch itself, rather than a collection of batches."""
+        return isinstance(data, Iterable) and not is_loader(data, lambda x: not self._is_batch(x))
+
+    def _is_batch(self, data: Any) -> bool:
+        if not isinstance(data, list | tuple) or not data:
+            return False
+        if isinstance(data, tuple):
+            return not all(isinstance(item, list | tuple | Mapping) for item in data)
+        if not all(isinstance(item, Tensor | np.ndarray) for item in data):
+            return False
+        if self.labelled or len(self.required) > 1 or len({(x.ndim, x.dtype) for x in data}) > 1:
+            return True
+        # A regression's [features, targets]. Other lists of like tensors are batches, perhaps of
+        # sequences that differ in length.
+        first, last = data[0], data[-1]
+        return (
+            len(data) == first.ndim == 2
+            and "float" in str(first.dtype)
+            and len(first) == len(last)
+            and first.shape[1] != last.shape[1]
+        )
+
+    def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
+        features: list[Tensor] = []
+
+        def converted(value: Any) -> Any:
+            tensor = _as_tensor(value)
+            if tensor is not value and _holds_features(value):
+                features.append(tensor)
+            return tensor
+
+        if not isinstance(batch, Tensor):
+            batch = tree_map(converted, dict(batch) if isinstance(batch, Mapping) else batch)
+        if self.unpack is not None:
+            inputs, targets = self.unpack(batch)
+            if isinstance(inputs, Mapping):
+                parsed = Batch((), dict(inputs), targets)
+            else:
+                parsed = Batch(tuple(inputs) if _is_sequence(inputs) else (inputs,), {}, targets)
+        elif isinstance(batch, dict):
+            parsed = self._parse_dict(batch)
+        elif _is_sequence(batch):
+            parsed = self._parse_sequence(tuple(batch), from_loader)
+        else:
+            parsed = Batch((batch,), {})
+        if self.labelled and parsed.targets is None:
+            raise SWAGError(
+                "These batches have no targets. Give (inputs, targets) pairs, or dicts with one "
+                f"of the keys {', '.join(TARGET_KEYS)}, or pass unpack=."
+            )
+        return self._with_float_features(parsed, features) if features else parsed
+
+    def _with_float_features(self, batch: Batch, features: list[Tensor]) -> Batch:
+        """Whole numbers, as from `get_dummies`, are features unless the network looks them up."""
+        first = next(iter(batch.tensors()), None)
+        if first is None or first.is_floating_point() or all(first is not f for f in features):
+            return batch
+        if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.network.modules()):
+            return batch
+        return batch.map(lambda tensor: tensor.float() if tensor is first else tensor)
+
+    def _parse_dict(self, batch: dict[str, Any], targets: Any = None) -> Batch:
+        key = next((k for k in TARGET_KEYS if k in batch and k not in self.required), None)
+        targets = batch[key] if key is not None and targets is None else targets
+        if len(self.required) == 1 and self.required[0] not in batch:
+            tensors = [v for k, v in batch.items() if k != key and isinstance(v, Tensor)]
+            is_whole = len(tensors) != 1 or not self.takes_tensor
+            return Batch((batch if is_whole else tensors[0],), {}, targets)
+        accepted = batch if self.takes_any_keyword else self.names
+        inputs = {k: v for k, v in batch.items() if k != key and k in accepted}
+        if targets is not None and self._decodes_from_labels(inputs):
+            inputs["labels"] = targets
+            if _is_encoder_decoder(self.network):  # A tuple of outputs would begin with the loss.
+                inputs["return_dict"] = True
+        return Batch((), inputs, batch.get("labels") if targets is None else targets)
+
+    def _decodes_from_labels(self, inputs: dict[str, Any]) -> bool:
+        """A Hugging Face encoder-decoder makes its decoder's inputs by shifting the labels."""
+        return (
+            ("labels" in self.names or self.takes_any_keyword)
+            and not inputs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}
+            and any(map(_is_encoder_decoder, self.network.modules()))
+        )
+
+    def _parse_sequence(self, items: tuple, from_loader: bool) -> Batch:
+        if len(items) > self.most_positional + 1:
+            raise SWAGError(
+                f"A batch has {len(items)} items, but forward() takes {self.most_positional}, "
+                "and one more can be the targets. Pass unpack=, a function from a batch to "
+                "(inputs, targets)."
+            )
+        if len(items) == 2 and isinstance(items[0], Mapping):
+            return self._parse_dict(dict(items[0]), items[1])
+        if len(items) == 2 and _is_sequence(items[0]) and self.most_positional > 1:
+            return Batch(tuple(items[0]), {}, items[1])
+        has_targets = len(items) > max(len(self.required), 1) and self._ends_in_targets(
+            items, from_loader
+        )
+        return Batch(items[:-1], {}, items[-1]) if has_targets else Batch(items, {})
+
+    def _ends_in_targets(self, items: tuple, from_loader: bool) -> bool:
+        """Whether an item beyond the required inputs is the targets, or an optional input."""
+        if self.labelled:
+            self.labelled_sizes.add(len(items))
+            return True
+        slot = len(items) - 1
+        name = self.names[slot] if slot < len(self.names) else "*args"
+        if len(items) > self.most_positional or name in TARGET_KEYS:
+            return True
+        if name in self.flags:
+            return isinstance(items[-1], Tensor) and items[-1].dim() > 0
+        if "mask" in name:
+            return not _could_be_mask(items[-1])
+        if len(items) in self.labelled_sizes or not from_loader:
+            return len(items) in self.labelled_sizes
+        raise SWAGError(
+            f"The last item of each batch could be the targets or forward()'s '{name}'. Say which "
+            "with unpack=, a function from a batch to (inputs, targets): unpack=tuple for the "
+            "targets of a pair, or unpack=lambda batch: (batch, None) for an input."
+        )
+
+
+def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
+    schema = getattr(network.forward, "schema", None)
+    if schema is None:
+        method = getattr(network.forward, "__func__", None)
+        if method is not None:
+            return _method_parameters(method)
+        return list(inspect.signature(network.forward).parameters.values())
+    return [  # Scripted and traced modules have a schema in place of a signature.
+        inspect.Parameter(
+            argument.name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=None if argument.has_default_value() else inspect.Parameter.empty,
+        )
+        for argument in schema.arguments[1:]
+    ]
+
+
+@lru_cache
+def _method_parameters(method: Callable) -> list[inspect.Parameter]:
+    """Cached, because reading a signature takes longer than a small network's forward pass."""
+    return list(inspect.signature(MethodType(method, object())).parameters.values())
+
+
+def _is_encoder_decoder(module: nn.Module) -> bool:
+    return bool(getattr(vars(module).get("config"), "is_encoder_decoder", False))
+
+
+def _could_be_mask(value: Any) -> bool:
+    """Anything but one number for each row, or integers other than 0 and 1."""
+    if not isinstance(value, Tensor):
+        return True
+    if value.dim() and value.numel() == len(value):
+        return False
+    return value.is_floating_point() or bool(((value == 0) | (value == 1)).all())
+
+
+def _as_tensor(value: Any) -> Any:
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
+    return as_tensor(value) if is_array(value) and not is_text else value
+
+
+def _holds_features(array: Any) -> bool:
+    """Whether it is a table, or the matrix that a table of flags becomes."""
+    return is_table(array) or (array.ndim == 2 and array.dtype == bool)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not isinstance(value, PackedSequence)
 
 
 class Batches:
@@ -48,7 +356,7 @@ class Batches:
         self._cache: list[Batch] | None = None
         self._fingerprints: list[int] | None = None
         if parser.is_one_batch(data):
-            self._cache = list(self._split(parser(data, from_loader=False)))
+            self._cache = list(parser(data, from_loader=False).split(self.batch_size))
         elif isinstance(data, list | tuple):
             self._cache = list(self._read())
         if self._cache is not None and all(map(_has_no_rows, self._cache)):
@@ -59,20 +367,16 @@ class Batches:
             return iter(self._cache)
         return self._first_pass() if self._fingerprints is None else self._later_pass()
 
+    def once(self) -> Iterator[Batch]:
+        """One pass, of which nothing is kept."""
+        return self._stream() if self._cache is None else iter(self._cache)
+
     def _read(self) -> Iterator[Batch]:
-        return (part for batch in self.data for part in self._split(self.parser(batch)))
+        return (part for batch in self.data for part in self.parser(batch).split(self.batch_size))
 
     def _stream(self) -> Iterator[Batch]:
         """Copies, since a loader may fill the same tensors again for its next batch."""
         return (batch.map(torch.clone) for batch in self._read())
-
-    def _split(self, batch: Batch) -> Iterator[Batch]:
-        if self.batch_size is None:
-            yield batch
-            return
-        rows = len(batch.tensors()[0])
-        for start in range(0, rows, self.batch_size):
-            yield batch.map(_row_slicer(slice(start, start + self.batch_size), rows))
 
     def _first_pass(self) -> Iterator[Batch]:
         cache, fingerprints, size = [], [], 0
@@ -101,10 +405,6 @@ class Batches:
             yield batch
         if not count or (self.ordered and next(expected, None) is not None):
             raise changed
-
-
-def _row_slicer(chosen: slice, rows: int) -> Callable[[Tensor], Tensor]:
-    return lambda tensor: tensor[chosen] if tensor.shape[:1] == (rows,) else tensor
 
 
 def _fingerprint(batch: Batch) -> int:

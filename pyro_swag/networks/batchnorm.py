@@ -1,18 +1,25 @@
-"""Recomputing BatchNorm statistics for a set of weights."""
+"""BatchNorm statistics that belong to a given set of weights, for collectors and guides alike."""
 
+import math
 import sys
-from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
-from ..core.private import BatchNorm
-from .batches import Batch, forward_of
+from ..core.private import BatchNorm, tree_flatten, tree_unflatten
+from .batches import CACHE_BYTES, Batch, forward_of
+
+#: How many rows of a training set are kept for statistics, if the user has chosen none. Their
+#: means are then within about 3% of a standard deviation, and much closer for images.
+TRAINING_ROWS = 1024
 
 
 def batchnorm_layers(network: nn.Module) -> list[Any]:
@@ -29,74 +36,178 @@ def _scripted_class(module: nn.Module) -> str:
     return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else ""
 
 
-class _Pooler:
-    """Pools one layer's batch statistics by row count (Chan, Golub and LeVeque's update).
+@dataclass
+class Statistics:
+    """The mean and variance of each channel of one layer's inputs.
 
-    With momentum 1 the layer leaves each batch's own statistics in its buffers, so reading them
-    needs no second pass over the activations.
+    Attributes:
+        count: While they are being measured, the number of values so far. None once they are fixed.
     """
 
-    def __init__(self, layer: Any) -> None:
-        assert layer.running_mean is not None and layer.running_var is not None
-        self.running_mean, self.running_var = layer.running_mean, layer.running_var
-        self.count = 0
-        self.mean = torch.zeros_like(
-            self.running_mean, dtype=working_dtype(self.running_mean.dtype)
-        )
-        self.squares = torch.zeros_like(self.mean)
+    mean: Any = 0.0
+    variance: Any = 0.0
+    count: int | None = 0
 
-    def before(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        # One value per channel has no variance: it is normalised by the statistics so far.
-        layer.training = inputs[0].numel() > len(self.mean)
-
-    def after(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        count = inputs[0].numel() // len(self.mean)
+    def add(self, inputs: Tensor) -> None:
+        """Pool one more batch (Chan, Golub and LeVeque, 1983)."""
+        assert self.count is not None
+        count = inputs.numel() // inputs.shape[1]
         if not count:  # As for an expert that no row was routed to.
             return
-        gap = (self.running_mean if count > 1 else inputs[0].reshape(-1)) - self.mean
-        total = self.count + count
-        self.mean += gap * (count / total)
-        self.squares += self.running_var * (count - 1) + gap.square() * (self.count * count / total)
-        self.count = total
-        if total > 1:
-            self.running_mean.copy_(self.mean)
-            self.running_var.copy_(self.squares / (total - 1))
+        inputs, dtype = inputs.detach(), working_dtype(inputs.dtype)
+        mean, variance = (inputs.new_zeros(inputs.shape[1], dtype=dtype) for _ in range(2))
+        if count == 1:
+            mean = inputs.reshape(-1).to(dtype)
+        else:  # The fused kernel is several times quicker than `var_mean`.
+            ones = torch.ones_like(mean)
+            functional.batch_norm(inputs, mean, variance, ones, training=True, momentum=1.0)
+        self.count += count
+        step, gap = count / self.count, mean - self.mean
+        self.mean = self.mean + step * gap
+        own = variance * ((count - 1) / count)
+        self.variance = (1 - step) * (self.variance + step * gap.square()) + step * own
+
+    def fix(self) -> None:
+        """End the measuring, with the unbiased variance that torch's layers keep."""
+        if self.count == 1:
+            raise SWAGError("bn_data has a single row, which gives no variance. Pass more rows.")
+        if self.count:
+            self.variance, self.count = self.variance * (self.count / (self.count - 1)), None
 
 
-def _unsynchronised(layer: Any, inputs: Tensor) -> Tensor:
-    return super(nn.SyncBatchNorm, layer).forward(inputs)
+class Normalising(TorchFunctionMode):
+    """Makes BatchNorm layers use `Statistics` in place of their own, in either mode.
+
+    Statistics that are still being measured first take in the layer's inputs, so each batch is
+    normalised by all the rows so far. No buffer is written to.
+
+    Args:
+        find: Gives the statistics for a layer's running mean, or None to leave the layer alone.
+            It is asked once for each layer, in the order of their first use.
+
+    Attributes:
+        layers: The running mean, the running variance and the statistics of each layer so far.
+    """
+
+    def __init__(self, find: Callable[[Tensor], Statistics | None]) -> None:
+        super().__init__()
+        self._find = find
+        self.layers: dict[int, tuple[Tensor, Tensor, Statistics | None]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.batch_norm or args[1] is None:
+            return func(*args, **(kwargs or {}))
+        inputs, mean, variance = args
+        if id(mean) not in self.layers:
+            self.layers[id(mean)] = mean, variance, self._find(mean)
+        statistics = self.layers[id(mean)][2]
+        if statistics is not None and statistics.count is not None:
+            statistics.add(inputs)
+        if statistics is None or statistics.count == 0:
+            return func(*args, **kwargs)
+        own = statistics.mean.to(mean), statistics.variance.to(variance)
+        return func(inputs, *own, **{**kwargs, "training": False})
 
 
 @torch.no_grad()
-def refresh_batchnorm_(
-    network: nn.Module, batches: Iterable[Batch], layers: Iterable[Any] | None = None
-) -> None:
-    """Set the BatchNorm buffers of `network`, which is in eval mode, from one pass over `batches`.
-
-    Only `layers` are refreshed, if they are given. Dropout stays off, as it will when predicting.
-    """
-    poolers = []
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # Compiled code would skip the hooks added below.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for layer in batchnorm_layers(network) if layers is None else layers:
-            if not isinstance(layer, BatchNorm):
-                raise SWAGError(
-                    "The BatchNorm layers of a scripted or traced network cannot be refreshed. "
-                    "Collect from the network as it was before scripting, which shares its "
-                    "weights, or pass bn_data=False to keep the statistics."
-                )
-            if isinstance(layer, nn.SyncBatchNorm):  # Other processes hold other draws, or none.
-                vars(layer)["forward"] = partial(_unsynchronised, layer)
-                stack.callback(vars(layer).pop, "forward")
-            poolers.append(pooler := _Pooler(layer))
-            stack.callback(setattr, layer, "momentum", layer.momentum)
-            stack.callback(setattr, layer, "training", False)
-            stack.enter_context(layer.register_forward_pre_hook(pooler.before))
-            stack.enter_context(layer.register_forward_hook(pooler.after))
-            layer.momentum = 1.0
-        forward = forward_of(network)
+def measure(network: nn.Module, batches: Iterable[Batch], layers: list[Any]) -> list[Statistics]:
+    """The statistics of `layers` over `batches`. Dropout stays off, as it will when predicting."""
+    if not all(isinstance(layer, BatchNorm) for layer in layers):
+        raise SWAGError(
+            "The BatchNorm layers of a scripted or traced network cannot be refreshed. Collect "
+            "from the network as it was before scripting, which shares its weights, or pass "
+            "bn_data=False to keep the statistics."
+        )
+    found = {id(layer.running_mean): Statistics() for layer in layers}
+    forward, may_compile = forward_of(network), "torch._dynamo" in sys.modules
+    eager = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
+    with eager, Normalising(lambda mean: found.get(id(mean))):
         for batch in batches:
             forward(batch)
-    if any(pooler.count == 1 for pooler in poolers):
-        raise SWAGError("bn_data has a single row, which gives no variance. Pass more rows.")
+    for statistics in found.values():
+        statistics.fix()
+    return list(found.values())
+
+
+class BatchNormRows:
+    """Rows to measure statistics on, shuffled so that the order in which they came is lost.
+
+    Deeper layers see inputs that earlier ones normalised by the rows so far. That would be wrong
+    for rows that came class by class, as a folder of images gives them.
+
+    The rows live in memory alone: in a pickle this object becomes None.
+
+    Args:
+        limit: Keep a uniform sample of this many rows. None keeps all that fit in `CACHE_BYTES`.
+    """
+
+    def __init__(self, batches: Iterable[Batch], limit: int | None = None) -> None:
+        generator = torch.Generator("cpu").manual_seed(0)
+        held: list[tuple[Tensor, Batch]] = []  # Each row has a random key; the lowest are kept.
+        self._size, count, most = 1, 0, math.inf if limit is None else limit
+        for batch in batches:
+            length = len(batch.tensors()[0]) if _is_rows(batch) else 1
+            size = sum(tensor.numel() * tensor.element_size() for tensor in batch.tensors())
+            most = min(most, max(2, CACHE_BYTES * length // max(size, 1)) if length else most)
+            self._size, count = max(self._size, length), count + length
+            held.append((torch.rand(length, generator=generator, device="cpu"), batch))
+            if count > 2 * most:
+                held, count = _lowest(held, int(most)), int(most)
+        if not count:
+            raise SWAGError("bn_data is empty: it has no rows.")
+        held = _lowest(held, int(most))
+        self._groups, self._only = list(_shuffled(held)), held[0] if len(held) == 1 else None
+
+    def batches(self, size: int | None = None) -> list[Batch]:
+        """Batches of `size` rows; by default as large as those that were given."""
+        size = size or self._size
+        if self._only and len(self._only[0]) <= size:  # Left in order: it may be a graph's nodes.
+            return [self._only[1]]
+        return [part for b in self._groups for part in b.split(size if _is_rows(b) else None)]
+
+    def __reduce__(self) -> tuple:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: dict) -> "BatchNormRows":
+        return self
+
+
+def _is_rows(batch: Batch) -> bool:
+    """Whether all its inputs have the rows first, so that it can be cut and joined."""
+    lengths = {
+        tensor.shape[:1] if tensor.layout == torch.strided else () for tensor in batch.tensors()
+    }
+    return len(lengths) == 1 and () not in lengths
+
+
+def _lowest(held: list[tuple[Tensor, Batch]], count: int) -> list[tuple[Tensor, Batch]]:
+    keys = torch.cat([own for own, _ in held])
+    if len(keys) <= count:
+        return held
+    cutoff = keys.kthvalue(count).values
+    return [
+        (own[kept], batch if kept.all() else batch.rows(kept))
+        for own, batch in held
+        if (kept := own <= cutoff).any()
+    ]
+
+
+def _shuffled(held: list[tuple[Tensor, Batch]]) -> Iterator[Batch]:
+    """Batches that differ only in their rows, joined into one in the order of their keys."""
+    groups: dict[Any, list[tuple[Tensor, list, Any]]] = {}
+    for keys, batch in sorted(held, key=lambda pair: pair[0][:1].tolist()):
+        if not _is_rows(batch):
+            yield batch
+            continue
+        targets = batch.targets if getattr(batch.targets, "shape", ())[:1] == keys.shape else None
+        leaves, layout = tree_flatten((batch.args, batch.kwargs, targets))
+        form = [(x.shape[1:], x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
+        groups.setdefault((str(layout), *form), []).append((keys, leaves, layout))
+    for group in groups.values():
+        every_key, every_leaf, layouts = zip(*group, strict=True)
+        order = torch.cat(every_key).argsort()
+        joined = [
+            torch.cat(parts)[order] if isinstance(parts[0], Tensor) else parts[0]
+            for parts in zip(*every_leaf, strict=True)
+        ]
+        yield Batch(*tree_unflatten(joined, layouts[0]))

@@ -9,8 +9,10 @@ import torch
 from pyro import distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution, OneHotCategorical
+from torch.nn import functional
 from torch.nn.functional import pad, softplus
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
 
 from ..core import metrics
 from ..core.errors import SWAGError, check_choice, check_positive
@@ -73,6 +75,10 @@ class Likelihood:
     def distribution(self, selected: Any, spread: Any) -> Distribution:
         raise NotImplementedError
 
+    def observed(self, selected: Any, targets: Any) -> tuple[Any, Tensor | None]:
+        """A batch's targets, and a mask of those that count if the outputs have a say in that."""
+        return targets, None
+
     def stacked_distribution(self, stacked: Any, spread: Any, scores: bool) -> Distribution | None:
         """For several draws' outputs, with draws first. None if each needs its own call.
 
@@ -116,16 +122,25 @@ class Categorical(Likelihood):
         output: Picks the logits from a dict or tuple of outputs.
         shift: Score each position against the next target, as for a causal language model
             whose labels are its inputs.
+        probabilities: The network ends in a softmax, so its outputs are not logits.
     """
 
     name: ClassVar[str] = "categorical"
     dim: int | None = None
     ignore_index: int = -100
     output: Output = None
-    shift: bool = False
+    shift: bool | None = None
+    probabilities: bool = False
+
+    def select(self, outputs: Any) -> Tensor:
+        selected = super().select(outputs)
+        if self.probabilities:
+            return selected.clamp_min(torch.finfo(selected.dtype).tiny).log()
+        return selected
 
     def class_dim(self, rank: int) -> int:
-        return self.dim if self.dim is not None else (1 if rank > 3 else -1)
+        dim = self.dim if self.dim is not None else (1 if rank > 3 else -1)
+        return -1 if dim >= rank - 1 else dim
 
     def distribution(self, selected: Tensor, spread: Any) -> Distribution:
         logits = self._logits(selected, self.class_dim(selected.dim()), spread)
@@ -155,10 +170,13 @@ class Categorical(Likelihood):
                 f"Targets of shape {tuple(shape[::2])} suggest that the classes are in another "
                 "dimension. For (rows, classes, length), pass likelihood=Categorical(dim=1)."
             )
-        if self.shift:
-            targets = match_shape(targets, distribution.batch_shape).long()
-            targets = pad(targets[..., 1:], (0, 1), value=self.ignore_index)
-        return super().align(targets, distribution)
+        return super().align(self.shifted(targets, distribution.batch_shape), distribution)
+
+    def shifted(self, targets: Any, shape: torch.Size) -> Any:
+        """The target that each position predicts."""
+        if not self.shift:
+            return targets
+        return pad(match_shape(targets, shape).long()[..., 1:], (0, 1), value=self.ignore_index)
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
         dim = self.class_dim(per_class.dim())
@@ -167,10 +185,20 @@ class Categorical(Likelihood):
 
 @dataclass(frozen=True)
 class Bernoulli(Likelihood):
-    """Each output is the logit of its own yes-or-no label: binary or multilabel."""
+    """Each output is the logit of its own yes-or-no label: binary or multilabel.
+
+    Args:
+        output: Picks the logits from a dict or tuple of outputs.
+        probabilities: The network ends in a sigmoid, so its outputs are not logits.
+    """
 
     name: ClassVar[str] = "bernoulli"
     output: Output = None
+    probabilities: bool = False
+
+    def select(self, outputs: Any) -> Tensor:
+        selected = super().select(outputs)
+        return selected.logit(torch.finfo(selected.dtype).eps) if self.probabilities else selected
 
     def distribution(self, selected: Tensor, spread: Any) -> Distribution:
         return dist.Bernoulli(logits=selected / (spread or 1.0), validate_args=False)
@@ -263,6 +291,20 @@ class _Custom(Likelihood):
         return distribution
 
 
+@dataclass(frozen=True)
+class Unsaved(Likelihood):
+    """Stands for a loaded likelihood that held a function, until the user gives it again."""
+
+    name: str  # type: ignore[misc]
+
+    def error(self) -> SWAGError:
+        return SWAGError(
+            f"This was tuned or saved with a {self.name} likelihood that cannot be rebuilt, "
+            "because a file holds no functions, and an older file holds no options either. Pass "
+            "the same likelihood= again."
+        )
+
+
 LikelihoodLike = str | Likelihood | Callable[[Any], Distribution]
 _BY_NAME: dict[str, Likelihood] = {
     "categorical": Categorical(),
@@ -294,16 +336,82 @@ def options_of(likelihood: Likelihood) -> dict[str, Any]:
     }
 
 
-def likelihood_from(name: str, options: Mapping[str, Any] | None) -> Likelihood:
-    """The inverse of `options_of`. Files of format 1 hold the name alone, and no options."""
+def likelihood_from(
+    name: str, options: Mapping[str, Any] | None, deferred: bool = False
+) -> Likelihood:
+    """The inverse of `options_of`. Files of format 1 hold the name alone, and no options.
+
+    One that cannot be rebuilt is an error, or an `Unsaved` if the error is `deferred`.
+    """
     is_known = name in ("categorical", "bernoulli") if options is None else name in _BY_NAME
-    if not is_known or _UNSAVED in (options or {}).values():
-        raise SWAGError(
-            f"This was tuned or saved with a {name} likelihood that cannot be rebuilt, because a "
-            "file holds no functions, and an older file holds no options either. Pass the same "
-            "likelihood= again."
-        )
-    return type(_BY_NAME[name])(**(options or {}))
+    if is_known and _UNSAVED not in (options or {}).values():
+        return type(_BY_NAME[name])(**(options or {}))
+    if deferred:
+        return Unsaved(name)
+    raise Unsaved(name).error()
+
+
+_LOSSES: dict[Callable, Likelihood] = {
+    functional.cross_entropy: Categorical(),
+    functional.nll_loss: Categorical(),  # Log-probabilities are logits too.
+    functional.binary_cross_entropy_with_logits: Bernoulli(),
+    functional.binary_cross_entropy: Bernoulli(probabilities=True),
+    functional.mse_loss: Gaussian(),
+    functional.l1_loss: Gaussian(),
+    functional.smooth_l1_loss: Gaussian(),
+    functional.huber_loss: Gaussian(),
+}
+
+
+class Calls(TorchFunctionMode):
+    """Lists the calls of torch's functions that `wanted` picks, with their results."""
+
+    def __init__(self, wanted: Callable[[Callable], bool]) -> None:
+        super().__init__()
+        self._wanted = wanted
+        self.seen: list[tuple[Callable, tuple, dict[str, Any], Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._wanted(func):
+            self.seen.append((func, args, kwargs or {}, result))
+        return result
+
+
+@torch.no_grad()
+def likelihood_of_loss(loss_fn: Callable, outputs: Any, targets: Any) -> Likelihood | None:
+    """What the outputs mean, if `loss_fn` gives them and the targets to one of torch's losses.
+
+    The loss is run once, so it may be a module, or a function that reshapes or adds a penalty.
+    """
+    with Calls(_LOSSES.__contains__) as calls:
+        loss_fn(outputs, targets)
+    try:
+        ((loss, (inputs, labels, *_), options, _),), own = calls.seen, _single_tensor(outputs)
+    except (ValueError, SWAGError):  # No known loss or several, or outputs of an unknown form.
+        return None
+    if not isinstance(targets, Tensor) or not _same_values(labels, targets):
+        return None
+    if not isinstance(likelihood := _LOSSES[loss], Categorical):
+        return likelihood if _same_values(inputs, own) else None
+    table = inputs.movedim(min(1, inputs.dim() - 1), -1).reshape(-1, inputs.shape[:2][-1])
+    for dim in (1, -1) if own.dim() > 3 else (-1, 1)[: own.dim()]:
+        last = own.movedim(dim, -1)
+        forms = [(last, False), (last.log_softmax(-1), False), (last.log(), True)]
+        for form, probabilities in forms if last.shape[-1] == table.shape[-1] else ():
+            if _same_values(table, form):
+                is_default = dim == Categorical().class_dim(own.dim())
+                ignored = options.get("ignore_index", -100)
+                return Categorical(
+                    None if is_default else dim, ignored, probabilities=probabilities
+                )
+    return None
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    return first.numel() == second.numel() and torch.allclose(
+        first.flatten().float(), second.flatten().float().to(first.device), atol=1e-6
+    )
 
 
 def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
@@ -325,6 +433,14 @@ def task_of(distribution: Distribution) -> str:
     if isinstance(distribution, torch.distributions.Categorical | OneHotCategorical):
         return "categorical"
     return "bernoulli" if isinstance(distribution, torch.distributions.Bernoulli) else "regression"
+
+
+def is_standard(distribution: Distribution) -> bool:
+    """Whether it is over labels, or Gaussian, so that its mean and variance define it."""
+    if isinstance(distribution, torch.distributions.Independent):
+        return is_standard(distribution.base_dist)
+    families = torch.distributions
+    return isinstance(distribution, families.Categorical | families.Bernoulli | families.Normal)
 
 
 def entropy_from_moments(task: str, mean: Tensor, variance: Tensor) -> Tensor:

@@ -1,17 +1,92 @@
-"""The result of model averaging."""
+"""The result of model averaging, and conformal sets and intervals on top of it."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from ..core.errors import SWAGError, check_probability
+from ..core.errors import SWAGError, check_count, check_probability
+from ..core.memory import check_memory
 from ..core.targets import as_tensor, match_shape
-from .average import Average
-from .conformal import Conformal, calibrate
-from .likelihoods import UNKNOWN_NOISE, Likelihood, entropy_from_moments
+from .likelihoods import UNKNOWN_NOISE, Likelihood, entropy_from_moments, mean_and_variance, task_of
+
+
+@dataclass(frozen=True)
+class Average:
+    """Moments of a weighted mixture of predictive distributions, for one batch.
+
+    Attributes:
+        share: The total weight of the draws so far.
+        epistemic: The variance, over draws, of their means.
+        aleatoric: The mean, over draws, of their variances.
+        draw_entropy: The mean, over draws, of their entropies.
+        log_density: The mixture's log density at the targets, if there are any.
+    """
+
+    task: str
+    share: float
+    mean: Tensor
+    epistemic: Tensor
+    aleatoric: Tensor
+    draw_entropy: Tensor
+    log_density: Tensor | None
+
+    @classmethod
+    def of(cls, distribution: Distribution, share: float, targets: Tensor | None) -> "Average":
+        task = task_of(distribution)
+        mean, variance = mean_and_variance(distribution)
+        entropy = entropy_from_moments(task, mean, variance)
+        log_density = None if targets is None else distribution.log_prob(targets)
+        # The outputs can be a view of the weights, which the next draw overwrites.
+        return cls(
+            task, share, mean.clone(), torch.zeros_like(mean), variance, entropy, log_density
+        )
+
+    @classmethod
+    def of_stack(
+        cls, distributions: Distribution, share: float, targets: Tensor | None
+    ) -> "Average":
+        """The average over the first batch dimension, in which each draw has `share`."""
+        task = task_of(distributions)
+        means, variances = mean_and_variance(distributions)
+        (epistemic, mean), count = torch.var_mean(means, 0, correction=0), means.shape[0]
+        log_density = None
+        if targets is not None:
+            log_density = distributions.log_prob(targets).logsumexp(0) - math.log(count)
+        return cls(
+            task,
+            share * count,
+            mean,
+            epistemic,
+            variances.mean(0),
+            entropy_from_moments(task, means, variances).mean(0),
+            log_density,
+        )
+
+    def merge(self, other: "Average") -> "Average":
+        share = self.share + other.share
+        step = other.share / share
+        gap = other.mean - self.mean
+        log_density = None
+        if self.log_density is not None and other.log_density is not None:
+            log_density = torch.logaddexp(
+                self.log_density + math.log1p(-step), other.log_density + math.log(step)
+            )
+        return Average(
+            self.task,
+            share,
+            self.mean.add(gap, alpha=step),
+            self.epistemic.lerp(other.epistemic, step).addcmul(gap, gap, value=step * (1 - step)),
+            self.aleatoric.lerp(other.aleatoric, step),
+            self.draw_entropy.lerp(other.draw_entropy, step),
+            log_density,
+        )
 
 
 def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
@@ -33,11 +108,16 @@ def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
 
 @dataclass(frozen=True)
 class KeptDraws:
-    """Per-draw means and variances, draws first, and each draw's share of the average."""
+    """Per-draw means and variances, draws first, and each draw's share of the average.
+
+    Attributes:
+        distributions: For each draw, each batch's distribution, unless its moments define it.
+    """
 
     means: Tensor
     variances: Tensor
     shares: Tensor
+    distributions: Sequence[Sequence[Distribution]] = ()
 
 
 @dataclass(frozen=True)
@@ -118,9 +198,10 @@ class Prediction(Scores):
         likelihood: Likelihood,
         labels: Labels,
         kept: KeptDraws | None = None,
+        is_standard: bool = True,
     ) -> None:
         self.task = averages[0].task
-        self.likelihood, self._kept = likelihood, kept
+        self.likelihood, self._kept, self._is_standard = likelihood, kept, is_standard
         self._mean, self._epistemic, self._aleatoric, draw_entropy = (
             join_rows([getattr(average, name) for average in averages])
             for name in ("mean", "epistemic", "aleatoric", "draw_entropy")
@@ -165,6 +246,44 @@ class Prediction(Scores):
             raise SWAGError("Per-draw outputs were not kept. Pass keep_draws=True.")
         return torch.stack([self.likelihood.restore_layout(mean) for mean in self._kept.means])
 
+    @torch.no_grad()
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """`n` simulated sets of targets, noise included, with the sets as the first dimension.
+
+        With ``keep_draws=True`` all the rows of a set come from one draw of the weights, so they
+        are correlated as the posterior says. Otherwise each row is drawn by itself, and a
+        regression's is drawn from one Gaussian. Classes are given as labels, and padding as −1
+        or NaN.
+        """
+        self._require_noise()
+        like, kept = self._mean, self._kept
+        size = 2 * check_count("n", n) * like.nbytes
+        check_memory(size, like.device, f"Holding n={n:,} sets of targets", "Draw fewer.")
+        device = like.device if generator is None else generator.device
+        if kept is None:
+            if not self._is_standard:
+                raise SWAGError(
+                    "A mean and a variance do not define this likelihood's distribution. To "
+                    "sample from it, predict with keep_draws=True."
+                )
+            means, variances = (
+                x.expand(n, *x.shape) for x in (like, self._epistemic + self._aleatoric)
+            )
+        else:
+            chosen = torch.multinomial(kept.shares.to(device), n, True, generator=generator)
+            if kept.distributions:
+                return _sampled(kept.distributions, chosen.tolist(), generator, like.device)
+            means, variances = (x[chosen.to(like.device)] for x in (kept.means, kept.variances))
+        shape = (*means.shape[:-1], 1) if self.task == "categorical" else means.shape
+        draw = torch.randn if self.task == "regression" else torch.rand
+        noise = draw(shape, generator=generator, device=device, dtype=like.dtype).to(like.device)
+        if self.task == "regression":
+            return means + variances.sqrt() * noise
+        if self.task == "bernoulli":
+            return (noise < means).to(like.dtype).where(means.isfinite(), means)
+        labels = (means.cumsum(-1)[..., :-1] <= noise).sum(-1)
+        return labels.masked_fill(means[..., 0].isnan(), -1)
+
     def cdf(self, values: Any) -> Tensor:
         """The distribution function behind `interval`, at one value or one for each output."""
         means, scales, shares = self._components()
@@ -182,7 +301,7 @@ class Prediction(Scores):
         tail = (1 - check_probability("level", level)) / 2
         return self._quantile(tail), self._quantile(1 - tail)
 
-    def conformal(self, level: float = 0.95) -> Conformal:
+    def conformal(self, level: float = 0.95) -> "Conformal":
         """Calibrate sets or intervals on this prediction's targets, by split conformal prediction.
 
         The rows must be new to training and to `tune`. The rule then covers the targets of rows
@@ -190,7 +309,7 @@ class Prediction(Scores):
         one `Predictor` here and later, so that all rows are scored by the same draws.
         """
         self._scored_density()
-        return calibrate(self, level, self._has_noise())
+        return _calibrated(self, level, self._has_noise())
 
     def _quantile(self, probability: float) -> Tensor:
         means, scales, _ = self._components()
@@ -217,3 +336,117 @@ class Prediction(Scores):
     def _require_noise(self) -> None:
         if not self._has_noise():
             raise SWAGError(f"Only mean and epistemic are available. {UNKNOWN_NOISE}")
+
+
+def _sampled(
+    distributions: Sequence[Sequence[Distribution]],
+    chosen: list[int],
+    generator: torch.Generator | None,
+    device: torch.device,
+) -> Tensor:
+    """One sample from each chosen draw. Distributions take no generator, so it seeds torch's."""
+    source = "cpu" if generator is None else generator.device
+    seed = int(torch.randint(2**62, (), generator=generator, device=source))
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng(
+        [] if on_cpu else [device], device_type="cuda" if on_cpu else device.type
+    ):
+        (
+            torch.default_generator.manual_seed
+            if on_cpu
+            else torch.get_device_module(device).manual_seed
+        )(seed)
+        samples = {}
+        for draw, count in Counter(chosen).items():
+            parts = [part.sample((count,)).movedim(0, -1) for part in distributions[draw]]
+            fill = math.nan if parts[0].is_floating_point() else -1
+            samples[draw] = iter(join_rows(parts, fill).unbind(-1))
+    return torch.stack([next(samples[draw]) for draw in chosen])
+
+
+@dataclass(frozen=True)
+class Conformal:
+    """A rule whose sets or intervals hold a new row's target with probability `level` or more.
+
+    `Prediction.conformal` makes one. It holds plain numbers only, so it is easy to store.
+
+    Attributes:
+        level: The promised coverage.
+        threshold: The largest score that is covered; a tuple if each output has its own.
+        score: How a target is scored. ``"probability"`` is minus its predicted probability,
+            ``"standardised"`` its distance from the mean in predictive standard deviations, and
+            ``"residual"``, used if the noise is unknown, its plain distance from the mean.
+    """
+
+    level: float
+    threshold: float | tuple[float, ...]
+    score: str
+
+    def sets(self, prediction: Prediction) -> Tensor:
+        """Which classes are in each set: a mask shaped like `Prediction.probabilities`."""
+        if self.score != "probability":
+            raise SWAGError("This rule was calibrated on a regression. Use interval().")
+        probabilities = prediction.probabilities
+        return -probabilities <= self._thresholds(probabilities[..., 0])[..., None]
+
+    def interval(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
+        """The lower and upper bounds, shaped like `Prediction.mean`."""
+        if self.score == "probability" or prediction.task != "regression":
+            raise SWAGError("Intervals are for regression. For a classifier, use sets().")
+        half_width = self._thresholds(prediction.mean) * _unit(prediction, self.score)
+        return prediction.mean - half_width, prediction.mean + half_width
+
+    def _thresholds(self, outputs: Tensor) -> Tensor:
+        thresholds = outputs.new_tensor(self.threshold)
+        if thresholds.dim() and outputs.shape[1:] != thresholds.shape:
+            raise SWAGError(
+                f"This rule was calibrated on {len(thresholds)} outputs for each row, and the "
+                f"prediction has shape {tuple(outputs.shape)}. Use the same network for both."
+            )
+        return thresholds
+
+
+@torch.no_grad()
+def _calibrated(prediction: Prediction, level: float, has_noise: bool) -> Conformal:
+    """The rule that the targets of `prediction` give (Lei et al., 2018)."""
+    level = check_probability("level", level)
+    targets, scored = prediction.targets, prediction.scored
+    assert targets is not None and scored is not None
+    if prediction.task == "regression":
+        score = "standardised" if has_noise else "residual"
+        scores = (targets - prediction.mean).abs() / _unit(prediction, score)
+    else:
+        score, probabilities = "probability", prediction.probabilities
+        if prediction.task == "categorical" and targets.shape == probabilities.shape:
+            targets = targets.argmax(-1)  # One-hot labels.
+        labels = targets.long().masked_fill(~_spread_over(scored, targets), 0)
+        scores = -probabilities.gather(-1, labels[..., None])[..., 0]
+    scored = _spread_over(scored, scores)
+    # Columns are outputs with their own meaning, unless they are the tokens of a sequence.
+    is_table = scores.dim() == 2 and scores.shape[1] > 1 and prediction.task != "categorical"
+    if is_table and scored.all():
+        return Conformal(level, tuple(_threshold(column, level) for column in scores.T), score)
+    return Conformal(level, _threshold(scores[scored], level), score)
+
+
+def _spread_over(scored: Tensor, values: Tensor) -> Tensor:
+    """A multivariate likelihood has one flag for all the values of a row."""
+    return scored.reshape(*scored.shape, *[1] * (values.dim() - scored.dim())).expand_as(values)
+
+
+def _unit(prediction: Prediction, score: str) -> Tensor | float:
+    if score == "residual":
+        return 1.0
+    return prediction.variance.clamp_min(torch.finfo(prediction.mean.dtype).tiny).sqrt()
+
+
+def _threshold(scores: Tensor, level: float) -> float:
+    """The score of rank ⌈(n + 1) level⌉, which a new score exceeds with probability ≤ 1 − level."""
+    share = Fraction(str(level))  # In floating point, 0.55 × 100 is above 55.
+    rank = math.ceil((len(scores) + 1) * share)
+    if rank > len(scores):
+        raise SWAGError(
+            f"A coverage of {level} needs at least {math.ceil(share / (1 - share))} calibration "
+            f"targets, and there are {len(scores)}. Give more, or lower the level."
+        )
+    return scores.cpu().kthvalue(rank).values.item()

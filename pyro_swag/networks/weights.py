@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from types import CellType, FunctionType
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.layout import FlatLayout
 from ..core.private import transforms_active
-from .batchnorm import batchnorm_layers
-from .modes import frozen_layers
+from .batches import Batches, BatchParser, Unpack
+from .batchnorm import BatchNormRows, batchnorm_layers
+from .likelihoods import Likelihood, likelihood_from, options_of
 
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -138,18 +139,49 @@ def _select(network: nn.Module, patterns: str | Sequence[str] | None) -> dict[st
     return selected
 
 
+def frozen_layers(network: nn.Module, trained: Collection[Tensor]) -> set[nn.Module]:
+    """The modules that are not being trained, and so keep the mode that the user gave them.
+
+    A module is frozen if it has weights and none is in `trained`. One without weights, such as
+    dropout, goes with the module before it in the same parent. A single layer is also frozen if
+    it is in eval mode while its parent is in training mode, since only the user can have done that.
+    """
+    chosen, frozen = set(map(id, trained)), set[nn.Module]()
+
+    def visit(parent: nn.Module) -> None:
+        is_frozen = False
+        for child in parent.children():
+            if weights := set(map(id, child.parameters())):
+                is_frozen = chosen.isdisjoint(weights)
+            is_singled_out = parent.training and not child.training and not child._modules
+            if is_frozen or is_singled_out:
+                frozen.update(child.modules())
+            else:
+                visit(child)
+
+    visit(network)
+    return frozen
+
+
 class NetworkWeights:
-    """The chosen weights of a live network. Tied weights count once, under their first name.
+    """The chosen weights of a live network, and what is known about running it.
+
+    Tied weights count once, under their first name. A collector and all its variants share one of
+    these, and a new snapshot leaves it as it is.
 
     Attributes:
         overrides: Values, by name, that stand in for the network's other weights and buffers.
             Loading a saved collector puts them here, since it must not change the network.
-        held_statistics: The BatchNorm layers that were frozen in eval mode at every snapshot, as
-            the name and the value of each one's batch counter. None before the first snapshot.
+        likelihood: What the outputs mean, once a loss, `tune` or class labels have shown it.
+        bn_rows: The `bn_data` that was last given. It is neither saved nor pickled.
+        held_statistics: The BatchNorm layers whose statistics training has not updated, as the
+            name and the value of each one's batch counter. None before the first snapshot.
         is_plain: False if running a draw takes more than putting its values into a freshly made
             network, as it does for sharded weights or a linearised network.
     """
 
+    likelihood: Likelihood | None = None
+    bn_rows: BatchNormRows | None = None
     held_statistics: dict[str, int] | None = None
     is_plain = True
 
@@ -164,6 +196,59 @@ class NetworkWeights:
             selected = _select(network, params)
         self.layout = FlatLayout({name: tensor.shape for name, tensor in selected.items()})
         self.overrides: dict[str, Tensor] = {}
+        self._labelled_sizes: set[int] = set()
+
+    def parser(self, labelled: bool = False, unpack: Unpack | None = None) -> BatchParser:
+        """Turns batches into calls to the network. A labelled one insists on targets."""
+        return BatchParser(self.network, labelled, unpack, self._labelled_sizes)
+
+    def batches(
+        self,
+        name: str,
+        data: Any,
+        *,
+        labelled: bool = False,
+        unpack: Unpack | None = None,
+        batch_size: int | None = None,
+    ) -> Batches:
+        """The user's argument `name` as batches that come in the same order on every pass."""
+        return Batches(name, data, self.parser(labelled, unpack), batch_size=batch_size)
+
+    def keep_bn_rows(
+        self, data: Any, unpack: Unpack | None = None, limit: int | None = None
+    ) -> None:
+        """Remember rows of `data` for BatchNorm's statistics, if the network has any."""
+        if batchnorm_layers(self.network):
+            batches = Batches("bn_data", data, self.parser(unpack=unpack), ordered=False)
+            self.bn_rows = BatchNormRows(batches.once(), limit)
+
+    def notes(self) -> dict[str, Any]:
+        """What is known about the network, as JSON values, to be saved under ``"network"``."""
+        known = self.likelihood
+        return {
+            "likelihood": known and [known.name, options_of(known)],
+            "held_statistics": self.held_statistics,
+            "labelled_sizes": sorted(self._labelled_sizes),
+        }
+
+    def prepare_notes(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        """Check the notes in a saved state, and return the step that takes them over."""
+        # Format 2 saved only the held statistics, and format 1 refreshed every layer.
+        notes = state.get("network") or {"held_statistics": state.get("held_statistics", {})}
+        held, sizes = notes["held_statistics"], set(notes.get("labelled_sizes", ()))
+        likelihood = None
+        if notes.get("likelihood"):
+            likelihood = likelihood_from(*notes["likelihood"], deferred=True)
+
+        def commit() -> None:
+            self.likelihood, self.held_statistics, self._labelled_sizes = likelihood, held, sizes
+
+        return commit
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle cannot hold a lambda, so such a likelihood is asked for again."""
+        known = self.likelihood and likelihood_from(*self.notes()["likelihood"], deferred=True)
+        return {**vars(self), "likelihood": known}
 
     def tensors(self) -> list[Tensor]:
         """The network's current tensors, in layout order."""
@@ -215,23 +300,17 @@ class NetworkWeights:
     def note_snapshot(self) -> None:
         """Update `held_statistics`. A collector calls this at each snapshot.
 
-        Eval mode alone proves nothing, since a snapshot often follows validation. So a layer also
-        stops being held once its counter shows that it has seen a training batch.
+        A layer is held while it is in eval mode at every snapshot and its counter stands still.
+        Eval mode alone proves nothing, since a snapshot often follows validation.
         """
         if self.held_statistics == {}:
             return
-        with _SUBSTITUTION_LOCK:
-            named = named_tensors(self.network)
-            frozen = frozen_layers(self.network, [named[name] for name in self.layout.shapes])
-            now = {
-                name: int(named[name])
-                for name, layer in self._batchnorm_layers().items()
-                if layer in frozen and not layer.training
-            }
+        layers = self._batchnorm_layers().items()
+        now = {name: int(bn.num_batches_tracked) for name, bn in layers if not bn.training}
         before = now if self.held_statistics is None else self.held_statistics
         self.held_statistics = dict(sorted(now.items() & before.items()))
 
-    def stale_layers(self) -> list[nn.Module]:
+    def stale_layers(self) -> list[Any]:
         """The BatchNorm layers whose statistics a new draw outdates: all but the held ones."""
         held = self.held_statistics or {}
         return [layer for name, layer in self._batchnorm_layers().items() if name not in held]
@@ -300,7 +379,7 @@ class NetworkWeights:
         with _SUBSTITUTION_LOCK:
             return _unique(_named_tensors(self.network, "_buffers"))
 
-    def _batchnorm_layers(self) -> dict[str, nn.Module]:
+    def _batchnorm_layers(self) -> dict[str, Any]:
         """By the name of each one's batch counter, which no wrapper's prefix changes."""
         with _SUBSTITUTION_LOCK:
             layers = batchnorm_layers(self.network)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from pyro_swag import SWAG
+from pyro_swag.networks.likelihoods import as_likelihood
 from tests.core.scenarios import rng
 
 
@@ -32,8 +33,10 @@ def wander(swag, count=5, step=0.1, seed=0):
     return swag
 
 
-def collected(net, step=0.1, **options):
-    return wander(SWAG(net, **{"rank": 3, **options}), step=step)
+def collected(net, step=0.1, likelihood="categorical", **options):
+    swag = SWAG(net, **{"rank": 3, **options})
+    swag.weights.likelihood = likelihood and as_likelihood(likelihood)
+    return wander(swag, step=step)
 
 
 def flat_draws(swag, count, seed=0):

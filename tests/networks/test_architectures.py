@@ -122,7 +122,7 @@ def test_wrapped_networks_predict_and_save_as_the_bare_one(wrap):
     back.load_state_dict(swag.state_dict())
     expected = plain_outputs(bare, 3, x).softmax(-1).mean(0)
     for collector in (swag, back):
-        assert_close(predict(collector, x, num_samples=3, generator=rng()).mean, expected)
+        assert_close(predict(collector, x, "categorical", 3, generator=rng()).mean, expected)
     assert torch.equal(wrapped(x), output) and wrapped.training
 
 

@@ -80,9 +80,28 @@ def test_an_optional_mask_is_told_from_token_labels():
     mask = (tokens > 1).long()
     masked = plain_outputs(swag, 4, tokens, mask).softmax(-1).mean(0)
     assert_close(run(swag, [(tokens, mask)]).mean, masked)
-    with pytest.warns(SWAGWarning, match="taken as the targets"):
-        prediction = run(swag, [(tokens, labels)])
+    prediction = run(swag, [(tokens, labels)])
     assert_close(prediction.log_density, run(swag, tokens, targets=labels).log_density)
+
+
+def test_an_item_that_could_be_an_optional_input_is_never_guessed():
+    class Shifted(nn.Linear):
+        def forward(self, x, offset=None):
+            return super().forward(x if offset is None else x + offset[:, None])
+
+    class Flagged(nn.Linear):
+        def forward(self, x, features=False):
+            return x if features else super().forward(x)
+
+    swag, flagged = collected(Shifted(4, 3)), collected(Flagged(4, 3))
+    assert run(flagged, [(X, Y)]).nll == run(flagged, X, targets=Y).nll
+    with pytest.raises(SWAGError, match="targets or forward.*'offset'"):
+        run(swag, [(X, Y)])
+    as_input = run(swag, [(X, Y)], unpack=lambda batch: (batch, None))
+    assert_close(as_input.mean, run(swag, X + Y[:, None]).mean)
+    assert run(swag, [(X, Y)], unpack=tuple).nll == run(swag, X, targets=Y).nll
+    swag.weights.batches("validation", (X, Y), labelled=True)  # As tune() reads them.
+    assert run(swag, [(X, Y)]).nll == run(swag, X, targets=Y).nll
 
 
 def test_token_batches_of_different_lengths_are_padded():

@@ -1,10 +1,15 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from pyro_swag import Predictor, SWAGError, SWAGWarning, predict
+from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, lift, predict
+from pyro_swag.networks.batches import Batch
+from pyro_swag.networks.batchnorm import BatchNormRows
 from tests.core.scenarios import rng
 from tests.networks.scenarios import (
     collected,
@@ -14,6 +19,7 @@ from tests.networks.scenarios import (
     normalised,
     plain_outputs,
     rows,
+    wander,
 )
 
 X, TRAINING = rows(5, 4), 2 + rows(9, 4, seed=1)
@@ -72,19 +78,81 @@ def test_synchronised_and_compiled_layers():
         assert_close(found, with_exact_statistics(swag, 3, normalised))
 
 
-def test_without_bn_data_there_is_one_warning_unless_declined():
+def test_bn_data_is_needed_once_and_again_after_loading():
     swag = collected(normalised())
-    with pytest.warns(SWAGWarning, match="bn_data") as caught:
-        warned = predict(swag, X, num_samples=3, generator=rng()).mean
-    assert [warning.filename for warning in caught] == [__file__]
-    assert_close(warned, plain_outputs(swag, 3, X).softmax(-1).mean(0))
-    assert_close(predict(swag, X, num_samples=3, bn_data=False, generator=rng()).mean, warned)
+    for call in (lambda: predict(swag, X), lambda: Predictor(swag), lambda: lift(swag)):
+        with pytest.raises(SWAGError, match="Pass bn_data"):
+            call()
+    kept = predict(swag, X, num_samples=3, bn_data=False, generator=rng()).mean
+    assert_close(kept, plain_outputs(swag, 3, X).softmax(-1).mean(0))
+    predict(swag.variant("swa"), X, bn_data=TRAINING)
+    for posterior in (swag, copy.deepcopy(swag)):
+        found = predict(posterior, X, num_samples=3, generator=rng()).mean
+        assert_close(found, with_exact_statistics(swag, 3))
+    loaded = SWAG(normalised())
+    loaded.load_state_dict(swag.state_dict())
+    for posterior in (loaded, pickle.loads(pickle.dumps(swag))):
+        with pytest.raises(SWAGError, match="again after loading"):
+            predict(posterior, X, "categorical")
+
+
+def test_nothing_that_is_saved_holds_a_row(tmp_path):
+    table = rows(40, 4, seed=2)
+    swag = collected(normalised())
+    predictor = Predictor(
+        MultiSWAG([swag, collected(normalised())]), None, 4, table[:20].split(5)[0]
+    )
+    predictor(table[20:])
+    blobs = [pickle.dumps(each) for each in (swag, swag.state_dict(), predictor, *lift(swag)[1:])]
+    for each in (swag, predictor):
+        each.save(tmp_path / "file")
+        blobs.append((tmp_path / "file").read_bytes())
+    assert table[3].numpy().tobytes() in pickle.dumps(table[:1])  # A view holds its whole table.
+    assert not any(row.numpy().tobytes() in blob for row in table for blob in blobs)
+    assert_close(pickle.loads(blobs[2])(X).mean, predictor(X).mean)
+
+
+@pytest.mark.parametrize(("size", "batch_size"), [(1, None), (25, None), (300, 16)])
+def test_the_order_of_bn_data_does_not_matter(size, batch_size):
+    net = nn.Sequential(*normalised()[:3], nn.Linear(6, 4), normalised())
+    swag, sizes, seen = collected(net).variant("swa"), [], []
+    by_class = rows(300, 4) + 4 * torch.eye(3, 4).repeat_interleave(100, 0)
+    right = swag.swa_network(by_class)[4][1]
+    net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    net.register_forward_hook(
+        lambda *_: seen.append((net[4][1].running_mean, net[4][1].running_var))
+    )
+    predict(swag, X, bn_data=list(by_class.split(size)), batch_size=batch_size)
+    assert ((seen[-1][0] - right.running_mean) / right.running_var.sqrt()).abs().max() < 0.2
+    assert (seen[-1][1] / right.running_var).log().abs().max() < 0.15
+    assert max(sizes[:-1]) == (batch_size or size)
+
+
+def test_a_sample_of_sorted_rows_is_uniform_and_keeps_rows_together():
+    numbers = torch.arange(5000.0)[:, None]
+    batches = [Batch((part,), {"other": -part}) for part in numbers.split(64)]
+    kept = BatchNormRows(batches, limit=500).batches()
+    values = torch.cat([batch.args[0] for batch in kept])
+    assert len(values.unique()) == 500 and abs(values.mean() - 2500) < 200
+    assert all(torch.equal(b.args[0], -b.kwargs["other"]) and b.args[0].std() > 1000 for b in kept)
+
+
+@pytest.mark.parametrize("trains_between", [False, True])
+def test_statistics_are_kept_only_if_training_never_updated_them(trains_between):
+    net = normalised().eval()
+    net[1].running_var.fill_(9.0)
+    swag = collected(net)
+    if trains_between:
+        net.train()(X)
+    net.eval()  # As for validation.
+    found = wander(swag, 1).swa_network(TRAINING)[1].running_var
+    assert (found == 9).all() != trains_between
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_scripted_layers_are_not_silently_left_stale():
     swag = collected(torch.jit.script(normalised()))
-    with pytest.warns(SWAGWarning, match="bn_data"):
+    with pytest.raises(SWAGError, match="Pass bn_data"):
         predict(swag, X, num_samples=1)
     with pytest.raises(SWAGError, match="before scripting"):
         predict(swag, X, bn_data=TRAINING)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from pyro_swag import MultiSWAG, Predictor, SWAGError, SWAGWarning, predict
+from pyro_swag import MultiSWAG, Predictor, SWAGError, predict
 from pyro_swag.baselines import DeepEnsemble, MCDropout
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Tokens, collected, fingerprint, mlp, normalised, rows
@@ -44,7 +44,7 @@ def test_the_networks_average_to_the_prediction_and_are_separate(make):
     posterior = make()
     before = fingerprint(posterior.weights.network)
     drawn = list(posterior.networks(4, TRAINING, rng()))
-    expected = predict(posterior, X, num_samples=4, bn_data=TRAINING, generator=rng()).mean
+    expected = predict(posterior, X, "categorical", 4, TRAINING, rng()).mean
     outputs = []
     for network in drawn:
         outputs.append(network(X).softmax(-1))
@@ -63,7 +63,7 @@ def test_a_drawn_network_is_an_ordinary_module():
     assert_close(parameters_to_vector(drawn.parameters()), swag.sample(1, rng())[0])
     drawn(torch.tensor([1])).sum().backward()
     assert drawn.head.bias.grad.tolist() == [1] * 5
-    with pytest.warns(SWAGWarning, match="bn_data"):
+    with pytest.raises(SWAGError, match="bn_data"):
         next(collected(normalised()).networks())
     with pytest.raises(SWAGError, match="n must be"):
         swag.networks(0)

@@ -7,11 +7,20 @@ import torch
 from scipy import stats
 from torch import distributions as dist
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
-from pyro_swag import MultiSWAG, SWAGError, SWAGWarning, predict
-from pyro_swag.core.errors import DivergenceError
-from pyro_swag.networks.likelihoods import Bernoulli, Categorical, Gaussian
+from pyro_swag import (
+    DivergenceError,
+    MultiSWAG,
+    Predictor,
+    SWAGError,
+    SWAGWarning,
+    TooLargeError,
+    lift,
+    predict,
+)
+from pyro_swag.networks.likelihoods import Bernoulli, Categorical, Gaussian, likelihood_of_loss
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Tokens, collected, fingerprint, mlp, plain_outputs, rows
 
@@ -75,31 +84,130 @@ def test_a_causal_language_model_is_scored_on_the_next_token():
     mean = plain_outputs(swag, 5, tokens).softmax(-1).mean(0)
     expected = nn.functional.nll_loss(mean[:, :-1].log().mT, tokens[:, 1:])
     assert run(swag, batch, Categorical(shift=True)).nll == pytest.approx(expected.item())
-    with pytest.warns(SWAGWarning, match="shift=True"):
+    with pytest.raises(SWAGError, match="shift=True"):
         run(swag, batch)
+    own = nn.functional.nll_loss(mean.log().mT, tokens)
+    assert run(swag, batch, Categorical(shift=False)).nll == pytest.approx(own.item())
 
 
-def test_a_network_that_ends_in_softmax_is_noticed():
-    swag = returning(lambda logits: logits.softmax(-1))
-    with pytest.warns(SWAGWarning, match="look like probabilities"):
-        run(swag, X)
-    found = run(swag, X, Categorical(output=torch.log))
-    assert_close(found.mean, plain_outputs(swag, 5, X).mean(0))
+@pytest.mark.parametrize("count", [1, 6])
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda: returning(lambda logits: logits.softmax(-1).clone()), Categorical),
+        (lambda: collected(nn.Sequential(mlp(), nn.Softmax(1))), Categorical),
+        (lambda: collected(nn.Sequential(mlp(), nn.Sigmoid())), Bernoulli),
+        (lambda: returning(lambda logits: torch.sigmoid(logits)[:, :2]), Bernoulli),
+    ],
+)
+def test_probabilities_are_never_squashed_again(make, kind, count):
+    swag, x = make(), X[:count]
+    for call in (lambda: run(swag, x, kind()), lambda: Predictor(swag, kind(), 2)(x)):
+        with pytest.raises(SWAGError, match=rf"{kind.__name__}\(probabilities=True\)"):
+            call()
+    assert_close(run(swag, x, kind(probabilities=True)).mean, plain_outputs(swag, 5, x).mean(0))
+
+
+def test_logits_that_happen_to_look_like_probabilities_are_logits():
+    logits = torch.tensor([0.2, 0.3, 0.5])
+    swag = returning(lambda out: 0 * out.sigmoid() + logits)
+    assert_close(run(swag, X).mean[0], logits.softmax(0))
+    assert_close(run(swag, X, "bernoulli").mean[0], logits.sigmoid())
 
 
 @pytest.mark.parametrize(
-    ("swag", "inputs"),
+    ("outputs", "inputs"),
+    [(3, X), (3, (X, rows(6, 3))), (3, (X, Y.float())), (3, (X, Y.expand(3, 6).T)), (1, (X, Y))],
+    ids=["no targets", "numbers", "floats", "a count for each output", "one count"],
+)
+def test_the_likelihood_is_never_guessed(outputs, inputs):
+    swag = collected(mlp(outputs), likelihood=None)
+    for call in (lambda: predict(swag, inputs), lambda: Predictor(swag), lambda: lift(swag)):
+        with pytest.raises(SWAGError, match="likelihood is unknown"):
+            call()
+
+
+@pytest.mark.parametrize("options", [{"inputs": [(X, Y)]}, {"inputs": X, "targets": Y}])
+def test_class_labels_show_the_likelihood_once(options):
+    swag = collected(mlp(), likelihood=None)
+    expected = run(swag, X).mean
+    assert_close(predict(swag, num_samples=5, generator=rng(), **options).mean, expected)
+    swag.collect()
+    assert predict(swag.variant("swa"), X).task == "categorical"
+
+
+LOGITS, STEPS = rows(6, 3), rows(6, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs", "targets", "expected"),
     [
-        (lambda: collected(nn.Sequential(mlp(), nn.Sigmoid())), X),
-        (lambda: returning(lambda logits: (20 * (logits - logits.mean())).sigmoid()), rows(40, 4)),
+        (F.cross_entropy, LOGITS, Y, Categorical()),
+        (nn.CrossEntropyLoss(ignore_index=2, label_smoothing=0.1), LOGITS, Y, Categorical(None, 2)),
+        (lambda out, y: F.nll_loss(out.log_softmax(1), y) + 1, LOGITS, Y, Categorical()),
+        (lambda out, y: F.cross_entropy(out["logits"], y), {"logits": LOGITS}, Y, Categorical()),
+        (
+            lambda out, y: F.nll_loss(out.log(), y),
+            LOGITS.softmax(1),
+            Y,
+            Categorical(probabilities=True),
+        ),
+        (F.cross_entropy, STEPS, Y.expand(3, 6).T, Categorical(dim=1)),
+        (lambda out, y: F.cross_entropy(out.mT, y), STEPS, Y.expand(4, 6).T, Categorical()),
+        (lambda out, y: F.cross_entropy(out[:, 1:].mT, y[:, 1:]), STEPS, Y.expand(4, 6).T, None),
+        (nn.BCEWithLogitsLoss(), LOGITS, (LOGITS > 0).float(), Bernoulli()),
+        (nn.BCELoss(), LOGITS.sigmoid(), (LOGITS > 0).float(), Bernoulli(probabilities=True)),
+        (lambda out, y: F.huber_loss(out.squeeze(), y), X[:, :1], X[:, 1], Gaussian()),
+        (lambda out, y: F.mse_loss(out.exp(), y), X, X, None),
+        (lambda out, y: F.mse_loss(out, y.exp()), X, X, None),
+        (lambda out, y: (out - y).abs().pow(1.5).mean(), X, X, None),
     ],
 )
-def test_a_network_that_ends_in_sigmoid_is_noticed(swag, inputs):
-    swag = swag()
-    with pytest.warns(SWAGWarning, match="look like probabilities.*sigmoid"):
-        run(swag, inputs, "bernoulli")
-    found = run(swag, inputs, Bernoulli(output=lambda p: p.logit(1e-7)))
-    assert_close(found.mean, plain_outputs(swag, 5, inputs).mean(0))
+def test_the_likelihood_of_a_loss(loss, outputs, targets, expected):
+    assert likelihood_of_loss(loss, outputs, targets) == expected
+
+
+def test_samples_of_a_regression_are_correlated_as_the_posterior_says():
+    swag, x = collected(nn.Linear(4, 1, bias=False), step=0.3), X[:3]
+    found = predict(swag, x, Gaussian(0.2), 600, generator=rng(), keep_draws=True, batch_size=2)
+    expected = x @ swag.posterior().covariance_matrix @ x.T + 0.04 * torch.eye(3)
+    sample = found.sample(4000, rng())
+    assert sample.shape == (4000, 3, 1) and torch.equal(sample, found.sample(4000, rng()))
+    assert_close(sample[..., 0].T.cov(), expected, atol=0.15 * expected.max(), rtol=0)
+    alone = run(swag, x, Gaussian(0.2))
+    assert_close(alone.sample(4000, rng()).var(0), alone.variance, atol=0, rtol=0.1)
+
+
+@pytest.mark.parametrize("keep_draws", [False, True])
+def test_samples_of_labels_have_the_predicted_frequencies(keep_draws):
+    swag = collected(mlp(), step=0.5)
+    classes, flags = (run(swag, X, name, keep_draws=keep_draws) for name in (None, "multilabel"))
+    frequencies = F.one_hot(classes.sample(3000, rng()), 3).float().mean(0)
+    assert_close(frequencies, classes.mean, atol=0.04, rtol=0)
+    assert_close(flags.sample(3000, rng()).mean(0), flags.mean, atol=0.04, rtol=0)
+
+
+def test_samples_of_counts_are_counts():
+    swag, poisson = collected(mlp(1)), lambda out: dist.Poisson(out.exp())
+    found, state = run(swag, X, poisson, keep_draws=True, batch_size=4), torch.get_rng_state()
+    sample = found.sample(3000, rng())
+    assert torch.equal(sample, sample.round().abs()) and torch.equal(state, torch.get_rng_state())
+    assert_close(sample.mean(0), found.mean, atol=0.1, rtol=0)
+    with pytest.raises(SWAGError, match="keep_draws=True"):
+        run(swag, X, poisson).sample()
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda swag: predict(swag, X, num_samples=10**12), "num_samples"),
+        (lambda swag: Predictor(swag, num_samples=10**12), "num_samples"),
+        (lambda swag: run(swag, X).sample(10**14), "n="),
+    ],
+)
+def test_absurd_numbers_of_draws_are_refused_at_once(call, name):
+    with pytest.raises(TooLargeError, match=name):
+        call(collected(mlp()))
 
 
 @pytest.mark.parametrize("likelihood", ["bernoulli", "multilabel", Bernoulli(), Bernoulli])

@@ -6,11 +6,10 @@ from torch import distributions as dist
 from torch import nn
 from torch.testing import assert_close
 
-from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, predict
+from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, Tuning, predict
 from pyro_swag.baselines import MCDropout
 from pyro_swag.core.errors import StateError
 from pyro_swag.networks.likelihoods import Categorical, Gaussian
-from pyro_swag.networks.posterior import Tuning
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Masked, collected, fingerprint, mlp, normalised, rows
 from tests.networks.test_architectures import CASES
@@ -56,8 +55,8 @@ def test_every_architecture_is_served_as_predict_serves_it(case):
     ],
 )
 def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monkeypatch):
-    monkeypatch.setattr("pyro_swag.networks.stack.GROUP_BYTES", group_bytes)
-    monkeypatch.setattr("pyro_swag.networks.averager.WAITING_BYTES", 0)
+    monkeypatch.setattr("pyro_swag.predicting.predictor.GROUP_BYTES", group_bytes)
+    monkeypatch.setattr("pyro_swag.networks.averaging.WAITING_BYTES", 0)
     options = {"targets": targets, "batch_size": 4, "keep_draws": True}
     found, expected = both(collected(make()), inputs, likelihood, TRAINING, **options)
     assert_same(found, expected, ("mean", "variance", "mutual_information", "log_density", "draws"))
@@ -65,7 +64,7 @@ def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monk
 
 def test_the_layers_before_the_collected_ones_run_once(monkeypatch):
     monkeypatch.setattr(
-        "pyro_swag.networks.stack.GROUP_BYTES", 1
+        "pyro_swag.predicting.predictor.GROUP_BYTES", 1
     )  # They are wider than all heads together.
 
     class Counted(nn.Linear):
@@ -129,7 +128,7 @@ def test_a_saved_predictor_keeps_its_likelihood_or_asks_for_it(tmp_path):
 
 
 def test_what_cannot_leave_the_process_is_refused(tmp_path):
-    dropout = Predictor(MCDropout(nn.Sequential(nn.Dropout(), mlp())))
+    dropout = Predictor(MCDropout(nn.Sequential(nn.Dropout(), mlp())), "categorical")
     for action in (dropout.to_module, lambda: dropout.save(tmp_path / "p")):
         with pytest.raises(SWAGError, match="MC dropout"):
             action()

@@ -5,10 +5,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.speed.serving import token_scores
-from pyro_swag import MultiSWAG, Predictor, SWAGError, predict
+from pyro_swag import MultiSWAG, Predictor, SWAGError, Tuning, predict
 from pyro_swag.core.errors import DivergenceError
 from pyro_swag.networks.likelihoods import Categorical
-from pyro_swag.networks.posterior import Tuning
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Tokens, collected, mlp, normalised, rows
 
@@ -37,8 +36,8 @@ def tempered_mixture():
     ],
 )
 def test_the_scores_are_those_of_a_full_prediction(make, inputs, options, window, monkeypatch):
-    monkeypatch.setattr("pyro_swag.networks.streamed_scores.SCORE_WINDOW_BYTES", window)
-    monkeypatch.setattr("pyro_swag.networks.streamed_scores.SCORE_BLOCK", 12)
+    monkeypatch.setattr("pyro_swag.networks.averaging.SCORE_WINDOW_BYTES", window)
+    monkeypatch.setattr("pyro_swag.networks.averaging.SCORE_BLOCK", 12)
     posterior = make()
     found, expected = (
         predict(posterior, inputs, num_samples=5, generator=rng(), scores_only=only, **options)
@@ -50,13 +49,13 @@ def test_the_scores_are_those_of_a_full_prediction(make, inputs, options, window
 
 
 def test_every_batch_meets_the_same_draws_without_a_generator(monkeypatch):
-    monkeypatch.setattr("pyro_swag.networks.streamed_scores.SCORE_WINDOW_BYTES", 1)
+    monkeypatch.setattr("pyro_swag.networks.averaging.SCORE_WINDOW_BYTES", 1)
     entropy = predict(collected(mlp()), [X, X], num_samples=2, scores_only=True).entropy
     assert torch.equal(entropy[:7], entropy[7:])
 
 
 def test_memory_does_not_grow_with_the_tokens(monkeypatch):
-    monkeypatch.setattr("pyro_swag.networks.streamed_scores.SCORE_WINDOW_BYTES", 1 << 20)
+    monkeypatch.setattr("pyro_swag.networks.averaging.SCORE_WINDOW_BYTES", 1 << 20)
     kept, peak, growth = token_scores(2000, 100, 4)
     assert kept.ratio < 0.05 and peak.ratio < 0.5 and growth.ratio < 1.05
 

@@ -1,0 +1,434 @@
+"""A fixed set of draws, for serving: run together under `vmap`, saved, or made into a module."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import StateError, SWAGError, check_positive
+from ..core.files import PathLike, read_state, write_state
+from ..core.layout import FlatLayout
+from ..core.memory import check_memory
+from ..core.mixture import Empirical, Mixture
+from ..core.private import quiet_vmap, runs_as_written, tree_map_only
+from ..core.validation import unvalidated
+from ..guides.flat_guide import FlatGuide
+from ..networks.averaging import Averager
+from ..networks.batches import Batch, Unpack, forward_of
+from ..networks.draws import Draw, Tuning
+from ..networks.evaluation import DrawRunner, check_outputs, likelihood_for, select
+from ..networks.likelihoods import (
+    UNKNOWN_NOISE,
+    Likelihood,
+    LikelihoodLike,
+    as_likelihood,
+    likelihood_from,
+    mean_and_variance,
+    options_of,
+)
+from ..networks.posterior import NetworkPosterior, deal
+from ..networks.prediction import Prediction
+from ..networks.tape import Tape
+from ..networks.weights import NetworkWeights, copy_network, named_tensors
+from .guide_posterior import ModelNetwork, ModelWeights
+from .predict import as_posterior, check_draws, predict
+
+_KIND = "Predictor"
+#: A `Predictor` runs as many draws at once as keep their largest tensor within this many bytes.
+#: Larger tensors fall out of the processor's cache, and then one draw at a time is as fast.
+GROUP_BYTES = 8 << 20
+
+
+class Predictor(NetworkPosterior):
+    """Draws weights and refreshes BatchNorm once, so that each call costs only forward passes.
+
+    It holds `num_samples` copies of the collected weights, and gives the same answer to the same
+    input. Where it can, it runs the draws together, and then the layers before the first collected
+    weight run only once. The arguments are those of `predict`.
+    """
+
+    def __init__(
+        self,
+        posterior: NetworkPosterior | FlatGuide,
+        likelihood: LikelihoodLike | None = None,
+        num_samples: int = 30,
+        bn_data: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        antithetic: bool = False,
+        batch_size: int | None = None,
+        unpack: Unpack | None = None,
+    ) -> None:
+        posterior = as_posterior(posterior, likelihood, bn_data)
+        self.weights, self.tuning, self.unpack = posterior.weights, posterior.tuning, unpack
+        like = self.weights.reference()
+        check_memory(
+            check_draws(num_samples) * self.weights.layout.size * like.element_size(),
+            like.device,
+            f"Keeping num_samples={num_samples:,} draws",
+            "Keep fewer, or use predict(), which streams over draws.",
+        )
+        runner = DrawRunner(self.weights.network, bn_data, unpack, batch_size)
+        rows = runner.bn_rows(self.weights)
+        self.likelihood = likelihood_for(
+            posterior, likelihood, rows.batches(batch_size) if rows else ()
+        )
+        with torch.inference_mode(False):
+            draws = posterior.draws(num_samples, generator, antithetic)
+            self._stacks = list(stack_draws(draws, runner))
+
+    def __call__(
+        self,
+        inputs: Any,
+        *,
+        targets: Any = None,
+        keep_draws: bool = False,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Prediction:
+        """Predict, with any of `predict`'s keyword-only options."""
+        unpack = options.pop("unpack", self.unpack)
+        if options:
+            given = {"targets": targets, "keep_draws": keep_draws, "batch_size": batch_size}
+            return predict(self, inputs, unpack=unpack, **given, **options)
+        batches = self.weights.batches("inputs", inputs, unpack=unpack, batch_size=batch_size)
+        averager = Averager(batches, self.likelihood, targets, keep_draws)
+        runner = DrawRunner(self.weights.network, bn_data=False)
+        with torch.no_grad():
+            for stack in self._stacks:
+                stack.add_to(averager, runner)
+            return averager.result()
+
+    def to_module(self) -> nn.Module:
+        """An ordinary module that maps the network's inputs to ``(mean, variance)``.
+
+        It is a copy, in eval mode, that `torch.export` and ONNX can take. Its results are the
+        `mean` and `variance` of this predictor's `Prediction`.
+        """
+        with torch.inference_mode(False):
+            return PredictorModule(self._stacks, self.likelihood)
+
+    def save(self, path: PathLike, *, save_fixed: bool = True) -> None:
+        """Write the draws, their statistics, the tuning and the likelihood to one file.
+
+        Args:
+            save_fixed: Save the weights that were not collected too. Turn it off for a large
+                frozen network that you restore yourself.
+        """
+        members = list(dict.fromkeys(stack.weights for stack in self._stacks))
+        state: dict[str, Any] = {
+            "likelihood": self.likelihood.name,
+            "likelihood_options": options_of(self.likelihood),
+            "stacks": [
+                {**stack.state(save_fixed), "member": members.index(stack.weights)}
+                for stack in self._stacks
+            ],
+        }
+        if isinstance(self.weights.network, ModelNetwork):
+            state["model"] = self.weights.network.state()
+        write_state(path, _KIND, state)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        net: Callable | Sequence[nn.Module],
+        likelihood: LikelihoodLike | None = None,
+        *,
+        unpack: Unpack | None = None,
+    ) -> Self:
+        """The predictor that `save` wrote. It needs no collector and no training data.
+
+        Args:
+            net: A network of the same architecture, which is not changed. For a mixture of
+                different architectures, a list with one for each member. For a predictor of a
+                guide, the Pyro model.
+            likelihood: Needed only if the saved one holds a function, which no file can.
+            unpack: As for `predict`.
+        """
+        state = read_state(path, _KIND)
+        predictor = cls.__new__(cls)
+        try:
+            saved = state["stacks"]
+            if "model" in state:
+                net = ModelNetwork.from_state(state["model"], net)
+                likelihood = ModelWeights.likelihood
+            # The restarts and the main draws of one member are stacks of one network.
+            numbers = [part.get("member", number) for number, part in enumerate(saved)]
+            members = max(numbers) + 1
+            networks: list[Any] = list(net) if isinstance(net, list | tuple) else [net] * members
+            if len(networks) != members:
+                raise StateError(
+                    f"The saved predictor has {members} members, and {len(networks)} networks "
+                    "were given. Give one for each, or one that serves them all."
+                )
+            with torch.inference_mode(False):
+                own = [networks[number] for number in numbers]
+                predictor._stacks = list(map(DrawStack.from_state, saved, own))
+            first = predictor._stacks[0]
+            if likelihood is None:
+                likelihood = likelihood_from(state["likelihood"], state["likelihood_options"])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise StateError(f"The saved state is damaged: {error!r}.") from error
+        predictor.weights, predictor.tuning = first.weights, first.tuning
+        predictor.likelihood, predictor.unpack = as_likelihood(likelihood), unpack
+        return predictor
+
+    def draws(
+        self,
+        num_samples: int,
+        generator: torch.Generator | None = None,
+        antithetic: bool = False,
+        tuning: Tuning | None = None,
+    ) -> Iterator[Draw]:
+        return (stack.draw(number) for stack in self._stacks for number in range(len(stack)))
+
+    def distribution(self, *, tuning: Tuning | None = None) -> Mixture:
+        """Its draws, as a distribution over the flat weights."""
+        if any(stack.weights.layout.shapes != self.weights.layout.shapes for stack in self._stacks):
+            raise SWAGError("This Predictor's members have different architectures. Lift each.")
+        parts = [torch.stack([s.draw(n).flat for n in range(len(s))]) for s in self._stacks]
+        return Mixture(list(map(Empirical, parts)), [s.share * len(s) for s in self._stacks])
+
+    def _equal_draws(
+        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
+    ) -> Iterator[Draw]:
+        shares = [stack.share for stack in self._stacks for _ in range(len(stack))]
+        pairs = zip(self.draws(count), deal(count, shares, generator), strict=True)
+        return (draw for draw, times in pairs for _ in range(times))
+
+    def _known_likelihood(self) -> Likelihood:
+        return self.likelihood
+
+
+@dataclass(eq=False)
+class DrawStack:
+    """Draws that have the same network, tuning and share of the average.
+
+    `vmap` runs whatever does not depend on a stacked tensor only once. So the layers before the
+    first collected weight cost one pass for all draws.
+
+    Attributes:
+        stacked: The chosen weights, and the buffers that differ between draws, with draws first.
+        shared: The other buffers.
+    """
+
+    weights: NetworkWeights
+    stacked: dict[str, Tensor]
+    shared: dict[str, Tensor]
+    share: float
+    tuning: Tuning
+    train_modules: tuple[type, ...] = ()
+    #: How many draws run together, by the order of magnitude of the inputs.
+    _group_sizes: dict[tuple[int, ...], int] = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return next(iter(self.stacked.values())).shape[0]
+
+    def draw(self, number: int) -> Draw:
+        buffers = {**self.shared, **self.own_values(number)}
+        flat = torch.cat([buffers.pop(name).reshape(-1) for name in self.weights.layout.shapes])
+        return Draw(self.weights, flat, self.share, self.tuning, False, buffers, self.train_modules)
+
+    def own_values(self, draws: int | slice) -> dict[str, Tensor]:
+        if draws == slice(0, len(self)):
+            return self.stacked
+        return {name: values[draws] for name, values in self.stacked.items()}
+
+    def check_portable(self, action: str) -> None:
+        """Refuse draws that are more than values for a plain network's tensors."""
+        if not self._is_plain():
+            raise SWAGError(
+                f"Draws of MC dropout, of a linearised network or of sharded weights cannot be "
+                f"{action}, because they are more than values for an ordinary network's weights. "
+                "Make the Predictor where it is used, or from a SWAG on an unsharded network."
+            )
+
+    def add_to(self, averager: Averager, runner: DrawRunner) -> None:
+        """Run every draw on every batch of `averager`."""
+        network, likelihood = self.weights.network, averager.likelihood
+        # A hook that keeps what it sees would be left with `vmap`'s tensors, useless outside it.
+        is_stackable = self._is_plain() and not isinstance(network, ModelNetwork)
+        if len(self) == 1 or not is_stackable or not runs_as_written(network):
+            averager.add(map(self.draw, range(len(self))), runner)
+            return
+        spread = self.tuning.spread(likelihood)
+        for number, batch in enumerate(averager.batches):
+            key = tuple(tensor.numel().bit_length() for tensor in batch.tensors())
+            if key not in self._group_sizes:
+                self._group_sizes[key] = self._group_size(batch, likelihood)
+            size, done = self._group_sizes[key], 0
+            while size > 1 and done < len(self):
+                count = min(size, len(self) - done)
+                stacked = self._together(slice(done, done + count), batch, likelihood)
+                if stacked is None:
+                    break
+                stacked = runner.gathered(stacked)
+                averager.add_stacked(number, batch, stacked, count, self.share, spread)
+                done += count
+            for draw in range(done, len(self)):
+                selected = self._run(self.own_values(draw), batch, likelihood)
+                averager.add_one(number, batch, runner.gathered(selected), self.share, spread)
+            if not done:  # Reached only if the inputs are sound, so `vmap` was at fault.
+                self._group_sizes[key] = 1
+
+    def state(self, save_fixed: bool) -> dict[str, Any]:
+        self.check_portable("saved")
+        fixed = {**self.weights.fixed(), **self.weights.overrides}
+        return {
+            "layout": self.weights.layout.state(),
+            "network": self.weights.notes(),
+            "stacked": {
+                name: values
+                for name, values in self.stacked.items()
+                if name in fixed or name in self.weights.layout.shapes
+            },
+            "shared": {name: value for name, value in self.shared.items() if name in fixed},
+            "fixed": fixed if save_fixed else None,
+            "share": self.share,
+            "tuning": asdict(self.tuning),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], network: nn.Module) -> "DrawStack":
+        saved = FlatLayout.from_state(state["layout"])
+        live = named_tensors(NetworkWeights(network, "*").network)
+        shapes = {name: values.shape[1:] for name, values in state["stacked"].items()}
+        shapes |= {name: value.shape for name, value in state["shared"].items()}
+        here = {name: live[name].shape for name in shapes if name in live}
+        FlatLayout(here).check_same(FlatLayout(shapes))
+        if isinstance(network, ModelNetwork):
+            weights: NetworkWeights = ModelWeights(network)
+        else:
+            weights = NetworkWeights(network, list(saved.shapes))
+            weights.prepare_notes(state)()
+        if len({len(values) for values in state["stacked"].values()}) != 1:
+            raise StateError("The saved state is damaged: its draws are incomplete.")
+        if state["fixed"] is not None:
+            weights.overrides = weights.differing(state["fixed"])
+        stacked, shared = (
+            {name: value.to(live[name], copy=True) for name, value in state[part].items()}
+            for part in ("stacked", "shared")
+        )
+        share = check_positive("The saved share", state["share"])
+        return cls(weights, stacked, shared, share, Tuning(**state["tuning"]))
+
+    def _is_plain(self) -> bool:
+        return self.weights.is_plain and not self.train_modules
+
+    def _run(self, values: Mapping[str, Tensor], batch: Batch, likelihood: Likelihood) -> Any:
+        with self.weights.holding({**self.shared, **values}) as network:
+            return select(forward_of(network)(batch), batch, likelihood)
+
+    def _together(self, draws: slice, batch: Batch, likelihood: Likelihood) -> Any:
+        """The stacked outputs, or None if `vmap` cannot run this network, as for an LSTM."""
+
+        def run(*values: Tensor) -> Any:
+            return self._run(dict(zip(self.stacked, values, strict=True)), batch, likelihood)
+
+        with suppress(RuntimeError, ValueError, TypeError), quiet_vmap():
+            return torch.vmap(run)(*self.own_values(draws).values())
+        return None
+
+    def _group_size(self, batch: Batch, likelihood: Likelihood) -> int:
+        """Run one draw, to see how much memory each draw of a group would take."""
+        with self.weights.holding({**self.shared, **self.own_values(0)}) as network:
+            tape = Tape(self.weights, lambda: select(forward_of(network)(batch), batch, likelihood))
+            check_outputs(tape.result, network, batch, likelihood)
+        shared, dependent = tape.largest
+        if self.stacked.keys() - self.weights.layout.shapes.keys():  # Statistics differ too.
+            dependent = max(shared, dependent)
+        # Each group repeats the shared layers, so it may take as much memory as they do anyway.
+        return max(1, max(GROUP_BYTES, shared) // dependent)
+
+
+@torch.no_grad()
+def stack_draws(draws: Iterable[Draw], runner: DrawRunner) -> Iterator[DrawStack]:
+    """One stack for each run of like draws, with their BatchNorm statistics refreshed."""
+    for (weights, share, tuning, train_modules), group in groupby(
+        draws, lambda draw: (draw.weights, draw.share, draw.tuning, draw.train_modules)
+    ):
+        columns: dict[str, list[Tensor]] = {}
+        for draw in group:
+            with runner.network(draw):
+                buffers = weights.buffers()
+            chosen = zip(
+                weights.layout.unflatten(draw.flat).items(), weights.tensors(), strict=True
+            )
+            for (name, value), live in chosen:
+                columns.setdefault(name, []).append(value.to(live, copy=True))
+            for name, value in buffers.items():
+                column = columns.setdefault(name, [])
+                column.append(column[0] if column and _is_same(column[0], value) else value)
+        stacked, shared = {}, {}
+        for name in list(columns):
+            column = columns.pop(name)  # One at a time, so that no draw is held twice.
+            if name in buffers and all(value is column[0] for value in column):
+                shared[name] = column[0]
+            else:
+                stacked[name] = torch.stack(column)
+        yield DrawStack(weights, stacked, shared, share, tuning, train_modules)
+
+
+def _is_same(first: Tensor, other: Tensor) -> bool:
+    """Sparse buffers, such as a graph's edges, are not statistics, and cannot be compared."""
+    return first.layout != torch.strided or torch.equal(first, other)
+
+
+class PredictorModule(nn.Module):
+    """Takes the network's inputs, and returns the predictive mean and variance.
+
+    It holds one network for each draw. They share the tensors in which the draws do not differ.
+    """
+
+    def __init__(self, stacks: Sequence[DrawStack], likelihood: Likelihood) -> None:
+        super().__init__()
+        self.likelihood = likelihood
+        self.shares = [stack.share for stack in stacks for _ in range(len(stack))]
+        self.spreads = [s.tuning.spread(likelihood) for s in stacks for _ in range(len(s))]
+        if likelihood.spread_name == "noise" and None in self.spreads:
+            raise SWAGError(f"The module would have no variance to return. {UNKNOWN_NOISE}")
+        self.drawn = nn.ModuleList(network for stack in stacks for network in _networks(stack))
+        self.requires_grad_(False).eval()
+
+    def forward(self, x: Any = None, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        inputs = ((x, *more) if x is not None or more else (), named)
+        moments = []
+        for network, spread in zip(self.drawn, self.spreads, strict=True):
+            # Copies, because a forward that works in place would change the next draw's inputs.
+            args, kwargs = tree_map_only(Tensor, torch.clone, inputs)
+            moments.append(self._moments(self.likelihood.select(network(*args, **kwargs)), spread))
+        pairs = list(zip(self.shares, moments, strict=True))
+        mean: Any = sum(share * own for share, (own, _) in pairs)
+        variance: Any = sum(
+            share * (noise + (own - mean).square()) for share, (own, noise) in pairs
+        )
+        return self.likelihood.restore_layout(mean), self.likelihood.restore_layout(variance)
+
+    def _moments(self, selected: Any, spread: Any) -> tuple[Tensor, Tensor]:
+        # Checks branch on values, which an exported graph cannot do.
+        with unvalidated() if self.likelihood.name == "custom" else nullcontext():
+            return mean_and_variance(self.likelihood.distribution(selected, spread))
+
+
+@torch.no_grad()
+def _networks(stack: DrawStack) -> list[nn.Module]:
+    stack.check_portable("made into a module")
+    first = DrawRunner(stack.weights.network, bn_data=False).copy(stack.draw(0))
+    # Not BatchNorm's counters: some versions of torch cannot export a shared tensor that is unused.
+    shared = [
+        tensor
+        for name, tensor in named_tensors(first).items()
+        if name not in stack.stacked and tensor.dim()
+    ]
+    networks = [first]
+    for number in range(1, len(stack)):
+        networks.append(copy_network(first, shared))
+        tensors = named_tensors(networks[-1])
+        for name, value in stack.own_values(number).items():
+            tensors[name].copy_(value)
+    return networks
