@@ -4,10 +4,16 @@ The functions fit Pyro models and return guides. The classes wrap networks, serv
 `tune` and `compare` as a collector does, and become guides through `lift`.
 """
 
-from .laplace import fit_laplace
 from .network_gaussians import NetworkLaplace, NetworkSVI
 from .network_points import DeepEnsemble, MCDropout, PointEstimate
-from .svi import fit_guide, fit_low_rank, fit_map, fit_multivariate_normal, fit_normal
+from .pyro_guides import (
+    fit_guide,
+    fit_laplace,
+    fit_low_rank,
+    fit_map,
+    fit_multivariate_normal,
+    fit_normal,
+)
 
 __all__ = [
     "DeepEnsemble",

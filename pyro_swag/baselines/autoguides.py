@@ -1,25 +1,23 @@
 """Making one of Pyro's autoguides for a target, and giving it fitted values."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import torch
+from pyro import distributions as dist
 from pyro import poutine
 from pyro.infer import autoguide
 from torch import Tensor
 
 from ..core import private
 from ..core.errors import ModelError
+from ..core.linalg import precise
 from ..core.validation import unvalidated
-from ..fitting.importance import affordable_draws, pareto_k
-from ..guides.ratios import log_ratios
-from ..guides.trainable import unique_name
 from ..models.modules import kept_buffers
 from ..models.params import FittedParams
 from ..models.target import Target
-from .families import Covariance
 
 
 def new_guide(make_guide: Callable, target: Target, point: Tensor) -> Any:
@@ -33,7 +31,7 @@ def new_guide(make_guide: Callable, target: Target, point: Tensor) -> Any:
     kind = type(guide).__name__
     with poutine.block(), torch.no_grad(), unvalidated(), kept_buffers():
         try:
-            private.set_up_autoguide(guide, unique_name(kind), call.args, call.kwargs)
+            private.set_up_autoguide(guide, f"{kind}_{uuid4().hex[:12]}", call.args, call.kwargs)
         except NotImplementedError as error:
             if not target.log_joint.loops:
                 raise
@@ -41,16 +39,30 @@ def new_guide(make_guide: Callable, target: Target, point: Tensor) -> Any:
                 f"Pyro's {kind} cannot serve latents inside `for i in pyro.plate(...)`. Loop over "
                 "a plain range instead, or sample them all at once in `with pyro.plate(...)`."
             ) from error
+    forget_data(guide)
     return guide
 
 
+def forget_data(guide: Any) -> None:
+    """Cut its trace of the model, which holds the arguments, down to the latents' shapes."""
+    for part in guide.modules():
+        if (trace := getattr(part, "prototype_trace", None)) is None:
+            continue
+        for name, site in list(trace.nodes.items()):
+            if site["type"] != "sample":
+                trace.remove_node(name)
+            elif isinstance(prior := site["fn"], torch.distributions.Distribution):
+                shape = dist.ImproperUniform(prior.support, prior.batch_shape, prior.event_shape)
+                site.update(fn=shape, mask=None, args=(), kwargs={})
+
+
 @torch.no_grad()
-def set_covariance(guide: Any, target: Target, covariance: Covariance) -> None:
-    """Give one of Pyro's Gaussian guides a covariance of its own family."""
-    scale, rows, like = covariance.scale, covariance.rows, target.start
-    if covariance.is_dense:
+def set_covariance(guide: Any, target: Target, scale: Tensor, rows: Tensor) -> None:
+    """Give one of Pyro's Gaussian guides the covariance diag(scale²) + rowsᵀ rows."""
+    like = target.start
+    if isinstance(guide, autoguide.AutoMultivariateNormal):
         # By QR, the triangular factor comes without squaring the condition number.
-        triangle = torch.linalg.qr(rows).R.T
+        triangle = torch.linalg.qr(precise(torch.cat([rows, scale.diag()]))).R.T
         triangle = triangle / triangle.diagonal().sign()
         guide.scale = triangle.diagonal().to(like, copy=True)
         guide.scale_tril = (triangle / triangle.diagonal()[:, None]).to(like)
@@ -62,7 +74,7 @@ def set_covariance(guide: Any, target: Target, covariance: Covariance) -> None:
     else:
         guide.scale = scale.to(like, copy=True)
         if len(rows):
-            guide.cov_factor.copy_((rows / scale).T.to(like))
+            guide.cov_factor.zero_()[:, : len(rows)] = (rows / scale).T.to(like)
 
 
 def keep_params(guide: Any, target: Target, params: Tensor) -> None:
@@ -72,16 +84,6 @@ def keep_params(guide: Any, target: Target, params: Tensor) -> None:
     )
     guide.fitted_params.restore()
     guide.register_forward_pre_hook(_check_params)
-
-
-def finished(guide: Any, target: Target, params: Tensor, began: float) -> Any:
-    """Keep the fitted parameters, and note how the fit went."""
-    keep_params(guide, target, params)
-    guide.fit_seconds = time.perf_counter() - began
-    target, call = target.starting_at(params=params), next(target.data.stream())
-    if (ratios := log_ratios(guide, target, call, affordable_draws(target))) is not None:
-        guide.elbo, guide.pareto_k = ratios.mean().item(), pareto_k(ratios)
-    return guide
 
 
 def _init_to(values: dict[str, Tensor], site: dict[str, Any]) -> Tensor | None:

@@ -31,7 +31,6 @@ from ..fitting.state import FitState
 from ..models.contexts import full_precision
 from ..models.target import Target
 from .autoguides import keep_params, new_guide, set_covariance
-from .families import Covariance
 
 #: Steps of SVI after training. Standard deviations can then move by a factor of e⁵ or so.
 SVI_STEPS = 1000
@@ -142,7 +141,7 @@ def _autoguide(
     guide = new_guide(make, target.wrapped(serving.wrap) if serving else target, point)
     if kind != "map":
         rows = gaussian.rows * gaussian.row_scale
-        set_covariance(guide, target, Covariance(gaussian.cov_diag.sqrt(), rows))
+        set_covariance(guide, target, gaussian.cov_diag.sqrt(), rows)
     if kind == "laplace":
         guide.label, guide.damping, guide.reached_mode = "Laplace (diagonal)", 0.0, False
     guide.converged, guide.serving = True, serving

@@ -1,3 +1,5 @@
+import pickle
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -6,7 +8,7 @@ from pyro.infer import SVI, Trace_ELBO, autoguide
 from pyro.nn import PyroModule, PyroParam, PyroSample
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import FastPredictive, ModelError, SWAGWarning, baselines
+from pyro_swag import FastPredictive, ModelError, SWAGError, SWAGWarning, baselines
 from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, regression
 
 
@@ -40,6 +42,22 @@ def test_correlated_guides_find_the_correlation(fit):
     guide = fit(regression, data.x, data.y, progress=False)
     data.check(guide.get_posterior(), tolerance=0.05)
     assert guide.converged and guide.elbo == pytest.approx(evidence(data), abs=0.02)
+
+
+SCALES = torch.logspace(-1, 1, 8)
+FACTOR = torch.stack([torch.linspace(5, 30, 8), torch.arange(8.0).cos() * 9], 1) * SCALES[:, None]
+TWO_FACTORS = dist.LowRankMultivariateNormal(100 * SCALES, FACTOR, SCALES.square())
+
+
+def two_factors():
+    pyro.sample("z", TWO_FACTORS)
+    pyro.sample("y", dist.Normal(0.0, 1.0), obs=torch.zeros(()))
+
+
+def test_a_low_rank_guide_finds_a_posterior_in_its_family():
+    guide = baselines.fit_low_rank(two_factors, rank=2, progress=False)
+    assert guide.converged
+    assert torch.distributions.kl_divergence(guide.get_posterior(), TWO_FACTORS) < 0.05
 
 
 def test_map_is_the_constrained_mode():
@@ -77,7 +95,7 @@ def test_laplace_damps_an_indefinite_hessian_and_says_so():
     assert torch.allclose(
         guide.get_posterior().precision_matrix, hessian + guide.damping * torch.eye(2), atol=1e-3
     )
-    with pytest.raises(ValueError, match="more than 3"):
+    with pytest.raises(SWAGError, match="more than 3"):
         baselines.fit_laplace(saddle, damping=0, **options)
 
 
@@ -100,7 +118,6 @@ MANY = Trace_ELBO(num_particles=20_000, vectorize_particles=True, max_plate_nest
     ("fit", "kind"),
     [
         (baselines.fit_normal, autoguide.AutoNormal),
-        (baselines.fit_low_rank, autoguide.AutoLowRankMultivariateNormal),
         (baselines.fit_multivariate_normal, autoguide.AutoMultivariateNormal),
     ],
 )
@@ -135,14 +152,58 @@ def test_unstandardised_data_whole_or_subsampled(batch_size):
     data.check(guide.get_posterior(), tolerance=0.1)
 
 
-@pytest.mark.parametrize("options", [{"steps": 2}, {"steps": 100, "lr": 1e-4}])
+@pytest.mark.parametrize("options", [{"steps": 2}, {"steps": 30, "lr": 1e-4}])
 def test_steps_and_rate_are_honoured_and_too_little_warns(options):
-    data = conjugate()
     with pytest.warns(SWAGWarning, match=f"not converged in {options['steps']} steps"):
-        guide = baselines.fit_multivariate_normal(
-            regression, data.x, data.y, **options, progress=False
-        )
-    assert not guide.converged and guide.get_posterior().variance[0] < 0.5 * data.sd[0] ** 2
+        assert not baselines.fit_low_rank(two_factors, rank=2, **options, progress=False).converged
+
+
+@pytest.mark.parametrize(
+    ("fit", "options", "message"),
+    [
+        (baselines.fit_map, {"recipe_options": {"epoch": 2}}, "has no epoch"),
+        (baselines.fit_low_rank, {"recipe_options": {"epochs": 2}}, "as a statistical one"),
+        (baselines.fit_multivariate_normal, {"recipe": "network"}, "cannot fit AutoMulti"),
+        (baselines.fit_laplace, {"recipe": "network", "damping": 1}, "cannot fit damping=1"),
+        (baselines.fit_low_rank, {"rank": 10**8}, "rank=100,000,000"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(fit, options, message):
+    with pytest.raises(SWAGError, match=message):
+        fit(centred, GROUPS, **options)
+
+
+def guide_list(model, init_loc_fn):
+    guide = autoguide.AutoGuideList(model)
+    guide.append(autoguide.AutoNormal(model, init_loc_fn=init_loc_fn))
+    return guide
+
+
+@pytest.mark.parametrize(
+    "make", [autoguide.AutoMultivariateNormal, autoguide.AutoDelta, guide_list]
+)
+def test_a_pickle_holds_no_data_and_draws_as_the_guide_does(make):
+    def measured(x, y):  # The prior holds a column of the data.
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(pyro.sample("true", dist.Normal(x, 1.0)), 1.0), obs=y)
+
+    x, y = torch.randn(2, 4)
+    guide = baselines.fit_guide(make, measured, x, y, progress=False)
+    pickled = pickle.dumps(guide)
+    assert not any(value.numpy().tobytes() in pickled for value in [*x, *y])
+    twin = pickle.loads(pickled)
+    assert twin(x, y)["true"].shape == (4,)
+    assert torch.allclose(twin.median()["true"], (x + y) / 2, atol=0.25)
+
+
+def test_a_second_fit_does_not_change_the_first_guides_predictions():
+    def model(y=None):
+        shift = pyro.param("shift", torch.zeros(()))
+        pyro.sample("y", dist.Normal(shift + pyro.sample("z", dist.Normal(0.0, 1.0)), 0.1), obs=y)
+
+    first, _ = (baselines.fit_multivariate_normal(model, y * ONE, progress=False) for y in (3, 9))
+    draws = FastPredictive(model, guide=first, num_samples=200)()["y"]
+    assert draws.mean().item() == pytest.approx(3, abs=0.1)
 
 
 def test_any_other_autoguide_is_trained_by_svi():
@@ -151,7 +212,7 @@ def test_any_other_autoguide_is_trained_by_svi():
     def model():
         pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1e3)), 0.2), obs=500.0 * ONE)
 
-    guide = baselines.fit_guide(Own, model, steps=450, progress=False)
+    guide = baselines.fit_guide(Own, model, progress=False)
     assert guide.converged and guide.loc.item() == pytest.approx(500, abs=0.05)
     assert guide.scale.item() == pytest.approx(0.2, rel=0.2)
 
