@@ -141,7 +141,7 @@ class SWAGCallback(transformers.TrainerCallback):
             folders.insert(0, Path(args.resume_from_checkpoint))
         for path in (folder / _FILE_NAME for folder in folders):
             if path.is_file():
-                swag = self._schedule.empty_collector(model).load(path)
+                swag = self._schedule.empty_collector(model, record).load(path)
                 if _signature(swag) == record["signature"]:
                     return swag
         raise StateError(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..core.errors import import_extra, warn
+from ..core.errors import SWAGError, import_extra, warn
 from ..networks.collector import SWAG
 from .schedule import CollectionSchedule
 
@@ -22,7 +22,8 @@ __all__ = ["SWAGCallback"]
 class SWAGCallback(pl.Callback):
     """Holds the learning rate from a chosen epoch on, and collects snapshots into `swag`.
 
-    Its state is part of Lightning's own checkpoints, so ``fit(ckpt_path=...)`` resumes it.
+    Its state is part of Lightning's own checkpoints, so ``fit(ckpt_path=...)`` resumes it. A
+    trainer may have several, such as one for each submodule.
 
     Args:
         start: How many epochs to train first. It may be fractional.
@@ -61,8 +62,29 @@ class SWAGCallback(pl.Callback):
             )
         return swag
 
+    @property
+    def state_key(self) -> str:
+        """Tells its state in a checkpoint from that of another `SWAGCallback`."""
+        schedule = self._schedule
+        own = {"start": schedule.start, "every": schedule.every, "submodule": self._submodule}
+        return self._generate_state_key(**own, **dict(sorted(schedule.collector_options.items())))
+
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._module, self._is_fitting = pl_module, stage == "fit"
+        if any(other._schedule.lr != self._schedule.lr for other in _callbacks_of(trainer)):
+            raise SWAGError(
+                "The SWAG callbacks of one trainer hold the same optimisers, so give each the "
+                "same lr. For rates that differ, pass a list with one for each parameter group."
+            )
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # The only callback takes the only state, also if its options, and so its key, changed.
+        states = checkpoint["callbacks"]
+        keys = [key for key in states if str(key).startswith(type(self).__qualname__)]
+        if len(keys) == len(_callbacks_of(trainer)) == 1:
+            states[self.state_key] = states.pop(keys[0])
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._schedule.begin_run(self._network(), trainer.global_step, trainer.max_epochs)
@@ -114,9 +136,13 @@ class SWAGCallback(pl.Callback):
         # test(ckpt_path="best") restores callbacks too, and must not cost the later snapshots.
         if not self._is_fitting and self._schedule.is_attached:
             return
-        swag = self._schedule.empty_collector(self._network())
+        swag = self._schedule.empty_collector(self._network(), state_dict["progress"])
         swag.load_state_dict(state_dict["swag"])
         self._schedule.resume(state_dict["progress"], swag)
 
     def _network(self) -> nn.Module:
         return self._module.get_submodule(self._submodule)
+
+
+def _callbacks_of(trainer: Any) -> list[SWAGCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, SWAGCallback)]

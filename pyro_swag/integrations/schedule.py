@@ -44,7 +44,7 @@ class CollectionSchedule:
         self.held: list[dict[str, Any]] | None = None
         self.last_step = 0
         self._swag: SWAG | None = None
-        self._ends_too_soon = False
+        self._ends_too_soon = self._has_left_weights_out = False
 
     @property
     def is_attached(self) -> bool:
@@ -62,7 +62,7 @@ class CollectionSchedule:
     def attach(self, network: nn.Module) -> None:
         """Start afresh, with an empty collector on `network`."""
         self._swag = self.empty_collector(network)
-        self.held, self.last_step = None, 0
+        self.held, self.last_step, self._has_left_weights_out = None, 0, False
 
     def begin_run(self, network: nn.Module, step: int, epochs: float | None) -> None:
         """Keep what was collected only if this run continues the one that it came from."""
@@ -107,6 +107,7 @@ class CollectionSchedule:
         if ends_epoch if self.every is None else step - self.last_step >= self.every:
             self.swag.collect()
             self.last_step = step
+            self._warn_of_unfrozen_weights()
 
     def end_run(self) -> None:
         if self.held is None and not self._ends_too_soon:  # That was reported at the beginning.
@@ -123,7 +124,8 @@ class CollectionSchedule:
 
     def progress(self) -> dict[str, Any]:
         """All that resuming needs besides the collector, as JSON values."""
-        return {"held": self.held, "last_step": self.last_step}
+        weights = list(self.swag.weights.layout.shapes)
+        return {"held": self.held, "last_step": self.last_step, "weights": weights}
 
     def resume(self, progress: dict[str, Any], swag: SWAG) -> None:
         held = progress["held"]
@@ -137,9 +139,14 @@ class CollectionSchedule:
                 )
         self._swag, self.held, self.last_step = swag, held, progress["last_step"]
 
-    def empty_collector(self, network: nn.Module) -> SWAG:
+    def empty_collector(self, network: nn.Module, progress: dict[str, Any] | None = None) -> SWAG:
+        """With `progress`, on the weights of that run, which may not be unfrozen again yet."""
         _check_whole(network)
-        return SWAG(network, **self.collector_options)
+        options = dict(self.collector_options)
+        if options.get("params") is None:
+            is_frozen = not any(tensor.requires_grad for tensor in network.parameters())
+            options["params"] = (progress or {}).get("weights", "*" if is_frozen else None)
+        return SWAG(network, **options)
 
     @contextmanager
     def statistics_only(self) -> Iterator[SWAG]:
@@ -149,6 +156,17 @@ class CollectionSchedule:
             yield self.swag
         finally:
             self.swag.save_fixed = save_fixed
+
+    def _warn_of_unfrozen_weights(self) -> None:
+        if self._has_left_weights_out or self.collector_options.get("params") is not None:
+            return
+        if names := [name for name, t in self.swag.weights.fixed().items() if t.requires_grad]:
+            self._has_left_weights_out = True
+            warn(
+                f"{len(names)} weights, such as '{names[0]}', were unfrozen after collection "
+                "started. Every draw will hold their last values, so the error bars leave them "
+                "out. Start collecting after the last layer is unfrozen."
+            )
 
     def _settings(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         held = [

@@ -13,7 +13,7 @@ pl = pytest.importorskip("lightning.pytorch")
 from pyro_swag.integrations.lightning import SWAGCallback  # noqa: E402
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 _data = torch.Generator().manual_seed(0)
 X, Y = torch.randn(32, 3, generator=_data), torch.randint(2, (32,), generator=_data)
@@ -145,11 +145,11 @@ def test_a_checkpoint_predicts_as_the_run_did(finished):
     _, _, callback, folder = finished
     saved = torch.load(folder / "step=24.ckpt", weights_only=True)
     by_hand = SWAG(Classifier().net)
-    by_hand.load_state_dict(saved["callbacks"]["SWAGCallback"]["swag"])
+    by_hand.load_state_dict(saved["callbacks"][callback.state_key]["swag"])
     restored = SWAGCallback(start=2, submodule="net")
     trainer(restored).validate(Classifier(), LOADER, folder / "step=24.ckpt", verbose=False)
     means = [
-        predict(swag, X, generator=torch.Generator().manual_seed(0)).mean
+        predict(swag, X, "categorical", 2, generator=torch.Generator().manual_seed(0)).mean
         for swag in (callback.swag, by_hand, restored.swag)
     ]
     assert torch.equal(means[0], means[1]) and torch.equal(means[0], means[2])
@@ -159,6 +159,47 @@ def test_resuming_at_another_rate_is_refused(finished):
     callback = SWAGCallback(start=2, lr=0.5, submodule="net")
     with pytest.raises(StateError, match="must not be mixed"):
         trainer(callback).fit(Classifier(), LOADER, ckpt_path=finished[3] / "step=16.ckpt")
+
+
+class Unfreezing(Classifier):
+    """Its first layer is frozen until the second epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.net[0].requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch >= 1)
+
+
+def test_two_callbacks_each_resume_after_layers_were_unfrozen(tmp_path):
+    def run(checkpoint=None):
+        module = Unfreezing()
+        callbacks = [SWAGCallback(2, submodule=name) for name in ("net", "net.0")]
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+        trainer(*callbacks, saver).fit(module, LOADER, ckpt_path=checkpoint)
+        return module.iterates[11::4], [callback.swag for callback in callbacks]
+
+    iterates, whole = run()
+    for both, first_layer in (whole, run(tmp_path / "step=16.ckpt")[1]):
+        assert_summarises(both, iterates)
+        assert_summarises(first_layer, [iterate[:16] for iterate in iterates])
+
+
+def test_weights_that_are_unfrozen_too_late_are_named():
+    with pytest.warns(SWAGWarning, match="'net.0.weight', were unfrozen after"):
+        trainer(SWAGCallback(start=0), max_epochs=2).fit(Unfreezing(), LOADER)
+
+
+def test_a_checkpoint_of_release_0_2_resumes(finished, tmp_path):
+    _, module, callback, folder = finished
+    saved = torch.load(folder / "step=16.ckpt", weights_only=True)
+    state = saved["callbacks"]["SWAGCallback"] = saved["callbacks"].pop(callback.state_key)
+    del state["progress"]["weights"]
+    torch.save(saved, tmp_path / "old.ckpt")
+    resumed = SWAGCallback(start=2, lr=0.03, submodule="net")
+    trainer(resumed).fit(Classifier(), LOADER, ckpt_path=tmp_path / "old.ckpt")
+    assert_summarises(resumed.swag, module.iterates[11::4])
 
 
 def test_a_reused_callback_forgets_the_earlier_run():
@@ -217,5 +258,7 @@ def test_mistakes_surface_early():
     with pytest.raises(SWAGError, match="matches no weight"):
         trainer(SWAGCallback(start=4, params="head")).fit(module, LOADER)
     assert not module.iterates
+    with pytest.raises(SWAGError, match="the same lr"):
+        trainer(SWAGCallback(0, lr=0.1), SWAGCallback(1, lr=0.2)).fit(module, LOADER)
     with pytest.raises(SWAGError, match="2 rates"):
         trainer(SWAGCallback(start=0, lr=[0.1, 0.2])).fit(module, LOADER)
