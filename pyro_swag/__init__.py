@@ -21,15 +21,15 @@ from .guides.auto_swag import AutoSWAG
 from .guides.corrected import CorrectedGuide
 from .guides.fast_predictive import FastPredictive
 from .guides.inference import SWAGInference
-from .guides.lift import lift
 from .guides.mixture import AutoMultiSWAG
 from .networks.collector import SWAG
 from .networks.draws import Tuning
 from .networks.mixture import MultiSWAG
-from .networks.predict import predict
 from .networks.prediction import Prediction
-from .networks.predictor import Predictor
 from .networks.training import fit_swag, swa_schedule
+from .predicting.lift import lift
+from .predicting.predict import predict
+from .predicting.predictor import Predictor
 
 if TYPE_CHECKING:
     from . import baselines

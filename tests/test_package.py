@@ -1,6 +1,8 @@
 import ast
+import graphlib
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ LAYERS = [
     "models",
     "fitting",
     "guides",
+    "predicting",
     "baselines",
     "analysis",
     "integrations",
@@ -54,6 +57,19 @@ def test_imports_run_one_way():
                 if is_across and (node.module or "").partition(".")[0] not in LAYERS[: rank + 1]:
                     upward.append((path.name, node.module))
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {}
+    for path in PACKAGE.glob("*/**/*.py"):
+        *folders, name = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        package = ".".join(folders)
+        imports[f"{package}.{name}"] = {
+            resolve_name("." * node.level + node.module, package)
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom) and node.level and node.module
+        }
+    assert set(imports) <= set(graphlib.TopologicalSorter(imports).static_order())
 
 
 def test_a_missing_extra_gives_the_install_command():

@@ -76,14 +76,17 @@ def test_a_predictor_gives_the_same_answers(opened):
     assert_near(prediction.mutual_information, then["mutual_information"])
 
 
-def test_a_batchnorm_guide_predicts_as_it_did(opened):
+def test_a_batchnorm_guide_predicts_as_it_did(opened, request):
     guide, then = opened(lambda path: AutoSWAG(BayesianNetwork()).load(path), "guide-batchnorm")
     assert_near(guide.get_posterior().mean, then["mean"])
     assert_near(guide.get_posterior().stddev, then["sd"])
     predictive = Predictive(guide.model, guide=guide, num_samples=300, return_sites=["_RETURN"])
     outputs, sd = predictive(X[:6])["_RETURN"], torch.tensor(then["output_sd"])
     assert ((outputs.mean(0) - torch.tensor(then["output_mean"])) / sd).abs().max() < 0.5
-    assert (outputs.std(0) / sd).log().abs().max() < 0.3
+    # Without its rows, the guide has the mean weights' statistics for every draw, and is wider.
+    widest = 0.3 if request.node.callspec.params["opened"] == "as released" else 0.8
+    log_ratio = (outputs.std(0) / sd).log()
+    assert log_ratio.min() > -0.3 and log_ratio.max() < widest
 
 
 def test_saving_a_batchnorm_guide_again_drops_its_training_rows(tmp_path):
