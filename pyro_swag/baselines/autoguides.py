@@ -15,7 +15,7 @@ from ..core import private
 from ..core.errors import ModelError
 from ..core.linalg import precise
 from ..core.validation import unvalidated
-from ..models.modules import kept_buffers
+from ..models.contexts import kept_buffers
 from ..models.params import FittedParams
 from ..models.target import Target
 

@@ -30,11 +30,9 @@ from ..fitting.run import recipe_name
 from ..fitting.statistical import highest_mode, main_gaussian
 from ..guides.ratios import log_ratios
 from ..models.contexts import full_precision
-from ..models.domain import check_point
-from ..models.initialization import init_near_prior
 from ..models.params import FittedParams
-from ..models.sites import Model, unblocked
-from ..models.target import Target
+from ..models.sites import Model, init_near_prior, unblocked
+from ..models.target import Target, check_point
 from .autoguides import forget_data, keep_params, new_guide, set_covariance
 from .network_guides import fit_network_guide
 from .variational import Training, best_of_rank, train_by_svi

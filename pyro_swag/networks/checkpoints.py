@@ -28,15 +28,13 @@ from torch import Tensor, nn
 
 from ..core.errors import DivergenceError, StateError, SWAGError, import_extra, warn
 from ..core.moments import RunningMoments
-from .modes import frozen_layers
 from .weights import NetworkWeights, unwrap
 
 
 def absorb_checkpoints(paths: Any, weights: NetworkWeights, moments: RunningMoments) -> None:
     """Add each checkpoint to `moments`, and give `weights` the other tensors of the last."""
     reader = _Reader(weights)
-    frozen = frozen_layers(weights.network, weights.tensors())
-    counters = [name for name, layer in weights._batchnorm_layers().items() if layer in frozen]
+    counters = list(weights._batchnorm_layers())
     sources, unevenness = _sources(paths, reader)
     taken: dict[bytes, _Checkpoint] = {}
     last, counts = {}, []

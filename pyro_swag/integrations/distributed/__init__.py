@@ -4,7 +4,7 @@
 weights, and so holds the same posterior.
 """
 
-from .collector import ShardedSWAG
-from .spreading import gather_members, predict_across_ranks
+from .ranks import gather_members, predict_across_ranks
+from .sharded import ShardedSWAG
 
 __all__ = ["ShardedSWAG", "gather_members", "predict_across_ranks"]
