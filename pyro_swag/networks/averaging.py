@@ -17,7 +17,6 @@ from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.loaders import sampled_rows
 from ..core.memory import check_memory
 from ..core.private import tree_map, tree_map_only
-from ..core.targets import as_tensor
 from .batches import Batch, Batches
 from .draws import Draw
 from .evaluation import DrawRunner
@@ -207,7 +206,9 @@ class _Targets:
 
     def __init__(self, batches: Batches, likelihood: Likelihood, given: Any = None) -> None:
         self.likelihood = likelihood
-        self._unused = None if given is None else torch.atleast_1d(as_tensor(given))
+        self._unused = None
+        if given is not None:
+            self._unused = torch.atleast_1d(batches.parser.given_targets(given, batches.data))
         if self._unused is not None and _reorders(batches.data, len(self._unused)):
             raise SWAGError(
                 "The loader shuffles or reorders its rows, so they would not line up with "

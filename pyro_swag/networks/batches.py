@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import MethodType
 from typing import Any
@@ -14,10 +14,11 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, IterableDataset
 
-from ..core.errors import SWAGError, check_count, check_reiterable
-from ..core.loaders import check_sampler, is_loader
+from ..core.errors import SWAGError, check_count, check_reiterable, warn
+from ..core.hashes import checksum
+from ..core.loaders import is_loader, misstatement
 from ..core.private import tree_leaves, tree_map, tree_map_only
-from ..core.targets import as_tensor, is_array, is_table
+from ..core.tables import Schema, as_tensor, empty_cells, is_array, is_labelled, is_table
 
 #: Maps a batch to ``(inputs, targets)``; inputs are a tensor, a tuple or a dict of keywords.
 Unpack = Callable[[Any], tuple[Any, Any]]
@@ -121,24 +122,38 @@ def _could_be_lengths(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dim() == 1
 
 
+@dataclass
+class BatchForms:
+    """What the labelled batches of training and tuning have shown, for reading later ones.
+
+    Attributes:
+        sizes: How many items such batches have had, of which the last was the targets.
+        schema: The columns and categories of their tables, by the name of each input.
+    """
+
+    sizes: set[int] = field(default_factory=set)
+    schema: Schema = field(default_factory=Schema)
+
+
 class BatchParser:
     """Tells inputs from targets by the signature of the network's `forward`.
 
     Args:
-        labelled: Whether every batch must hold targets.
-        labelled_sizes: How many items the labelled batches of this network have had. A labelled
-            parser adds to it, and any other takes the last item of such a batch for the targets.
+        labelled: Whether every batch must hold targets. Such batches add to `forms`.
     """
+
+    #: The name of the targets in the schema.
+    targets_name = "targets"
 
     def __init__(
         self,
         network: nn.Module,
         labelled: bool,
         unpack: Unpack | None = None,
-        labelled_sizes: set[int] | None = None,
+        forms: BatchForms | None = None,
     ) -> None:
         self.network, self.labelled, self.unpack = network, labelled, unpack
-        self.labelled_sizes = set() if labelled_sizes is None else labelled_sizes
+        self.forms = forms or BatchForms()
         parameters = _forward_parameters(network)
         kinds = {p.kind for p in parameters}
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -162,37 +177,28 @@ class BatchParser:
             return False
         if isinstance(data, tuple):
             return not all(isinstance(item, list | tuple | Mapping) for item in data)
-        if not all(isinstance(item, Tensor | np.ndarray) for item in data):
+        if not all(_is_numeric(item) for item in data):
             return False
-        if self.labelled or len(self.required) > 1 or len({(x.ndim, x.dtype) for x in data}) > 1:
+        forms = {(x.ndim, "table" if is_table(x) else x.dtype) for x in data}
+        if self.labelled or len(self.required) > 1 or len(forms) > 1:
             return True
         # A regression's [features, targets]. Other lists of like tensors are batches, perhaps of
         # sequences that differ in length.
         first, last = data[0], data[-1]
         return (
             len(data) == first.ndim == 2
-            and "float" in str(first.dtype)
+            and "float" in str(getattr(first, "dtype", "float"))
             and len(first) == len(last)
             and first.shape[1] != last.shape[1]
         )
 
     def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
-        features: list[Tensor] = []
-
-        def converted(value: Any) -> Any:
-            tensor = _as_tensor(value)
-            if tensor is not value and _holds_features(value):
-                features.append(tensor)
-            return tensor
-
-        if not isinstance(batch, Tensor):
-            batch = tree_map(converted, dict(batch) if isinstance(batch, Mapping) else batch)
+        batch = dict(batch) if isinstance(batch, Mapping) else batch
+        has_arrays = not isinstance(batch, Tensor) and any(map(is_array, tree_leaves(batch)))
         if self.unpack is not None:
-            inputs, targets = self.unpack(batch)
-            if isinstance(inputs, Mapping):
-                parsed = Batch((), dict(inputs), targets)
-            else:
-                parsed = Batch(tuple(inputs) if _is_sequence(inputs) else (inputs,), {}, targets)
+            parsed = (
+                self._unpacked(self.unpack, batch) if has_arrays else unpacked(self.unpack, batch)
+            )
         elif isinstance(batch, dict):
             parsed = self._parse_dict(batch)
         elif _is_sequence(batch):
@@ -204,22 +210,56 @@ class BatchParser:
                 "These batches have no targets. Give (inputs, targets) pairs, or dicts with one "
                 f"of the keys {', '.join(TARGET_KEYS)}, or pass unpack=."
             )
-        return self._with_float_features(parsed, features) if features else parsed
+        return self._converted(parsed) if has_arrays else parsed
 
-    def _with_float_features(self, batch: Batch, features: list[Tensor]) -> Batch:
-        """Whole numbers, as from `get_dummies`, are features unless the network looks them up."""
-        first = next(iter(batch.tensors()), None)
-        if first is None or first.is_floating_point() or all(first is not f for f in features):
-            return batch
-        if any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.network.modules()):
-            return batch
-        return batch.map(lambda tensor: tensor.float() if tensor is first else tensor)
+    def given_targets(self, targets: Any, inputs: Any) -> Tensor:
+        """Targets that came apart from their `inputs`, with the codes that the fit gave classes."""
+        named = {"the inputs": inputs if is_labelled(inputs) else None, self.targets_name: targets}
+        return as_tensor(self.forms.schema.matched(named)[self.targets_name])
+
+    def _matched(self, named: dict[str, Any]) -> dict[str, Any]:
+        if empty := empty_cells(named):
+            raise SWAGError(" ".join(empty.values()))
+        schema = self.forms.schema
+        if self.labelled:
+            new = Schema.of(named)
+            schema.columns.update(new.columns | schema.columns)
+            schema.categories.update(new.categories | schema.categories)
+        return schema.matched(named)
+
+    def _unpacked(self, unpack: Unpack, batch: Any) -> Batch:
+        """`unpack` works on tensors. Those that it only hands on get their names back."""
+        batch = self._matched({"batch": batch})["batch"]
+        tensors = tree_map(_as_tensor, batch)
+        sources = dict(zip(map(id, tree_leaves(tensors)), tree_leaves(batch), strict=True))
+        return unpacked(unpack, tensors).map(lambda tensor: sources.get(id(tensor), tensor))
+
+    def _converted(self, batch: Batch) -> Batch:
+        """With tables matched to the fit by name, and every array made a tensor."""
+        places = range(len(batch.args))
+        names = [self.names[n] if n < len(self.names) else f"input {n}" for n in places]
+        inputs = dict(zip(names, batch.args, strict=True)) | batch.kwargs
+        *values, targets = self._matched({**inputs, self.targets_name: batch.targets}).values()
+        first = next((x for x in tree_leaves(values) if isinstance(x, Tensor) or is_array(x)), None)
+
+        def converted(value: Any) -> Any:
+            tensor = _as_tensor(value)
+            # Whole numbers, as from `get_dummies`, are features unless the network looks them up.
+            if value is first and _holds_features(value) and not tensor.is_floating_point():
+                layers = self.network.modules()
+                if not any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in layers):
+                    return tensor.float()
+            return tensor
+
+        values, targets = tree_map(converted, (values, targets))
+        kwargs = dict(zip(batch.kwargs, values[len(names) :], strict=True))
+        return Batch(tuple(values[: len(names)]), kwargs, targets)
 
     def _parse_dict(self, batch: dict[str, Any], targets: Any = None) -> Batch:
         key = next((k for k in TARGET_KEYS if k in batch and k not in self.required), None)
         targets = batch[key] if key is not None and targets is None else targets
         if len(self.required) == 1 and self.required[0] not in batch:
-            tensors = [v for k, v in batch.items() if k != key and isinstance(v, Tensor)]
+            tensors = [v for k, v in batch.items() if k != key and _is_numeric(v)]
             is_whole = len(tensors) != 1 or not self.takes_tensor
             return Batch((batch if is_whole else tensors[0],), {}, targets)
         accepted = batch if self.takes_any_keyword else self.names
@@ -257,18 +297,18 @@ class BatchParser:
     def _ends_in_targets(self, items: tuple, from_loader: bool) -> bool:
         """Whether an item beyond the required inputs is the targets, or an optional input."""
         if self.labelled:
-            self.labelled_sizes.add(len(items))
+            self.forms.sizes.add(len(items))
             return True
         slot = len(items) - 1
         name = self.names[slot] if slot < len(self.names) else "*args"
         if len(items) > self.most_positional or name in TARGET_KEYS:
             return True
         if name in self.flags:
-            return isinstance(items[-1], Tensor) and items[-1].dim() > 0
+            return _is_numeric(items[-1]) and items[-1].ndim > 0
         if "mask" in name:
-            return not _could_be_mask(items[-1])
-        if len(items) in self.labelled_sizes or not from_loader:
-            return len(items) in self.labelled_sizes
+            return not _could_be_mask(_as_tensor(items[-1]))
+        if len(items) in self.forms.sizes or not from_loader:
+            return len(items) in self.forms.sizes
         raise SWAGError(
             f"The last item of each batch could be the targets or forward()'s '{name}'. Say which "
             "with unpack=, a function from a batch to (inputs, targets): unpack=tuple for the "
@@ -312,14 +352,27 @@ def _could_be_mask(value: Any) -> bool:
     return value.is_floating_point() or bool(((value == 0) | (value == 1)).all())
 
 
-def _as_tensor(value: Any) -> Any:
+def unpacked(unpack: Unpack, batch: Any) -> Batch:
+    inputs, targets = unpack(batch)
+    if isinstance(inputs, Mapping):
+        return Batch((), dict(inputs), targets)
+    return Batch(tuple(inputs) if _is_sequence(inputs) else (inputs,), {}, targets)
+
+
+def _is_numeric(value: Any) -> bool:
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
-    return as_tensor(value) if is_array(value) and not is_text else value
+    return isinstance(value, Tensor) or (is_array(value) and not is_text)
+
+
+def _as_tensor(value: Any) -> Any:
+    return as_tensor(value) if is_array(value) and _is_numeric(value) else value
 
 
 def _holds_features(array: Any) -> bool:
     """Whether it is a table, or the matrix that a table of flags becomes."""
-    return is_table(array) or (array.ndim == 2 and array.dtype == bool)
+    return is_table(array) or (
+        isinstance(array, np.ndarray) and array.ndim == 2 and array.dtype == bool
+    )
 
 
 def _is_sequence(value: Any) -> bool:
@@ -349,8 +402,9 @@ class Batches:
                 f"{name} must be a tensor, a tuple, a dict or a loader of those, not a "
                 f"{type(data).__name__}. Wrap a Dataset in a DataLoader."
             )
-        if ordered:  # Statistics may come from the training loader, whatever its sampler.
-            check_sampler(name, data)
+        # Statistics may come from the training loader, whatever its sampler.
+        if ordered and (fault := misstatement(data)):
+            warn(f"{name} {fault}")
         self.name, self.data, self.parser, self.ordered = name, data, parser, ordered
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self._cache: list[Batch] | None = None
@@ -408,9 +462,7 @@ class Batches:
 
 
 def _fingerprint(batch: Batch) -> int:
-    """A hash of a few hundred values spread over the batch."""
-    flat = [tensor.detach().reshape(-1) for tensor in batch.tensors()]
-    return hash(str([x[:: (len(x) // 256) | 1].tolist() for x in flat]))
+    return checksum(batch.tensors(), most=256)
 
 
 def _has_no_rows(batch: Batch) -> bool:

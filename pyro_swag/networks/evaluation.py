@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..core.errors import SWAGError
 from ..core.private import tree_leaves, tree_map_only
-from ..core.targets import as_tensor
+from ..core.tables import as_tensor
 from .batches import CACHE_BYTES, Batch, Batches, Unpack, forward_of
 from .batchnorm import BatchNormRows, Statistics, measure
 from .likelihoods import (

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core import metrics
 from ..core.errors import SWAGError, check_choice, check_positive
 from ..core.linalg import working_dtype
-from ..core.targets import as_tensor, class_labels, match_shape
+from ..core.tables import as_tensor, class_labels, match_shape
 from ..core.validation import validated
 
 #: Picks the tensor to use from what the network returns: a key, an index or a function.

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from ..core.errors import SWAGError, check_count, check_probability
 from ..core.memory import check_memory
-from ..core.targets import as_tensor, match_shape
+from ..core.tables import as_tensor, match_shape
 from .likelihoods import UNKNOWN_NOISE, Likelihood, entropy_from_moments, mean_and_variance, task_of
 
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.layout import FlatLayout
 from ..core.private import transforms_active
-from .batches import Batches, BatchParser, Unpack
+from ..core.tables import Schema
+from .batches import Batches, BatchForms, BatchParser, Unpack
 from .batchnorm import BatchNormRows, batchnorm_layers
 from .likelihoods import Likelihood, likelihood_from, options_of
 
@@ -173,6 +174,7 @@ class NetworkWeights:
         overrides: Values, by name, that stand in for the network's other weights and buffers.
             Loading a saved collector puts them here, since it must not change the network.
         likelihood: What the outputs mean, once a loss, `tune` or class labels have shown it.
+        forms: The columns, categories and forms of the batches of training and tuning.
         bn_rows: The `bn_data` that was last given. It is neither saved nor pickled.
         held_statistics: The BatchNorm layers whose statistics training has not updated, as the
             name and the value of each one's batch counter. None before the first snapshot.
@@ -196,11 +198,11 @@ class NetworkWeights:
             selected = _select(network, params)
         self.layout = FlatLayout({name: tensor.shape for name, tensor in selected.items()})
         self.overrides: dict[str, Tensor] = {}
-        self._labelled_sizes: set[int] = set()
+        self.forms = BatchForms()
 
     def parser(self, labelled: bool = False, unpack: Unpack | None = None) -> BatchParser:
         """Turns batches into calls to the network. A labelled one insists on targets."""
-        return BatchParser(self.network, labelled, unpack, self._labelled_sizes)
+        return BatchParser(self.network, labelled, unpack, self.forms)
 
     def batches(
         self,
@@ -228,20 +230,23 @@ class NetworkWeights:
         return {
             "likelihood": known and [known.name, options_of(known)],
             "held_statistics": self.held_statistics,
-            "labelled_sizes": sorted(self._labelled_sizes),
+            "labelled_sizes": sorted(self.forms.sizes),
+            "schema": self.forms.schema.state(),
         }
 
     def prepare_notes(self, state: Mapping[str, Any]) -> Callable[[], None]:
         """Check the notes in a saved state, and return the step that takes them over."""
         # Format 2 saved only the held statistics, and format 1 refreshed every layer.
         notes = state.get("network") or {"held_statistics": state.get("held_statistics", {})}
-        held, sizes = notes["held_statistics"], set(notes.get("labelled_sizes", ()))
-        likelihood = None
+        forms = BatchForms(
+            {*notes.get("labelled_sizes", ())}, Schema.from_state(notes.get("schema"))
+        )
+        held, likelihood = notes["held_statistics"], None
         if notes.get("likelihood"):
             likelihood = likelihood_from(*notes["likelihood"], deferred=True)
 
         def commit() -> None:
-            self.likelihood, self.held_statistics, self._labelled_sizes = likelihood, held, sizes
+            self.likelihood, self.held_statistics, self.forms = likelihood, held, forms
 
         return commit
 

@@ -17,14 +17,14 @@ from ..core.errors import NotFittedError, SWAGError
 from ..core.mixture import Mixture
 from ..core.validation import unvalidated
 from ..guides.flat_guide import FlatGuide
-from ..models.calls import Call
+from ..models.calls import Arguments, Call
 from ..models.contexts import forked_rng
 from ..models.log_joint import Bind, trace_at
 from ..models.observations import counted, counted_entries
 from ..models.params import FittedParams, live_params
 from ..models.serving import Serving
 from ..models.sites import Latents, Message, Model, is_derived, is_factor, unblocked
-from ..networks.batches import BatchParser, Unpack
+from ..networks.batches import TARGET_KEYS, Batch, BatchForms, BatchParser, Unpack, unpacked
 from ..networks.draws import Draw, Tuning
 from ..networks.likelihoods import Likelihood
 from ..networks.posterior import NetworkPosterior
@@ -75,12 +75,10 @@ class ModelNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.flat = nn.Parameter(latents.initial())
-        self._fit = _Fit(
-            model if serving is None else serving.wrap(model), latents, params, serving
-        )
+        self.fit = _Fit(model if serving is None else serving.wrap(model), latents, params, serving)
 
     def forward(self, *args: Any, **kwargs: Any) -> "Observed":
-        fit, call = self._fit, Call(args, kwargs)
+        fit, call = self.fit, Call(args, kwargs)
         values, is_exporting = fit.latents.constrain(self.flat), torch.compiler.is_compiling()
         if fit.params.values and not fit.params.live and not is_exporting:  # As after loading.
             live = live_params(trace_at(fit.model, values, call))
@@ -96,7 +94,7 @@ class ModelNetwork(nn.Module):
         return Observed(observing.sites[0])
 
     def state(self) -> dict[str, Any]:
-        fit = self._fit
+        fit = self.fit
         serving = fit.serving and fit.serving.state()
         return {"latents": fit.latents.state(), "params": fit.params.state(), "serving": serving}
 
@@ -197,7 +195,27 @@ class ModelWeights(NetworkWeights):
     likelihood = _SiteLikelihood()
 
     def parser(self, labelled: bool = False, unpack: Unpack | None = None) -> BatchParser:
-        return BatchParser(self.network, False, unpack or (lambda batch: (batch, None)))
+        return _ArgumentParser(self.network, unpack)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
+
+
+class _ArgumentParser(BatchParser):
+    """Reads arrays and tables as the guide's fit did."""
+
+    def __init__(self, network: Any, unpack: Unpack | None) -> None:
+        self._model, latents = network.fit.model, network.fit.latents
+        super().__init__(network, False, unpack, BatchForms(schema=latents.schema))
+        known = (
+            name for name in (*latents.others, *TARGET_KEYS) if name in latents.schema.categories
+        )
+        self.targets_name = next(known, "targets")
+
+    def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
+        parsed = unpacked(self.unpack or (lambda whole: (whole, None)), batch)
+        call = Arguments(self._model, parsed.args, parsed.kwargs, self.forms.schema).first()
+        targets = parsed.targets
+        return Batch(
+            call.args, call.kwargs, None if targets is None else self.given_targets(targets, None)
+        )

@@ -14,15 +14,15 @@ from ..core.errors import SWAGError, check_count, check_positive
 from ..core.estimators import LABELS
 from ..core.mixture import Empirical, Mixture
 from ..core.private import tree_map_only
-from ..core.targets import match_shape
+from ..core.tables import Schema, match_shape
 from ..guides.flat_guide import FixedGuide
-from ..models.initialization import INITIAL_VALUE
-from ..models.sites import Latents, LatentSite
+from ..models.sites import INITIAL_VALUE, Latents, LatentSite
 from ..networks.batches import Batch, forward_of
 from ..networks.draws import Draw, Tuning
 from ..networks.evaluation import DrawRunner, likelihood_for
 from ..networks.likelihoods import UNKNOWN_NOISE, Categorical, Likelihood, LikelihoodLike
 from ..networks.posterior import NetworkPosterior
+from ..networks.weights import NetworkWeights
 
 
 class NetworkModel:
@@ -161,10 +161,22 @@ def lift(
         LatentSite(name, start, dist.constraints.independent(real, start.dim()), start.dim(), ())
         for name, start in model.start.items()
     ]
-    guide = FixedGuide(model, Latents(sites, ["y"]), distribution)
+    guide = FixedGuide(model, Latents(sites, ["y"], _schema(weights)), distribution)
     guide.moments = getattr(posterior, "moments", None)
     guide.label = _label(posterior)
     return model, guide
+
+
+def _schema(weights: NetworkWeights) -> Schema:
+    """The collector's columns and categories, under every name that the model can take them by."""
+    parser, schema = weights.parser(), weights.forms.schema
+    order = [*parser.names[: max(1, len(parser.required))], "targets"]
+    aliases = {"y": "targets"} | {f"inputs[{n}]" if n else "inputs": x for n, x in enumerate(order)}
+
+    def aliased(known: dict[str, Any]) -> dict[str, Any]:
+        return known | {alias: known[name] for alias, name in aliases.items() if name in known}
+
+    return Schema(aliased(schema.columns), aliased(schema.categories))
 
 
 def _label(method: Any) -> str:

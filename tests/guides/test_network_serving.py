@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import pandas as pd
 import pyro
 import pytest
 import torch
@@ -146,9 +147,9 @@ def test_a_guides_predictor_exports_with_any_batch_size(fitted):
             assert_close(each(x[:count]), (expected.mean, expected.variance))
 
 
-def linear_guide(model):
+def linear_guide(model, x=None):
     """A guide that puts N(1, 0.5²) on each of the model's weights."""
-    latents = AutoSWAG(model).prepare(torch.ones(4, 2), torch.zeros(4))
+    latents = AutoSWAG(model).prepare(torch.ones(4, 2) if x is None else x, torch.zeros(4))
     size = latents.layout.size
     return FixedGuide(
         model,
@@ -175,6 +176,12 @@ def test_a_linear_guide_has_the_closed_form_predictive_and_masked_rows_do_not_co
     assert_close(found.variance, exact.variance, rtol=0.25, atol=0)
     assert found.nll == pytest.approx(-exact.log_prob(exact.mean)[mask].mean().item(), abs=0.15)
     assert torch.equal(found.scored, mask)
+
+
+def test_a_guides_columns_are_matched_by_name():
+    table = pd.DataFrame({"age": [1.0, 2, 3, 4], "dose": [0.0, 5, 0, 1]})
+    predictor = Predictor(linear_guide(linear, table), num_samples=3)
+    assert_close(predictor(table[["dose", "age"]]).mean, predictor(table.to_numpy()).mean)
 
 
 def test_a_guide_that_classifies_has_entropy_and_sets():

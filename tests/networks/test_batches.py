@@ -13,7 +13,16 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from pyro_swag import SWAGError, SWAGWarning, compare, predict
+from pyro_swag import (
+    SWAG,
+    FastPredictive,
+    Predictor,
+    SWAGError,
+    SWAGWarning,
+    compare,
+    lift,
+    predict,
+)
 from tests.core.scenarios import rng
 from tests.networks.scenarios import Masked, Tokens, collected, mlp, plain_outputs, rows
 
@@ -32,7 +41,8 @@ def run(swag, inputs, *args, **options):
         (X, {"targets": Y}),
         (X, {"targets": Y.int()[:, None], "batch_size": 3}),
         (X.double().numpy()[::-1].copy()[::-1], {"targets": Y.numpy()}),
-        (pd.DataFrame(X.numpy()), {"targets": pd.Series(Y.numpy(), index=range(7, 0, -1))}),
+        (pd.DataFrame(X.numpy()), {"targets": pd.Series(Y.numpy())}),
+        ([pd.DataFrame(X.numpy()), pd.Series(Y.numpy())], {}),
         ((X, Y), {}),
         ([X, Y], {}),
         (list(X.split(4)), {"targets": Y.tolist()}),
@@ -258,3 +268,48 @@ def test_a_table_of_whole_numbers_is_features_unless_the_network_embeds_it():
     for inputs in (table, flags.numpy()):
         assert_close(run(swag, (inputs, Y)).log_density, run(swag, (flags.float(), Y)).log_density)
     assert_close(run(tokens, table).mean, run(tokens, flags.long()).mean)
+
+
+TABLE = pd.DataFrame(X.numpy(), columns=["age", "dose", "mass", "pulse"])
+NAMES = pd.Series(np.array(["cat", "dog", "eel"])[Y], dtype="category", name="animal")
+
+
+@pytest.fixture
+def tuned_on_a_table():
+    swag = collected(mlp())
+    swag.tune((TABLE, NAMES), num_samples=2, scales=False)
+    return swag
+
+
+def test_columns_and_class_names_are_matched_by_name_in_files_too(tuned_on_a_table, tmp_path):
+    swag, loaded = tuned_on_a_table, SWAG(mlp())
+    loaded.load_state_dict(swag.state_dict())
+    Predictor(swag, num_samples=4, generator=rng()).save(tmp_path / "predictor")
+    expected, kept = run(swag, (X, Y)).log_density[Y > 0], NAMES != "cat"
+    table, text = TABLE.iloc[:, [2, 0, 3, 1]][kept], NAMES[kept].astype(str)
+    for posterior in (swag, loaded, Predictor.load(tmp_path / "predictor", mlp())):
+        for inputs, options in [
+            ((table, text.astype("category")), {}),
+            ([{"input": table, "label": text}], {}),
+            (table, {"targets": text, "batch_size": 3}),
+            ([(text.astype("category"), table)], {"unpack": lambda batch: batch[::-1]}),
+        ]:
+            assert_close(run(posterior, inputs, **options).log_density, expected)
+    model, guide = lift(swag.variant("swa"))
+    found = FastPredictive(model, guide=guide, num_samples=1, return_sites=["_RETURN"])(table)
+    assert_close(found["_RETURN"][0].softmax(-1), run(swag.variant("swa"), X).mean[Y > 0])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "message"),
+    [
+        (TABLE.rename(columns={"mass": "weight"}), None, "lacks .*mass"),
+        (TABLE.assign(dose=TABLE.dose.where(TABLE.index != 2)), None, "empty cells .*'dose'"),
+        (TABLE, NAMES.cat.rename_categories({"eel": "fox"}), "no categories .*fox"),
+        (TABLE[::-1], NAMES, "different indexes"),
+        ((TABLE[::-1], NAMES), None, "different indexes"),
+    ],
+)
+def test_tables_that_do_not_match_are_refused(tuned_on_a_table, inputs, targets, message):
+    with pytest.raises(SWAGError, match=message):
+        run(tuned_on_a_table, inputs, targets=targets)
