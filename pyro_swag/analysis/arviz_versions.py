@@ -1,11 +1,13 @@
 """Every call that differs between ArviZ 0.23 and ArviZ 1.x."""
 
+import warnings
+from dataclasses import replace
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import SWAGError
+from ..core.errors import SWAGError, import_arviz
 
 Dims = Mapping[str, Sequence[str | None]]
 
@@ -14,9 +16,7 @@ _SAMPLE_DIMS = ("chain", "draw")
 
 def uses_datatree() -> bool:
     """Whether the installed ArviZ keeps results in an `xarray.DataTree`, as 1.x does."""
-    import arviz
-
-    return not arviz.__version__.startswith("0.")
+    return not import_arviz().__version__.startswith("0.")
 
 
 def from_groups(
@@ -39,7 +39,6 @@ def from_groups(
         attrs: Set on every group.
         group_dims: Overrides `dims`, by group and variable.
     """
-    import arviz
     import xarray
 
     datasets = {
@@ -51,25 +50,41 @@ def from_groups(
     }
     if uses_datatree():
         return xarray.DataTree.from_dict(datasets)
-    return arviz.InferenceData(**datasets)
+    return import_arviz().InferenceData(**datasets)
 
 
-def group_names(data: Any) -> list[str]:
-    """The groups in either container."""
-    return list(data.children if uses_datatree() else data.groups())
+def pointwise_loo(log_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's PSIS-LOO density and Pareto k̂, given independent draws down the rows."""
+    result = _loo(log_likelihood)
+    return np.asarray(result["elpd_i" if uses_datatree() else "loo_i"]), np.asarray(result.pareto_k)
 
 
-def loo(data: Any, var_name: str | None = None) -> tuple[float, float, np.ndarray]:
-    """PSIS-LOO of independent draws: the elpd, its standard error and each point's Pareto k."""
-    import arviz
+def stacking_weights(densities: np.ndarray) -> np.ndarray:
+    """The weights of the best mixture of methods, given their LOO densities as (methods, rows)."""
+    import xarray
 
-    if uses_datatree():
-        result = arviz.loo(data, var_name=var_name, pointwise=True, reff=1.0)
-        elpd = result.elpd
-    else:
-        result = arviz.loo(data, var_name=var_name, pointwise=True, reff=1.0, scale="log")
-        elpd = result.elpd_loo
-    return float(elpd), float(result.se), np.asarray(result.pareto_k)
+    arviz = import_arviz()
+    # ArviZ's result has no public constructor, so a small one is filled in with the densities.
+    template, results = _loo(-np.square(np.linspace([0, 1], [1, 3], 100))), {}
+    # A shift that the methods share changes no weight, and keeps the exponentials in range.
+    for number, row in enumerate(densities - densities.max(0)):
+        values = (row.sum(), xarray.DataArray(row))
+        if uses_datatree():
+            results[f"{number}"] = replace(template, elpd=values[0], elpd_i=values[1])
+        else:
+            fields = {**template.to_dict(), "elpd_loo": values[0], "loo_i": values[1]}
+            results[f"{number}"] = type(template)(list(fields.values()), list(fields))
+    with warnings.catch_warnings(action="ignore"):  # They are about columns that are not used.
+        weights = arviz.compare(results, method="stacking")["weight"][list(results)]
+    weights = weights.to_numpy(float).clip(0)
+    return weights / weights.sum()
+
+
+def _loo(log_likelihood: np.ndarray) -> Any:
+    data = from_groups({"log_likelihood": {"rows": log_likelihood[None]}})
+    scale = {} if uses_datatree() else {"scale": "log"}
+    with warnings.catch_warnings(action="ignore"):  # A large k̂ is for the caller to report.
+        return import_arviz().loo(data, pointwise=True, reff=1.0, **scale)
 
 
 def split_rhat(series: np.ndarray) -> np.ndarray:
@@ -77,8 +92,7 @@ def split_rhat(series: np.ndarray) -> np.ndarray:
 
     ArviZ refuses a single chain, so the halves go in as two chains, which it halves again.
     """
-    import arviz
-
+    arviz = import_arviz()
     half = len(series) // 2
     with np.errstate(divide="ignore", invalid="ignore"):  # A column can be constant in a part.
         return np.asarray(arviz.rhat(_as_chains(np.stack([series[:half], series[-half:]])))["x"])
@@ -86,15 +100,13 @@ def split_rhat(series: np.ndarray) -> np.ndarray:
 
 def bulk_ess(series: np.ndarray) -> np.ndarray:
     """The bulk effective sample size of each column of one run."""
-    import arviz
-
+    arviz = import_arviz()
     return np.asarray(arviz.ess(_as_chains(series[None]), method="bulk")["x"])
 
 
 def autocorrelation(series: np.ndarray) -> np.ndarray:
     """The autocorrelation of each column of one run, with lags down the rows."""
-    import arviz
-
+    arviz = import_arviz()
     if uses_datatree():
         from arviz_stats.base import array_stats
 

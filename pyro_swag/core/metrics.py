@@ -95,11 +95,15 @@ def accuracy_by_entropy(probabilities: Any, labels: Any, thresholds: Any) -> tup
 
 def auroc(seen_scores: Any, unseen_scores: Any) -> float:
     """The chance that an unseen input scores higher, in entropy say, than a seen one."""
-    from sklearn.metrics import roc_auc_score
+    from scipy.stats import rankdata
 
-    seen, unseen = (_on_cpu(s).reshape(-1) for s in (seen_scores, unseen_scores))
-    is_unseen = [False] * len(seen) + [True] * len(unseen)
-    return float(roc_auc_score(is_unseen, torch.cat([seen, unseen]).double().numpy()))
+    seen, unseen = (_on_cpu(s).double().reshape(-1) for s in (seen_scores, unseen_scores))
+    scores = torch.cat([unseen, seen])
+    if not len(seen) or not len(unseen) or scores.isnan().any():
+        raise SWAGError("auroc needs at least one seen and one unseen score, and no NaN.")
+    # Mann and Whitney's count of pairs, in which a tie counts as half.
+    pairs = rankdata(scores.numpy())[: len(unseen)].sum() - len(unseen) * (len(unseen) + 1) / 2
+    return float(pairs) / (len(seen) * len(unseen))
 
 
 def rmse(mean: Any, targets: Any) -> float:

@@ -10,9 +10,8 @@ from scipy import stats
 
 from benchmarks.diagnostics import SCENARIOS, Simulator, collect
 from pyro_swag import SWAG, MultiSWAG, SWAGError, diagnose, iterates_to_arviz
-from pyro_swag.analysis.iterates.directions import standardise
-from pyro_swag.analysis.iterates.drift import find_drift
-from pyro_swag.analysis.iterates.normality import check_normality
+from pyro_swag.analysis.gaussianity import check_normality, find_drift
+from pyro_swag.analysis.trajectory import standardise
 from pyro_swag.core import moments as trace
 
 TRUTH = {name: truth for truth, scenarios in SCENARIOS.items() for name in scenarios}

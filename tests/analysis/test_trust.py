@@ -17,8 +17,7 @@ from pyro_swag import (
     diagnose,
     plots,
 )
-from pyro_swag.analysis.iterates.advice import for_statistical_guide
-from pyro_swag.analysis.iterates.findings import Finding
+from pyro_swag.analysis.findings import Finding, for_statistical_guide
 from pyro_swag.analysis.trust import trust_in_chains, trust_in_gaussian
 from pyro_swag.fitting.options import FitOptions
 from pyro_swag.fitting.report import FitReport

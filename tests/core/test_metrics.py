@@ -54,6 +54,12 @@ def test_accuracy_by_entropy_counts_unseen_classes_as_errors():
 
 def test_auroc_counts_pairs_and_halves_ties():
     assert metrics.auroc(torch.tensor([0.0, 1.0], requires_grad=True), [1.0, 2.0]) == 3.5 / 4
+    scores, is_unseen = PROBABILITIES[:, 0].round(decimals=1), LABELS > 0
+    expected = reference.roc_auc_score(is_unseen, scores)
+    assert metrics.auroc(scores[~is_unseen], scores[is_unseen]) == pytest.approx(expected)
+    for unseen in ([], [math.nan]):
+        with pytest.raises(SWAGError, match="unseen score, and no NaN"):
+            metrics.auroc([0.0], unseen)
 
 
 def test_regression_scores_never_broadcast():

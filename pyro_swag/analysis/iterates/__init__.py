@@ -1,1 +1,1 @@
-"""Statistics of the recorded iterates, which `diagnose` and the plots are built from."""
+"""Moved to trajectory.py."""

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from ...core.errors import SWAGError
+from ..core.errors import SWAGError
 
 
 def single_axes(ax: Axes | None, size: tuple[float, float] = (5.0, 3.6)) -> Axes:

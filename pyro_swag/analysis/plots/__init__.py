@@ -1,1 +1,0 @@
-"""Plots, by subject. `pyro_swag.plots` is their public home."""
