@@ -1,8 +1,8 @@
 """Every call that differs between ArviZ 0.23 and ArviZ 1.x."""
 
 import warnings
-from dataclasses import replace
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np

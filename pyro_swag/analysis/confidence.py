@@ -29,12 +29,18 @@ from ..fitting.monitor import Monitor
 from ..fitting.options import FitOptions
 from ..fitting.recipes import to_mode
 from ..models.calls import Call
-from ..models.domain import check_point
-from ..models.initialization import init_near_prior
 from ..models.log_joint import declared_scale
-from ..models.sites import Latents, Model, is_data, sample_sites, scored_shape, unblocked
-from ..models.supports import is_elementwise
-from ..models.target import Target
+from ..models.sites import (
+    Latents,
+    Model,
+    init_near_prior,
+    is_data,
+    is_elementwise,
+    sample_sites,
+    scored_shape,
+    unblocked,
+)
+from ..models.target import Target, check_point
 
 _BATCH_SHARE = 0.2
 _STEPS_TO_FORGET = 20

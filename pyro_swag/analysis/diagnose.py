@@ -11,12 +11,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.moments import RunningMoments
-from ..guides.auto_swag import AutoSWAG
-from ..guides.corrected import CorrectedGuide
+from ..fitting.report import FitReport
 from .arviz_versions import autocorrelation, bulk_ess, split_rhat
-from .findings import Evidence, Finding, explain, why_untestable, for_collector, for_network_guide, for_statistical_guide, refinements
-from .trajectory import Record, later_coverage, moments_of, variance_captured
-from .trust import trust_in_chains, trust_in_gaussian, uses_iterates
+from .findings import (
+    Evidence,
+    Finding,
+    explain,
+    for_collector,
+    for_guide,
+    refinements,
+    why_untestable,
+)
+from .trajectory import Record, later_coverage, moments_of, uses_iterates, variance_captured
 
 if TYPE_CHECKING:
     import pandas
@@ -28,6 +34,12 @@ _COLUMNS = ["kind", "r_hat", "ess", "lag_one", "skew", "kurtosis", "normality_p"
 _WORST_FIRST = ("collapsed", "drifting", "non_gaussian", "too_few", "gaussian")
 _WIDTH = 88
 _QUESTION = "Can this guide be trusted?"
+_ANSWERS = {True: "Yes.", False: "No.", None: "That is not known."}
+_SOURCES = {
+    "gaussian": "Its draws come from one Gaussian.",
+    "mixture": "Its draws come from a mixture.",
+    "chains": "Its draws come from Markov chains.",
+}
 _CAVEAT = (
     "Gaussian iterates do not prove a correct posterior width, because the learning rate and the "
     "batch size set their spread. Only held-out data can check it, as tune() does."
@@ -169,11 +181,7 @@ class MixtureDiagnosis:
         """The worst member's verdict."""
         return min((member.verdict for member in self.members), key=_WORST_FIRST.index)
 
-    @property
-    def trusted(self) -> bool | None:
-        """False if any member is not trusted, and True only if all are."""
-        answers = {member.trusted for member in self.members}
-        return False if False in answers else None if None in answers else True
+    trusted = None
 
     def __repr__(self) -> str:
         return _as_text(self._blocks())
@@ -186,14 +194,6 @@ class MixtureDiagnosis:
         blocks: list[Block] = [
             ("heading", f"Verdict: {self.verdict} (the worst of {count} members)")
         ]
-        if self.members[0].trust:
-            answers = [member.trusted for member in self.members]
-            summary = (
-                f"Of its {count} members, {answers.count(True)} can be trusted and "
-                f"{answers.count(False)} cannot. All have the same weight, so a mode's weight is "
-                "the share of runs that found it, and not its posterior mass."
-            )
-            blocks = [("heading", _QUESTION), ("text", summary)]
         for number, member in enumerate(self.members):
             (_, heading), *rest = member._blocks()
             blocks += [("heading", f"Member {number}. {heading}"), *rest]
@@ -240,32 +240,21 @@ def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
     - ``"gaussian"``: no test found a fault. That does not prove the posterior width right.
     - ``"non_gaussian"``: the iterates have two modes, skew or heavy tails.
     - ``"drifting"``: their mean or spread changes over the run, as a neural network's does.
-    - ``"collapsed"``: they do not move, or have stopped.
+    - ``"collapsed"``: they do not move, or have stopped, as when the rate has decayed.
     - ``"too_few"``: there are too few, or they are too correlated, to tell.
 
-    A mixture is diagnosed member by member, and gets its worst member's verdict. The result is
+    A `MultiSWAG` is diagnosed member by member, and gets its worst member's verdict. The result is
     deterministic, and neither `source` nor any random state is changed.
     """
+    if hasattr(source, "get_posterior") and hasattr(source, "report"):
+        return _diagnose_guide(source)
     if hasattr(source, "members"):
-        return MixtureDiagnosis(tuple(map(_diagnose_one, source.members)))
-    return _diagnose_one(source)
+        return MixtureDiagnosis(tuple(map(_diagnose_collector, source.members)))
+    return _diagnose_collector(source)
 
 
-def _diagnose_one(source: Any) -> Diagnosis:
-    if isinstance(source, CorrectedGuide):
-        trust = trust_in_chains(source.report)
-        return Diagnosis(
-            "too_few",
-            "A corrected guide holds draws from Markov chains, and no iterates.",
-            trust.advice,
-            num_snapshots=0,
-            trusted=trust.trusted,
-            trust=trust.reason,
-            iterates_used=False,
-        )
+def _diagnose_collector(source: Any) -> Diagnosis:
     moments = moments_of(source)
-    if isinstance(source, AutoSWAG):
-        return _diagnose_guide(source, moments)
     finding, diagnosis = _test_iterates(moments, is_network=True)
     cures = for_collector(finding)
     if moments and diagnosis.verdict in ("gaussian", "non_gaussian"):
@@ -275,23 +264,20 @@ def _diagnose_one(source: Any) -> Diagnosis:
     return replace(diagnosis, advice=tuple(cures))
 
 
-def _diagnose_guide(guide: AutoSWAG, moments: RunningMoments | None) -> Diagnosis:
-    report = guide.report
-    is_network = report is not None and report.recipe == "network"
-    finding, diagnosis = _test_iterates(moments, is_network)
-    trust, is_used = trust_in_gaussian(report, guide.num_snapshots), uses_iterates(guide)
-    cures = list(trust.advice)
-    if report is not None and not report.interrupted and is_used:
-        if is_network:
-            cures += for_network_guide(finding)
-        elif report.recipe == "statistical":
-            cures += for_statistical_guide(finding, guide.options)
+def _diagnose_guide(guide: Any) -> Diagnosis:
+    report, moments = guide.report, getattr(guide, "moments", None)
+    recipe = getattr(report, "recipe", None)
+    finding, diagnosis = _test_iterates(moments, recipe == "network")
+    if report is None and not diagnosis.num_snapshots:
+        advice = ("Call fit() with your data.",)
+        return replace(diagnosis, trusted=False, trust="No. It has not been fitted.", advice=advice)
+    report = report or FitReport(converged=False)  # It holds the iterates of the user's own loop.
+    advice, is_used = report.advice, uses_iterates(guide)
+    if is_used and not report.interrupted and recipe in ("network", "statistical"):
+        advice += for_guide(finding, guide.options, recipe == "network")
+    trust = f"{_ANSWERS[report.trusted]} {_SOURCES[report.source]} {report.explanation}"
     return replace(
-        diagnosis,
-        advice=tuple(cures),
-        trusted=trust.trusted,
-        trust=trust.reason,
-        iterates_used=is_used,
+        diagnosis, advice=advice, trusted=report.trusted, trust=trust, iterates_used=is_used
     )
 
 

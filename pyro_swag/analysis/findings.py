@@ -331,35 +331,22 @@ def for_collector(finding: Finding) -> list[str]:
     return advice
 
 
-def for_statistical_guide(finding: Finding, options: FitOptions) -> list[str]:
-    """The guide chooses its own rate unless it is given one, so only then is the rate blamed."""
-    sets_rate = options.lr is not None or options.optim is not None
-    lower = ["Lower the learning rate that you set."] * sets_rate
-    longer = ["Raise num_snapshots or every, so that the snapshots cover a longer run."]
-    several = ["If the posterior has several modes, cover them with AutoMultiSWAG."]
-    return {
-        "few": longer,
-        "correlated": longer,
-        "collapsed": ["Give the data in minibatches, whose noise keeps the iterates moving."],
-        "decayed": ["Use a schedule that holds the learning rate constant after the warm-up."],
-        "drift": ["Raise warmup_steps, so that the run settles before its first snapshot."],
-        "modes": several + lower,
-        "shape": several + lower,
-        "tails": lower,
-    }.get(finding.fault, [])
-
-
-def for_network_guide(finding: Finding) -> list[str]:
-    """A network's iterates are never Gaussian for long, so their shape calls for no action."""
-    return {
-        "collapsed": ["Give the data in minibatches, whose noise keeps the iterates moving."],
-        "decayed": ["Use a schedule that holds the learning rate constant after the warm-up."],
-        "drift": [
-            "For better predictions, combine independent runs with AutoMultiSWAG.",
-            "Raise epochs only if that improves the score on held-out rows. On a network that "
-            "overfits, later snapshots predict worse.",
-        ],
-    }.get(finding.fault, [])
+def for_guide(finding: Finding, options: FitOptions, is_network: bool) -> tuple[str, ...]:
+    """A guide chooses its own rate unless it is given one, so only then is the rate blamed."""
+    cures: dict[str, tuple[str, ...]] = {
+        "collapsed": ("Give the data in minibatches, whose noise keeps the iterates moving.",)
+    }
+    if options.schedule is not None or options.optim is not None:
+        cures["decayed"] = ("Hold the learning rate constant after the warm-up.",)
+    if is_network:  # Its iterates are never Gaussian for long, so their shape calls for no action.
+        cures["drift"] = ("Raise epochs only if that improves the score on held-out rows.",)
+        return cures.get(finding.fault, ())
+    longer = ("Raise num_snapshots or every, so that the snapshots cover a longer run.",)
+    cures |= {"few": longer, "correlated": longer}
+    cures["drift"] = ("Raise warmup_steps, so that the run settles before its first snapshot.",)
+    if options.lr is not None or options.optim is not None:
+        cures |= dict.fromkeys(("modes", "shape", "tails"), ("Lower the learning rate you set.",))
+    return cures.get(finding.fault, ())
 
 
 def refinements(

@@ -19,8 +19,7 @@ from ..networks.evaluation import DrawRunner
 from ..networks.posterior import Draw
 from ..networks.variants import Variant
 from .canvas import as_array, axes_grid, single_axes
-from .trajectory import Directions, Record, collected_moments, spectrum, standardise
-from .trust import uses_iterates
+from .trajectory import Directions, Record, collected_moments, spectrum, standardise, uses_iterates
 
 _PANELS = 6
 
@@ -101,7 +100,7 @@ def note_if_unused(source: Any, ax: Axes) -> None:
         ax.text(
             0.5,
             0.03,
-            "These iterates were not used for the width.\nThe guide took it from gradients.",
+            "These iterates were not used for the width.\nIt comes from gradients or chains.",
             transform=ax.transAxes,
             horizontalalignment="center",
             verticalalignment="bottom",

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.axes import Axes
-from pyro.infer import MCMC
 from scipy import stats
 
 from ..core import metrics
 from ..core.errors import SWAGError, check_count, check_probability
-from ..core.targets import match_shape
+from ..core.tables import match_shape
 from ..guides.auto_swag import AutoSWAG
-from ..guides.corrected import CorrectedGuide
 from ..guides.fast_predictive import draw_latents
 from ..networks.prediction import Prediction
 from .canvas import as_array, axes_grid, by_name, single_axes
-from .intervals import LEVELS, observed_coverage
+from .methods import check_fitted, has_chains, samples_of
+from .scores import LEVELS, observed_coverage
 
 
 def plot_marginals(
@@ -52,26 +51,32 @@ def plot_marginals(
             values = as_array(by_site[site][(slice(None), *index)])
             if not np.isfinite(values).all():
                 raise SWAGError(f"The draws of '{site}' from '{name}' hold NaN or infinite values.")
-            plot_density(ax, values, color=f"C{number}", label=name)
+            plot_density(ax, values, color=f"C{number}", label=_marked(name, guides[name]))
         ax.set(xlabel=element_label(site, index), ylabel="Density", ylim=(0, None))
         ax.locator_params(nbins=5)
     axes[0].legend(fontsize="small")
     return axes
 
 
+def _marked(name: str, guide: Any) -> str:
+    """A legend label, with what our own guide's report says against its error bars."""
+    if getattr(guide, "report", None) is None or guide.report.trusted:
+        return name
+    return f"{name} ({guide.report.verdict})"
+
+
 def _draws(guide: Any, count: int, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Draws by site, without the dimensions of length one that Pyro pads some of them with."""
-    if isinstance(guide, MCMC):
-        guide = guide.get_samples()
-    elif not isinstance(guide, Mapping):
+    check_fitted(guide)
+    if (samples := samples_of(guide)) is None:
         if not callable(guide):
             raise SWAGError(
                 f"Expected a Pyro guide, an MCMC run or draws by site, not {type(guide).__name__}."
             )
-        guide = draw_latents(guide, count, *args, **kwargs)
+        samples = draw_latents(guide, count, *args, **kwargs)
     return {
         site: values.reshape(len(values), *(n for n in values.shape[1:] if n != 1))
-        for site, values in guide.items()
+        for site, values in samples.items()
     }
 
 
@@ -114,48 +119,49 @@ _BINS = 40
 
 def plot_correction(
     guide: AutoSWAG,
-    corrected: CorrectedGuide,
+    corrected: Any = None,
     *,
     sites: Sequence[str] | None = None,
     num_samples: int = 4000,
     max_panels: int = 6,
     axes: Any = None,
 ) -> np.ndarray:
-    """The guide's density over a histogram of the corrected draws, where they differ most.
+    """The guide's Gaussian over a histogram of the chains' draws, where they differ most.
 
     Each title gives the guide's error in the mean, in corrected standard deviations, and the
     ratio of its standard deviation to the corrected one. Values are in the model's own units.
 
     Args:
         guide: A fitted `AutoSWAG`.
-        corrected: What ``guide.correct(...)`` returned.
+        corrected: What ``guide.correct(...)`` returned; by default, the guide's own chains.
         sites: The sites to choose from; by default, all.
         num_samples: How many draws to take from `guide`.
         max_panels: The most values to show. Each site's worst comes before any site's second.
         axes: One for each value; by default, a new figure.
     """
-    if not (isinstance(guide, AutoSWAG) and isinstance(corrected, CorrectedGuide)):
+    corrected = guide if corrected is None else corrected
+    if not (isinstance(guide, AutoSWAG) and has_chains(corrected)):
         raise SWAGError(
-            "Pass a fitted AutoSWAG guide first, and then what its correct() returned. To overlay "
-            "other methods, use plot_marginals."
+            "Pass a fitted AutoSWAG guide first, and then, unless its fit ran the chains, what its "
+            "correct() returned. To overlay other methods, use plot_marginals."
         )
-    ours = _arrays(guide.sample(check_count("num_samples", num_samples, 2)))
-    exact = _arrays(corrected.get_samples())
-    chosen = list(exact) if sites is None else [sites] if isinstance(sites, str) else list(sites)
-    shared = [s for s in exact if s in ours and ours[s].shape[1:] == exact[s].shape[1:]]
+    ours = _arrays(guide.variant("gaussian").sample(check_count("num_samples", num_samples, 2)))
+    chains = _arrays(samples_of(corrected) or {})
+    chosen = list(chains) if sites is None else [sites] if isinstance(sites, str) else list(sites)
+    shared = [s for s in chains if s in ours and ours[s].shape[1:] == chains[s].shape[1:]]
     if not chosen or not set(chosen) <= set(shared):
         raise SWAGError(f"Cannot plot the sites {chosen}. Those in both guides are {shared}.")
-    errors = {site: _errors(ours[site], exact[site]) for site in chosen}
+    errors = {site: _errors(ours[site], chains[site]) for site in chosen}
     panels = _worst_first(errors)[: check_count("max_panels", max_panels)]
     axes = axes_grid(axes, len(panels))
     for ax, (site, index) in zip(axes, panels, strict=True):
-        gaussian, draws = (np.moveaxis(source[site], 0, -1)[index] for source in (ours, exact))
+        gaussian, draws = (np.moveaxis(source[site], 0, -1)[index] for source in (ours, chains))
         # The far tails of a skewed site would squeeze everything else into a few bins.
         limits = np.quantile([*map(_central, (gaussian, draws))], [0, 1])
         counts, edges = np.histogram(draws, _BINS, tuple(limits))
         density = counts / len(draws) / np.diff(edges)
-        ax.stairs(density, edges, fill=True, color="0.75", label="corrected")
-        plot_density(ax, gaussian, color="C3", label="Gaussian guide")
+        ax.stairs(density, edges, fill=True, color="0.75", label=_marked("chains", corrected))
+        plot_density(ax, gaussian, color="C3", label="Gaussian")
         shift, ratio = (part[index] for part in errors[site])
         ax.set_title(f"mean {shift:+.2f} sd, width × {ratio:.2f}", fontsize="medium")
         ax.set(xlabel=element_label(site, index), ylabel="Density", xlim=edges[[0, -1]])
@@ -172,10 +178,10 @@ def _central(values: np.ndarray) -> np.ndarray:
     return np.quantile(values, [0.005, 0.995])
 
 
-def _errors(ours: np.ndarray, exact: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _errors(ours: np.ndarray, chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shift of each mean and the ratio of widths. Both are NaN for a constant."""
-    scale = np.where(np.ptp(exact, axis=0) > 0, exact.std(0), np.nan)
-    return (ours.mean(0) - exact.mean(0)) / scale, ours.std(0) / scale
+    scale = np.where(np.ptp(chains, axis=0) > 0, chains.std(0), np.nan)
+    return (ours.mean(0) - chains.mean(0)) / scale, ours.std(0) / scale
 
 
 def _worst_first(

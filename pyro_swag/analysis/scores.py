@@ -1,12 +1,33 @@
-"""The one scorer behind `compare`, for guides and for networks."""
+"""Scores of predictions of held-out observations, the same for guides and for networks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
+from pyro import distributions as dist
 from torch import Tensor
+from torch import distributions as base
 
 from ..core import metrics
-from .intervals import interval_scores
+from ..core.errors import SWAGError
+from ..core.tables import match_shape
+from ..models.observations import full_shape
+from ..models.sites import Message, unwrapped
+from ..networks.prediction import Prediction
+from .rows import Rows
+from .site_draws import DrawSource, Key, ModelAtDraw, read_observations, replicate
+
+LEVELS = torch.arange(1, 20, dtype=torch.float64, device="cpu") / 20
+
+#: Angles and directions have no mean or order on a line, and so no RMSE or central interval.
+_DIRECTIONAL = (
+    base.VonMises,
+    dist.VonMises3D,
+    dist.SineBivariateVonMises,
+    dist.SineSkewed,
+    dist.ProjectedNormal,
+)
 
 
 @dataclass(frozen=True)
@@ -14,48 +35,151 @@ class HeldOut:
     """A predictive distribution at the observations that count, with all observed sites joined.
 
     Attributes:
-        log_density: The log predictive density of each observation.
+        log_density: The log predictive density of each row.
         labels: For each site of labels, its class probabilities and the labels.
-        residuals: For other sites, the predictive mean less the observation.
-        quantiles: For other sites, where each observation falls in its predictive distribution.
+        residuals: For each site of amounts, the predictive mean less the observation.
+        quantiles: For the same, where each observation falls in its predictive distribution.
     """
 
     log_density: Tensor
-    labels: list[tuple[Tensor, Tensor]]
-    residuals: Tensor
-    quantiles: Tensor
+    labels: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    residuals: list[Tensor] = field(default_factory=list)
+    quantiles: list[Tensor] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> "HeldOut":
+        """A network's prediction at its own targets, without the ignored and padded ones."""
+        density, targets, scored = prediction.log_density, prediction.targets, prediction.scored
+        assert targets is not None and scored is not None  # Reading the density has checked that.
+        if not scored.any():
+            raise SWAGError("Every target is the ignore index, so none can be scored.")
+        density = _flat([density[scored]])
+        if prediction.task != "regression":
+            return cls(density, [(prediction.probabilities[scored], targets[scored])])
+        targets = match_shape(targets, prediction.mean.shape).to(prediction.mean)
+        residuals, quantiles = prediction.mean - targets, prediction.cdf(targets)
+        return cls(density, [], [residuals[scored]], [quantiles[scored]])
 
     def scores(self) -> dict[str, float]:
-        density = _on_cpu(self.log_density).mean().item()
+        """The held-out columns of `compare`, with their standard errors over other such rows."""
+        density = self.log_density.mean().item()
         scores = {"log_density": density, "nll": -density}
-        total = sum(len(labels) for _, labels in self.labels)
-        for metric in (metrics.accuracy, metrics.brier, metrics.ece) if total else ():
-            weighted = (metric(*pair) * len(pair[1]) for pair in self.labels)
-            scores[metric.__name__] = sum(weighted) / total
-        if len(self.residuals):
-            scores["rmse"] = _on_cpu(self.residuals).square().mean().sqrt().item()
-            scores.update(interval_scores(self.quantiles))
-        return scores
-
-    def standard_errors(self) -> dict[str, float]:
-        """How much the scores would vary over other held-out data of the same size."""
-        errors = {"log_density_se": standard_error(self.log_density)}
+        scores["log_density_se"] = standard_error(self.log_density)
         if total := sum(len(labels) for _, labels in self.labels):
-            right = sum(metrics.accuracy(*pair) * len(pair[1]) for pair in self.labels) / total
-            variance = max(right * (1 - right), 0.0)
-            errors["accuracy_se"] = math.sqrt(variance / (total - 1)) if total > 1 else math.nan
-        if len(self.residuals):
-            squares = _on_cpu(self.residuals).square()
-            # By the delta method, from the error of the mean square.
-            errors["rmse_se"] = (standard_error(squares) / (2 * squares.mean().sqrt())).item()
-        return errors
+            for metric in (metrics.accuracy, metrics.brier, metrics.ece):
+                weighted = (metric(*pair) * len(pair[1]) for pair in self.labels)
+                scores[metric.__name__] = sum(weighted) / total
+            variance = max(scores["accuracy"] * (1 - scores["accuracy"]), 0.0)
+            scores["accuracy_se"] = math.sqrt(variance / (total - 1)) if total > 1 else math.nan
+        if self.quantiles:
+            observed = observed_coverage(_flat(self.quantiles))
+            scores["coverage"] = observed[-1].item()
+            scores["calibration_error"] = (observed - LEVELS).abs().mean().item()
+        # A likelihood without a mean, such as Cauchy's, has no RMSE.
+        if self.residuals and (squares := _flat(self.residuals).square()).isfinite().all():
+            rmse = squares.mean().sqrt()
+            scores |= {"rmse": rmse.item(), "rmse_se": (standard_error(squares) / rmse / 2).item()}
+        return scores
 
 
 def standard_error(values: Tensor) -> float:
     """That of the mean of independent values."""
     count = values.numel()
-    return _on_cpu(values).std().item() / math.sqrt(count) if count > 1 else math.nan
+    return _flat([values]).std().item() / math.sqrt(count) if count > 1 else math.nan
 
 
-def _on_cpu(values: Tensor) -> Tensor:
-    return values.detach().cpu().double()
+def observed_coverage(quantiles: Tensor) -> Tensor:
+    """The coverage at each of `LEVELS`, given each observation's predictive quantile."""
+    # An observation is in the central interval of a level when its quantile is that near a half.
+    narrowest = (2 * _flat([quantiles]) - 1).abs()
+    return torch.stack([(narrowest <= level).double().mean() for level in LEVELS])
+
+
+def rank_quantiles(below: Tensor, ties: Tensor, count: int) -> Tensor:
+    """Observations' quantiles among `count` draws, spread at random over the gap that they fall in.
+
+    They are then uniform for a right model, even for counts and with few draws.
+    """
+    return (below + torch.rand_like(ties) * (ties + 1)) / (count + 1)
+
+
+def score_rows(rows: Rows, latents: DrawSource, count: int) -> HeldOut:
+    """Average a Pyro model's predictions of its own observations over `count` draws."""
+    if not rows.names:
+        raise SWAGError("The model has no observed site to score. Pass the held-out y too.")
+    if not rows.count:
+        raise SWAGError("Every held-out observation is masked, so there is nothing to score.")
+    # A factor has no value to predict, and the other rows alone are a biased sample of the data.
+    observed = {} if rows.factors else rows.draws.fixed(read_observations)
+    names = [name for (label, name), mask in observed.items() if label == "entries" and mask.any()]
+
+    def read(run: ModelAtDraw) -> dict[Key, Tensor]:
+        found = rows.read(run)
+        for name in filter(run.sites.__contains__, names):
+            found |= {(label, name): value for label, value in _predicted(run.sites[name]).items()}
+        return found
+
+    density = torch.tensor(-math.inf, dtype=torch.float64, device="cpu")
+    totals: dict[Key, Any] = {}
+    for _, found in rows.draws.stream(read, latents, count):
+        density = density.logaddexp(rows.flat(found).logsumexp(0).cpu().double())
+        for key, values in found.items():
+            if key[0] != "log_likelihood":
+                totals[key] = values.cpu().sum(0, dtype=torch.float64) + totals.get(key, 0.0)
+
+    result = HeldOut(density - math.log(count))
+    for name in names:
+        mask, value = observed["entries", name].cpu(), observed["value", name].cpu()
+        if ("one_hot", name) in totals:
+            mask = mask.all(-1)
+            result.labels.append((totals["one_hot", name][mask] / count, value.argmax(-1)[mask]))
+        elif ("probabilities", name) in totals:
+            result.labels.append((totals["probabilities", name][mask] / count, value[mask]))
+        elif ("mean", name) in totals:
+            result.residuals.append((totals["mean", name] / count - value)[mask])
+            quantiles = rank_quantiles(totals["below", name], totals["ties", name], count)
+            result.quantiles.append(quantiles[mask])
+    return result
+
+
+def _predicted(site: Message) -> dict[str, Tensor]:
+    """What one draw says of an observed site, in the terms that suit its distribution."""
+    fn, shape = unwrapped(site["fn"]), full_shape(site)
+    if isinstance(fn, base.OneHotCategorical):
+        return {"one_hot": fn.probs.expand(shape)}
+    if (probabilities := _class_probabilities(fn)) is not None:
+        return {"probabilities": probabilities.expand(*shape, -1)}
+    if _is_directional(fn):
+        return {}
+    draw = replicate(site)
+    try:
+        mean = site["fn"].mean.expand(shape)
+    except NotImplementedError:
+        mean = draw
+    return {"mean": mean, "below": draw < site["value"], "ties": draw == site["value"]}
+
+
+def _class_probabilities(fn: Any) -> Tensor | None:
+    """With the classes last; None unless the values are labels."""
+    if isinstance(fn, base.Categorical):
+        return fn.probs
+    if isinstance(fn, base.Bernoulli):
+        return torch.stack([1 - fn.probs, fn.probs], dim=-1)
+    if isinstance(fn, base.MixtureSameFamily):
+        parts = _class_probabilities(unwrapped(fn.component_distribution))
+        trailing = 1 + len(fn.event_shape)
+        if parts is not None:
+            weights = fn.mixture_distribution.probs[(..., *[None] * trailing)]
+            return (weights * parts).sum(-1 - trailing)
+    return None
+
+
+def _is_directional(fn: Any) -> bool:
+    inner = (
+        getattr(fn, name, None) for name in ("base_dist", "component_distribution", "component0")
+    )
+    return isinstance(fn, _DIRECTIONAL) or any(_is_directional(f) for f in inner if f is not None)
+
+
+def _flat(parts: list[Tensor]) -> Tensor:
+    return torch.cat([part.detach().cpu().double().reshape(-1) for part in parts])

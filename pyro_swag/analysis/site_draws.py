@@ -1,22 +1,25 @@
 """Running a model over posterior draws and all its data, and collecting each site's values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.infer import MCMC
+from pyro.infer import infer_discrete
+from pyro.ops.einsum import torch_log
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from ..core.errors import ModelError, SWAGError
+from ..core.errors import ModelError
 from ..guides.fast_predictive import served
 from ..models.calls import Arguments, Call
+from ..models.contexts import kept_buffers
 from ..models.log_joint import Bind, trace_at
-from ..models.modules import kept_buffers
-from ..models.observations import counted, counted_entries, full_shape, plate_axes
+from ..models.observations import counted_entries, full_shape, plate_axes
 from ..models.plates import Plate, covering_calls, drawn_plates, enlarged
 from ..models.probing import Probe
 from ..models.row_sites import Changes, RowSites
@@ -27,68 +30,118 @@ from ..models.sites import (
     is_data,
     sample_sites,
     scored_shape,
-    unblocked,
+    unwrapped,
 )
 from ..models.vectorize import DrawMapper, Values
-from ..networks.posterior import NetworkPosterior
 
-#: Exports and scores take their draws in chunks of this size, so that the weights of a large
-#: network are never all in memory at once.
-DRAW_BYTES = 128 << 20
-
-#: Gives the tensors to collect from one site, by label. Their leading dimensions are the site's.
-Reader = Callable[[Message], Mapping[str, Tensor]]
 #: A label and a site.
 Key = tuple[str, str]
+#: Gives the tensors to collect. The leading dimensions of each are those of its site.
+Reader = Callable[["ModelAtDraw"], dict[Key, Tensor]]
+#: Gives the latents of a run of draws.
+DrawSource = Callable[[slice], Values]
+
+#: The results of this many bytes of draws are held at once.
+DRAW_BYTES = 16 << 20
 
 _SHARED = "shared"
 
 
-def model_of(method: Any, model: Model | None) -> Model:
-    """The model that a guide or an MCMC run was made for, unless `model` is given."""
-    if isinstance(method, NetworkPosterior):
-        raise SWAGError(
-            f"A {type(method).__name__} is not a guide. Make one with model, guide = lift(swag, "
-            "likelihood); or, for its snapshots, use iterates_to_arviz(swag)."
-        )
-    if model is None:
-        model = method.kernel.model if isinstance(method, MCMC) else getattr(method, "model", None)
-    if model is None:
-        raise SWAGError(
-            f"A {type(method).__name__} does not know its model. If it is a guide, pass model=. "
-            "If it is a model, pass its observations too. If it is a plain network, "
-            "use baselines.PointEstimate(net)."
-        )
-    return unblocked(model)
+@dataclass(frozen=True)
+class ModelAtDraw:
+    """The model on one part of the data, with the latents that one draw gives."""
+
+    model: Model
+    call: Call
+    values: Values
+
+    @cached_property
+    def sites(self) -> dict[str, Message]:
+        """Latents that the draw lacks come from their prior."""
+        return {site["name"]: site for site in sample_sites(self._trace(self._bound()))}
+
+    def enumerated(self, first_dim: int) -> Any:
+        """A trace with every value of the enumerated latents, from `first_dim` leftward."""
+        with MappableEnumeration():
+            return self._trace(poutine.enum(self._bound(), first_available_dim=first_dim))
+
+    def with_inferred(self, names: list[str], first_dim: int) -> "ModelAtDraw":
+        """The same draw, with enumerated latents drawn from their posterior given it."""
+        with MappableEnumeration():
+            trace = self._trace(infer_discrete(self._bound(), first_available_dim=first_dim))
+        inferred = {name: trace.nodes[name]["value"] for name in names}
+        return replace(self, values={**self.values, **inferred})
+
+    def _bound(self) -> Model:
+        def known(site: Message) -> dict[str, Any]:
+            return {"enumerate": None} if site["name"] in self.values else {}
+
+        return poutine.infer_config(Bind(self.values, self.call, strict=False)(self.model), known)
+
+    def _trace(self, model: Model) -> Any:
+        return poutine.trace(model).get_trace(*self.call.args, **self.call.kwargs)
 
 
-def latents_of(method: Any) -> Any:
-    """What `LatentSource` draws from: the samples of Markov chains, or else the guide itself."""
-    return method.get_samples() if has_chains(method) else method
+class MappableEnumeration(TorchFunctionMode):
+    """Lets Pyro's enumeration run under `vmap`, where no gradient is needed.
+
+    Pyro reads `Tensor.data` to learn a shape, and takes a logarithm with a gradient of its own.
+    `vmap` forbids both, and a loop over the draws is many times slower.
+    """
+
+    def __enter__(self) -> Any:
+        self._safe_log, torch_log.safe_log = torch_log.safe_log, torch.log
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        torch_log.safe_log = self._safe_log
+        super().__exit__(*details)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_data_read = getattr(func, "__self__", None) is Tensor.data
+        return args[0].detach() if is_data_read else func(*args, **(kwargs or {}))
 
 
-def has_chains(method: Any) -> bool:
-    """Whether `method` is an MCMC run or a corrected guide."""
-    return isinstance(method, MCMC) or hasattr(method, "sample_stats")
+def rows_of(samples: Values) -> DrawSource:
+    """The source of these draws."""
+    return lambda rows: {name: values[rows] for name, values in samples.items()}
 
 
 def replicate(site: Message) -> Tensor:
     """A new draw of an observed site."""
-    return pyro.sample(f"{site['name']} replicate", site["fn"].expand(scored_shape(site)))
+    try:
+        return pyro.sample(f"{site['name']} replicate", site["fn"].expand(scored_shape(site)))
+    except NotImplementedError as error:
+        raise ModelError(
+            f"The distribution of '{site['name']}' cannot be sampled, so it has no predictions. "
+            "Give it a sample() method, or add its log density with pyro.factor inside the plate."
+        ) from error
 
 
-def read_observations(site: Message) -> dict[str, Tensor]:
-    """An observed site's value, and which of its entries and log probabilities count."""
-    if not is_data(site):
-        return {}
-    value = site["value"].expand(full_shape(site))
-    return {"value": value, "counted": counted(site), "entries": counted_entries(site)}
+def read_observations(run: ModelAtDraw) -> dict[Key, Tensor]:
+    """Each observed site's value, and which of its entries are not masked."""
+    found = {}
+    for name, site in run.sites.items():
+        if is_data(site):
+            found["value", name] = site["value"].expand(full_shape(site))
+            found["entries", name] = counted_entries(site)
+    return found
 
 
-def chunks(count: int, one_draw: Iterable[Tensor]) -> Iterator[slice]:
-    """Runs of draws that fit in a bounded memory, given the tensors that one draw needs."""
-    step = max(1, DRAW_BYTES // max(sum(tensor.nbytes for tensor in one_draw), 1))
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+class _ProperPriors(poutine.messenger.Messenger):
+    """Names the latent that has neither a draw from the guide nor a prior to draw from."""
+
+    def __init__(self, known: Values) -> None:
+        super().__init__()
+        self.known = known
+
+    def _pyro_sample(self, site: Message) -> None:
+        is_flat = isinstance(unwrapped(site["fn"]), pyro.distributions.ImproperUniform)
+        if is_flat and site["value"] is None and site["name"] not in self.known:
+            raise ModelError(
+                f"The prior of '{site['name']}' is improper, so it cannot be drawn from. Give it a "
+                "proper prior, or leave out the prior's draws."
+            )
 
 
 class SiteDraws:
@@ -100,6 +153,7 @@ class SiteDraws:
 
     Attributes:
         sites: One trace's sites by name, for their kinds, plates and shapes.
+        shared: The latents that `example` lacks, and that several parts of the data share.
     """
 
     def __init__(self, model: Model, arguments: Arguments, example: Values, guide: Any) -> None:
@@ -111,8 +165,8 @@ class SiteDraws:
         trace = self._trace(self._calls[0])
         self.sites = {site["name"]: site for site in sample_sites(trace)}
         devices = (torch.as_tensor(site["value"]).device for site in self.sites.values())
-        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-        self._probe = Probe(model, example, device)
+        self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        self._probe = Probe(model, example, self.device)
         if len(self._calls) > 1:
             self._join_batches(arguments)
         else:
@@ -121,47 +175,79 @@ class SiteDraws:
                 self._cover(list(plates.values()))
         for site in filter(is_data, self.sites.values()):
             check_not_broadcast(site)
+        is_split = len(self._calls) > 1
+        # A model with one site for each row has other sites in other parts of the data.
+        is_looped = any(
+            not f.vectorized for s in self.sites.values() for f in s["cond_indep_stack"]
+        )
+        for call in self._calls if is_split and is_looped else ():
+            for site in sample_sites(self._trace(call)):
+                if site["is_observed"] and self.sites.setdefault(site["name"], site) is site:
+                    self._axes = {**self._axes, site["name"]: None}
+        self.shared = [name for name in self.unfitted if is_split and name not in self._axes]
 
-    def collect(self, read: Reader, draws: Values, count: int) -> dict[Key, Tensor]:
-        """What `read` gives for each site, over all the rows and with the draws first."""
-        pieces: dict[Key, list[Tensor]] = defaultdict(list)
-        ranks: dict[str, int] = {}
-        draws, example = dict(draws), dict(self.example)
+    @property
+    def unfitted(self) -> list[str]:
+        """The latents that `example` lacks."""
+        return [n for n, s in self.sites.items() if not s["is_observed"] and n not in self.example]
+
+    @property
+    def first(self) -> ModelAtDraw:
+        """The model at `example`, on the first part of the data."""
+        return ModelAtDraw(self.model, self._calls[0], self.example)
+
+    def stream(
+        self, read: Reader, latents: DrawSource, count: int
+    ) -> Iterator[tuple[slice, dict[Key, Tensor]]]:
+        """What `read` gives over all the rows, draws first, for a few draws at a time."""
+        example, mappers = dict(self.example), []
         for call in self._calls:
-
-            def program(values: Values, call: Call = call) -> Values:
-                bound = Bind(values, call, strict=False)(self.model)
-                found = {}
-                for site in sample_sites(poutine.trace(bound).get_trace(*call.args, **call.kwargs)):
-                    name = site["name"]
-                    ranks[name] = len(full_shape(site))
-                    found.update({(label, name): tensor for label, tensor in read(site).items()})
-                    is_drawn = not site["is_observed"] and name not in values
-                    if is_drawn and name not in self._axes and len(self._calls) > 1:
-                        found[_SHARED, name] = site["value"]
-                return found
-
             with kept_buffers():
-                mapper = DrawMapper(program, example)
-                results = mapper(count, lambda rows: {name: v[rows] for name, v in draws.items()})
-            for (label, name), tensor in results.items():
-                if label == _SHARED:  # Drawn from the prior once, for all the parts.
-                    draws[name], example[name] = tensor, tensor[0]
-                else:
-                    pieces[label, name].append(self._without_padding(tensor, name, call))
-        joined = {key: self._joined(key, parts, ranks[key[1]]) for key, parts in pieces.items()}
-        return {key: whole for key, whole in joined.items() if whole is not None}
+                mappers.append(DrawMapper(partial(self._run, read, call), example))
+            example |= _shared(mappers[-1].example)
+        one_draw = [tensor for mapper in mappers for tensor in mapper.example.values()]
+        size = sum(tensor.nbytes for tensor in (*one_draw, *example.values()))
+        step = max(1, DRAW_BYTES // max(size, 1))
+        for start in range(0, count, step):
+            rows = slice(start, min(start + step, count))
+            yield rows, self._collect(mappers, dict(latents(rows)), rows.stop - start)
 
     def fixed(self, read: Reader) -> dict[Key, Tensor]:
-        """The same for values that no draw changes, without a dimension for draws."""
+        """What `read` gives at `example`, without a dimension for draws."""
         one = {name: value[None] for name, value in self.example.items()}
-        return {key: tensor[0] for key, tensor in self.collect(read, one, 1).items()}
+        ((_, found),) = self.stream(read, lambda _: one, 1)
+        return {key: tensor[0] for key, tensor in found.items()}
 
     def plate_names(self, key: Key) -> dict[int, str]:
-        """The plate along each axis that has one, in what `collect` gave for this key."""
+        """The plate along each axis that has one, in what was collected for this key."""
         if key in self._flattened or key[1] not in self.sites:
             return {}
         return {axis: plate for plate, axis in plate_axes(self.sites[key[1]]).items()}
+
+    @torch.no_grad()
+    def _trace(self, call: Call) -> Any:
+        with kept_buffers():
+            return trace_at(_ProperPriors(self.example)(self.model), self.example, call)
+
+    def _run(self, read: Reader, call: Call, values: Values) -> dict[Key, Tensor]:
+        run = ModelAtDraw(self.model, call, values)
+        for name in run.sites.keys() - self.sites.keys():
+            raise ModelError(f"Only some batches have the site '{name}'. Pass all rows at once.")
+        # These are drawn from the prior in the first part of the data, and kept for the others.
+        drawn = {(_SHARED, n): run.sites[n]["value"] for n in self.shared if n not in values}
+        return read(run) | drawn
+
+    def _collect(self, mappers: list[DrawMapper], values: dict, count: int) -> dict[Key, Tensor]:
+        pieces: dict[Key, list[Tensor]] = defaultdict(list)
+        for call, mapper in zip(self._calls, mappers, strict=True):
+            with kept_buffers():
+                results = mapper(count, rows_of(values))
+            values |= _shared(results)
+            for (label, name), tensor in results.items():
+                if label != _SHARED:
+                    pieces[label, name].append(self._without_padding(tensor, name, call))
+        joined = {key: self._joined(key, parts) for key, parts in pieces.items()}
+        return {key: whole for key, whole in joined.items() if whole is not None}
 
     def _join_batches(self, arguments: Arguments) -> None:
         changes = Changes(self._calls[0])
@@ -204,15 +290,15 @@ class SiteDraws:
             tensor = tensor.narrow(1 + axis, 0, int(valid.sum()))  # type: ignore[operator]
         return tensor
 
-    def _joined(self, key: Key, pieces: list[Tensor], rank: int) -> Tensor | None:
+    def _joined(self, key: Key, pieces: list[Tensor]) -> Tensor | None:
         first, name = pieces[0], key[1]
         if len(pieces) == 1:
             return first
         if name not in self._axes:
-            is_shared = name not in self.sites or is_data(self.sites[name])
+            is_shared = key[0] == "log_likelihood" or is_data(self.sites[name])
             # A value that changes with the batch, but has no rows, belongs to no whole.
             return first if is_shared or all(_is_equal(p, first) for p in pieces[1:]) else None
-        axis, rank = self._axes[name], min(rank, first.dim() - 1)
+        axis, rank = self._axes[name], min(len(full_shape(self.sites[name])), first.dim() - 1)
         if axis is not None and axis < rank:
             others = {(piece.shape[: 1 + axis], piece.shape[2 + axis :]) for piece in pieces}
             if len(others) == 1:
@@ -221,10 +307,9 @@ class SiteDraws:
         self._flattened.add(key)
         return torch.cat([piece.unsqueeze(1).flatten(1, 1 + rank) for piece in pieces], 1)
 
-    @torch.no_grad()
-    def _trace(self, call: Call) -> Any:
-        with kept_buffers():
-            return trace_at(self.model, self.example, call)
+
+def _shared(results: Mapping[Key, Tensor]) -> dict[str, Tensor]:
+    return {name: value for (label, name), value in results.items() if label == _SHARED}
 
 
 def _is_equal(first: Tensor, second: Tensor) -> bool:

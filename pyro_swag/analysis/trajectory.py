@@ -28,6 +28,14 @@ def moments_of(source: Any) -> RunningMoments | None:
     return moments if moments is not None and moments.count else None
 
 
+def uses_iterates(source: Any) -> bool:
+    """Whether the width of a guide or collector is that of its iterates, up to a scale."""
+    report = getattr(source, "report", None)
+    if report is None:
+        return True
+    return report.source != "chains" and report.calibration not in ("dense", "subspace")
+
+
 def collected_moments(source: Any) -> RunningMoments:
     moments = moments_of(source)
     if moments is None:

@@ -30,12 +30,12 @@ def test_names_labels_and_attributes_survive_netcdf(tmp_path):
     )
     data.to_netcdf(tmp_path / "run.nc")
     loaded = az.from_netcdf(tmp_path / "run.nc")
-    assert set(versions.group_names(loaded)) == set(groups) - {"prior"}
+    assert {group for group in groups if group in loaded} == set(groups) - {"prior"}
     assert loaded["observed_data"]["y"].sel(row="c") == groups["observed_data"]["y"][2]
     assert loaded["log_likelihood"]["y"].dims == ("chain", "draw", "row")
     assert list(loaded["predictions"]["row"]) == [0, 1, 2]
     assert list(az.summary(loaded, kind="stats").index) == ["scope.mean"]
-    for group in versions.group_names(loaded):
+    for group in set(groups) - {"prior"}:
         assert loaded[group].attrs["independent"] == 1
         assert loaded[group].attrs["method"] == "SWAG"
 
@@ -66,10 +66,17 @@ def test_loo_matches_the_exact_leave_one_out_density():
     groups = normal_mean_groups()
     y = groups["observed_data"]["y"]
     exact = stats.norm.logpdf(y, (y.sum() - y) / 11, (1 + 1 / 11) ** 0.5)
-    elpd, standard_error, pareto_k = versions.loo(versions.from_groups(groups), "y")
-    assert elpd == pytest.approx(exact.sum(), abs=0.1)
-    assert standard_error == pytest.approx(exact.std() * 12**0.5, rel=0.1)
-    assert pareto_k.shape == (12,) and pareto_k.max() < 0.7
+    densities, pareto_k = versions.pointwise_loo(groups["log_likelihood"]["y"][0])
+    assert densities == pytest.approx(exact, abs=0.03) and pareto_k.max() < 0.7
+
+
+@pytest.mark.parametrize("rows", [100, 100_000])
+def test_stacking_recovers_the_shares_of_a_mixture(rows):
+    quantiles = [stats.norm.ppf((np.arange(n) + 0.5) / n) for n in (rows // 4, 3 * rows // 4)]
+    y = np.r_[quantiles[0] - 1, quantiles[1] + 1]
+    # Densities of rows with many entries would underflow.
+    densities = stats.norm.logpdf(y, np.array([[-1], [9], [1]])) - 2000
+    assert versions.stacking_weights(densities) == pytest.approx([0.25, 0, 0.75], abs=0.015)
 
 
 def test_chain_statistics_match_those_of_an_autoregression():

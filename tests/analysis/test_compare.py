@@ -1,4 +1,7 @@
 import math
+import warnings
+from contextlib import suppress
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -10,15 +13,18 @@ from pyro.infer.autoguide import AutoDelta
 from pyro_swag import (
     SWAG,
     AutoSWAG,
+    NotFittedError,
     SWAGError,
+    TooLargeError,
     baselines,
     compare,
     lift,
+    likelihoods,
     metrics,
     predict,
     to_arviz,
 )
-from tests.guides.test_lift import collected
+from tests.analysis.runs import jittered
 from tests.scenarios import NOISE, QUICK, conjugate, fitted, regression
 
 
@@ -38,6 +44,7 @@ def test_scores_match_the_exact_predictive():
     assert row["fit_seconds"] == fitted().report.seconds and row["loo_max_k"] < 0.7
     assert table["estimator"].tolist() == ["SWAG (calibrated)", "SWA (uncalibrated)"]
     assert table["elpd_loo"].isna().tolist() == [False, True]
+    assert table["check"].tolist() == ["passed", "unchecked"] and row["source"] == "gaussian"
 
 
 def test_labels_average_probabilities_and_honour_masks():
@@ -69,7 +76,7 @@ def test_an_mcmc_run_is_a_row_and_the_reference():
 
 
 def test_network_posteriors():
-    swag, x, y = collected(torch.nn.Linear(3, 4)), torch.randn(30, 3), torch.randint(4, (30,))
+    swag, x, y = jittered(torch.nn.Linear(3, 4)), torch.randn(30, 3), torch.randint(4, (30,))
     table = compare({"SWAG": swag, "SWA": swag.variant("swa")}, x, y, fit_seconds={"SWAG": 2.0})
     assert table.loc["SWA", "nll"] == pytest.approx(
         metrics.nll(predict(swag.variant("swa"), x).mean, y)
@@ -134,7 +141,7 @@ def test_train_alone_gives_the_elbo_of_any_guide_that_has_one():
 
 
 def test_a_collector_and_its_lifted_guide_share_a_table():
-    swag, x, y = collected(torch.nn.Linear(3, 4)), torch.randn(30, 3), torch.randint(4, (30,))
+    swag, x, y = jittered(torch.nn.Linear(3, 4)), torch.randn(30, 3), torch.randint(4, (30,))
     point = swag.variant("swa")
     methods = {"collector": point, "guide": lift(point, "categorical")[1]}
     table = compare(methods, x, y, likelihood="categorical", num_samples=2)
@@ -148,7 +155,7 @@ def test_a_collector_and_its_lifted_guide_share_a_table():
 def test_a_large_pyro_network_gets_few_draws():
     net = torch.nn.Sequential(torch.nn.Linear(3, 200), torch.nn.Tanh(), torch.nn.Linear(200, 4))
     x, y = torch.randn(30, 3), torch.randint(4, (30,))
-    table = compare([lift(collected(net), "categorical")[1]], x, y, train=(x, y))
+    table = compare([lift(jittered(net), "categorical")[1]], x, y, train=(x, y))
     assert table["elbo"].notna().all() and "pareto_k" not in table and "elpd_loo" not in table
 
 
@@ -168,9 +175,93 @@ def test_a_guide_with_a_discrete_latent_is_scored_without_an_elbo():
 
 def test_a_corrected_guide_is_a_row_and_the_reference():
     data = conjugate()
-    exact = fitted().correct(data.x, data.y)
+    chains = fitted().correct(data.x, data.y)
     mean_field = baselines.fit_normal(regression, data.x, data.y, progress=False)
-    table = compare({"SVI": mean_field}, train=(data.x, data.y), reference=exact)
+    table = compare({"SVI": mean_field}, train=(data.x, data.y), reference=chains)
     narrowest = (data.covariance.inverse().diagonal().rsqrt() / data.sd).min().item()
     assert table["sd_ratio_min"].tolist() == pytest.approx([narrowest, 1], rel=0.15)
+    assert table.loc["reference", ["source", "check"]].tolist() == ["chains", "converged"]
+    assert table.loc["reference", "fit_seconds"] > fitted().fit_seconds
     assert table["elbo"].isna().tolist() == [False, True] and table["elpd_loo"].notna().all()
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
+def test_a_networks_label_scores_by_hand(likelihood):
+    logits, labels = torch.tensor([[0.1, 0.9], [0.7, 0.3], [0.5, 0.5]]).log(), [1, 1, -100]
+    if likelihood == "bernoulli":
+        logits, labels = logits[:2].diff(), [1.0, 1.0]
+    identity = baselines.PointEstimate(torch.nn.PReLU(init=1.0))
+    row = compare([identity], logits, torch.tensor(labels), likelihood=likelihood).iloc[0]
+    expected = {"nll": -math.log(0.9 * 0.3) / 2, "accuracy": 0.5, "brier": 0.5, "ece": 0.4}
+    assert row[list(expected)].to_dict() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_networks_coverage_is_that_of_a_normal():
+    targets = torch.special.ndtri((torch.arange(4000) + 0.5) / 4000)
+    levels = torch.arange(1, 20) / 20
+    covered = 2 * torch.special.ndtr(0.5 * torch.special.ndtri((1 + levels) / 2)) - 1
+    identity = baselines.PointEstimate(torch.nn.PReLU(init=1.0))
+    table = compare([identity], torch.zeros(4000, 1), targets, likelihood=likelihoods.Gaussian(0.5))
+    expected = [1, covered[-1].item(), (covered - levels).abs().mean().item()]
+    found = table.iloc[0][["rmse", "coverage", "calibration_error"]].tolist()
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def halves(component):
+    return dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), component)
+
+
+@pytest.mark.parametrize(
+    "likelihood, given",
+    [
+        (lambda at: dist.Poisson(at.exp()), {"rmse", "coverage"}),
+        (lambda at: dist.Cauchy(at, 1.0), {"coverage"}),
+        (lambda at: dist.VonMises(at, 2.0), set()),
+        (lambda at: halves(dist.VonMises(at + torch.arange(2.0), 2.0)), set()),
+        (lambda at: dist.OneHotCategorical(logits=at * torch.arange(3.0)), {"accuracy"}),
+        (
+            lambda at: halves(dist.Categorical(logits=at * torch.eye(2, 3) + torch.arange(3))),
+            {"accuracy"},
+        ),
+    ],
+)
+def test_scores_follow_the_likelihood(likelihood, given):
+    def model(y):
+        at = pyro.sample("at", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", likelihood(at), obs=y)
+
+    truth = likelihood(torch.tensor(1.0))
+    y = truth.sample([4000])
+    row = compare([{"at": torch.ones(9)}], y, model=model).iloc[0]
+    assert given == {"rmse", "coverage", "accuracy"} & set(row.index)
+    assert row["log_density"] == pytest.approx(truth.log_prob(y).mean().item(), abs=1e-5)
+    if "coverage" in given:  # Nine draws are enough, since ranks are spread over their gaps.
+        assert row["coverage"] == pytest.approx(0.95, abs=0.015)
+    if "accuracy" in given:
+        is_last = y[:, 2] if y.dim() == 2 else y == 2
+        assert row["accuracy"] == pytest.approx(is_last.double().mean().item())
+
+
+def test_an_unfitted_or_interrupted_guide_is_not_scored():
+    def interrupt(step):
+        if step == 5:
+            raise KeyboardInterrupt
+        return 1.0
+
+    data, guide = conjugate(), AutoSWAG(regression, schedule=interrupt, progress=False)
+    with pytest.raises(NotFittedError, match="'ours' has not been fitted"):
+        compare({"ours": guide}, data.x, data.y)
+    with warnings.catch_warnings(action="ignore"), suppress(KeyboardInterrupt):
+        guide.fit(data.x, data.y)
+    for use in (lambda *args: compare([guide], *args), partial(to_arviz, guide)):
+        with pytest.raises(NotFittedError, match="interrupted"):
+            use(data.x, data.y)
+
+
+def test_absurd_numbers_of_draws_are_refused():
+    data = conjugate()
+    with pytest.raises(TooLargeError, match="num_samples"):
+        compare([fitted()], data.x, data.y, num_samples=10**12)
+    with pytest.raises(TooLargeError, match="num_samples"):
+        to_arviz(fitted(), data.x, data.y, num_samples=10**12, max_bytes=10**20)

@@ -149,6 +149,20 @@ def test_a_run_that_never_settles_is_told_to_tune_and_not_simply_to_collect_late
     assert diagnosis.trusted is None and "trusted" not in str(diagnosis)
 
 
+@pytest.mark.parametrize("snapshots", [8, 60])
+@pytest.mark.parametrize("rate", [lambda t: 1 - t, lambda t: 1 + np.cos(np.pi * t)])
+def test_a_rate_that_decays_to_nothing_is_named(rate, snapshots):
+    simulator = Simulator(0, snapshots, 30)
+    diagnosis = diagnose(collect((simulator.gaussian() * rate(simulator.time * 0.95)).cumsum(0)))
+    assert diagnosis.verdict == "collapsed" and "rate has decayed" in diagnosis.finding
+    assert "explore" in diagnosis.advice[0] and "%" not in "".join(diagnosis.advice)
+
+
+def test_a_constant_rate_is_seldom_said_to_have_decayed():
+    runs = (Simulator(seed, 10, 1).gaussian().cumsum(0) for seed in range(100))
+    assert sum("decayed" in diagnose(collect(run)).finding for run in runs) <= 3
+
+
 def test_advice_fits_the_fault():
     simulator = Simulator(0, 200, 10)
     assert "MultiSWAG" in diagnose(collect(simulator.modes(8, "all"))).advice[0]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
@@ -9,9 +11,10 @@ from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal
 from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import SWAGError, SWAGWarning, lift, to_arviz
+from pyro_swag import SWAGError, SWAGWarning, TooLargeError, lift, to_arviz
 from pyro_swag.analysis import arviz_versions
-from tests.guides.test_lift import collected
+from pyro_swag.fitting.result import ChainDraws, Result
+from tests.analysis.runs import jittered
 from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, fitted, regression
 
 
@@ -76,8 +79,12 @@ def test_arviz_works_on_the_result(tmp_path):
         Conjugate.of(data.x[keep], data.y[keep]).predictive(data.x[~keep]).log_prob(data.y[~keep])
         for keep in ~torch.eye(100, dtype=torch.bool)
     )
-    assert arviz_versions.loo(result)[0] == pytest.approx(exact.item(), abs=0.5)
-    assert az.loo(result).se > 0
+    elpd = az.loo(result)["elpd" if arviz_versions.uses_datatree() else "elpd_loo"]
+    assert elpd == pytest.approx(exact.item(), abs=0.5)
+    assert [result["posterior"].attrs[name] for name in ("source", "check")] == [
+        "gaussian",
+        "passed",
+    ]
     wide = to_arviz(fitted().variant("diagonal", scale=4.0), data.x, data.y)
     assert az.compare({"wide": wide, "exact": result}).index[0] == "exact"
     result.to_netcdf(tmp_path / "fit.nc")
@@ -92,9 +99,9 @@ def test_arviz_works_on_the_result(tmp_path):
 
 def test_a_large_network_exports_chosen_weights_within_a_limit():
     net = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.Linear(200, 3))
-    _, guide = lift(collected(net, 0.01))
+    _, guide = lift(jittered(net), "categorical")
     x, y = torch.randn(5, 200), torch.randint(3, (5,))
-    with pytest.raises(MemoryError, match=r"15\.6 MiB.*sites="):
+    with pytest.raises(TooLargeError, match=r"15\.6 MiB.*sites="):
         to_arviz(guide, x, y, num_samples=100, max_bytes=1 << 20)
     result = to_arviz(guide, x, y, num_samples=100, max_bytes=1 << 20, sites="1.*")
     assert set(result["posterior"].data_vars) == {"1.weight", "1.bias"}
@@ -110,7 +117,7 @@ def test_latents_that_the_guide_lacks_give_no_log_likelihood():
 
     with pytest.warns(SWAGWarning, match="no posterior for 'k'"):
         result = to_arviz(AutoNormal(pyro.poutine.block(model, hide=["k"])), torch.zeros(2))
-    assert "log_likelihood" not in arviz_versions.group_names(result)
+    assert "log_likelihood" not in result
 
 
 def test_a_corrected_guide_exports_its_own_chains_and_their_statistics():
@@ -125,3 +132,40 @@ def test_a_corrected_guide_exports_its_own_chains_and_their_statistics():
     assert result["sample_stats"]["diverging"].dims == ("chain", "draw")
     assert result["posterior"].attrs["independent_draws"] == 0
     assert len(w) > 1 and float(az.rhat(result, var_names=["w"])["w"].max()) < 1.1
+    size = sum(result[group].nbytes for group in ("posterior", "log_likelihood"))
+    thinned = to_arviz(corrected, data.x, data.y, num_samples=w[:, ::2, 0].size, max_bytes=size)
+    np.testing.assert_array_equal(thinned["posterior"]["w"], w[:, ::2])
+    np.testing.assert_array_equal(
+        thinned["sample_stats"]["lp"], corrected.sample_stats["lp"][:, ::2]
+    )
+
+
+def test_the_chains_of_several_modes_are_exported_in_proportion_to_their_mass():
+    data, draws = conjugate(5), torch.randn(4, 300, 3)
+    draws[2:] += 20
+    chains = ChainDraws(draws, {"lp": draws[..., 0]}, (0.25, 0.75))
+    guide = SimpleNamespace(
+        result=Result(chains=chains), latents=fitted().latents, model=regression
+    )
+    result = to_arviz(guide, data.x, data.y)
+    w = result["posterior"]["w"].values[..., 0]
+    assert w.shape == (2, 400) and len(np.unique(w)) > 795
+    assert (w[:, :200] > 10).mean() == (w[:, 200:] > 10).mean() == 0.75
+    np.testing.assert_array_equal(result["sample_stats"]["lp"], w)
+
+
+def test_predictions_come_from_the_exported_draws():
+    data = conjugate()
+    result = to_arviz(fitted(), data.x, data.y, num_samples=20, predictions=(torch.eye(3),))
+    np.testing.assert_allclose(result["predictions"]["mean"], result["posterior"]["w"], atol=1e-6)
+
+
+def test_what_cannot_be_drawn_from_the_prior_is_named():
+    def model(y=None):
+        level = pyro.sample("level", dist.ImproperUniform(dist.constraints.real, (), ()))
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    with pytest.raises(SWAGError, match="'level' is improper"):
+        to_arviz(model, torch.ones(()))
+    with pytest.raises(SWAGError, match="pass model="):
+        to_arviz(regression, conjugate().x)

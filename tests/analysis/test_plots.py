@@ -12,7 +12,6 @@ from scipy import stats
 
 from benchmarks.diagnostics import Simulator, collect
 from pyro_swag import (
-    SWAG,
     AutoSWAG,
     SWAGError,
     diagnose,
@@ -22,6 +21,7 @@ from pyro_swag import (
     plots,
     predict,
 )
+from tests.analysis.runs import jittered
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +35,6 @@ def leaves_settings_alone():
 
 def line(ax, label):
     return next(line for line in ax.lines if line.get_label() == label).get_xydata()
-
-
-def jittered(net):
-    swag = SWAG(net)
-    for _ in range(6):
-        net.reset_parameters()
-        swag.collect()
-    return swag
 
 
 def test_reliability_draws_each_bin_on_the_given_axes():

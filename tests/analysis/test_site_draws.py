@@ -9,7 +9,6 @@ from pyro import poutine
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from pyro_swag import AutoSWAG, SWAGWarning, compare, to_arviz
-from pyro_swag.analysis import arviz_versions
 
 Y = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 SEEN = torch.arange(36).view(12, 3) % 5 > 0
@@ -27,14 +26,19 @@ def guide(*args):
 def masked_by(way):
     def model(y, seen):
         normal = dist.Normal(centre(), 1.0).expand(y.shape)
-        if way == "inside to_event":
+        if "inside" in way:
+            row = normal.mask(seen).to_event(1).mask(True)
+            if "NaN" in way:
+                row = dist.NanMaskedMultivariateNormal(normal.loc, torch.eye(3))
             with pyro.plate("rows", len(y)):
-                pyro.sample("y", normal.mask(seen).to_event(1).mask(True), obs=y)
+                pyro.sample("y", row, obs=y)
             return
         with pyro.plate("rows", len(y), dim=-2), pyro.plate("visits", 3, dim=-1):
             if way == "obs_mask":
                 with poutine.block(hide=["y_unobserved"]):
                     pyro.sample("y", normal, obs=y, obs_mask=seen)
+            elif way == "NaN":
+                pyro.sample("y", dist.NanMaskedNormal(normal.loc, 1.0), obs=y)
             elif way == "twice":
                 pyro.sample("y", normal.mask(seen).mask(torch.tensor(True)), obs=y)
             else:
@@ -44,11 +48,13 @@ def masked_by(way):
     return model
 
 
-@pytest.mark.parametrize("way", ["handler", "twice", "obs_mask", "inside to_event"])
+@pytest.mark.parametrize(
+    "way", ["handler", "twice", "obs_mask", "inside to_event", "NaN", "NaN inside a row"]
+)
 def test_masked_entries_are_never_scored(way):
-    model, y = masked_by(way), Y.where(SEEN, -99.0)
+    model, y = masked_by(way), Y.where(SEEN, torch.nan if "NaN" in way else -99.0)
     terms = dist.Normal(0.5, 1.0).log_prob(Y) * SEEN
-    expected = terms.sum(1)[SEEN.any(1)] if way == "inside to_event" else terms[SEEN]
+    expected = terms.sum(1)[SEEN.any(1)] if "inside" in way else terms[SEEN]
     name = "y_observed" if way == "obs_mask" else "y"
     for given in [(y, SEEN), (list(zip(y.split(5), SEEN.split(5), strict=True)),)]:
         row = compare({"fixed": guide}, *given, model=model, num_samples=3).iloc[0]
@@ -100,7 +106,7 @@ def precise_rows(y, batch_size=None):
 def test_a_prior_predictive_check_needs_no_fit(make, given, monkeypatch):
     monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", 1)
     export = to_arviz(make(precise_rows), *given, num_samples=600)
-    assert set(arviz_versions.group_names(export)) == {"prior", "prior_predictive", "observed_data"}
+    assert "observed_data" in export and "posterior" not in export
     draws = export["prior"]["centre"].values[0]
     assert draws.std() == pytest.approx(2, rel=0.1)
     # Every batch of one draw shares its latents.

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro
@@ -9,18 +7,15 @@ from pyro import distributions as dist
 from pyro.infer import SVI, Trace_ELBO
 
 from pyro_swag import (
-    AutoMultiSWAG,
     AutoSWAG,
     SWAGError,
     SWAGInference,
-    SWAGWarning,
+    compare,
     diagnose,
     plots,
 )
-from pyro_swag.analysis.findings import Finding, for_statistical_guide
-from pyro_swag.analysis.trust import trust_in_chains, trust_in_gaussian
+from pyro_swag.analysis.findings import Finding, for_guide
 from pyro_swag.fitting.options import FitOptions
-from pyro_swag.fitting.report import FitReport
 
 QUICK = {"num_snapshots": 30, "every": 2, "warmup_steps": 50, "progress": False}
 
@@ -36,25 +31,6 @@ def notes(guide):
     found = [any("not used" in text.get_text() for text in ax.texts) for ax in firsts]
     plt.close("all")
     return found
-
-
-@pytest.mark.parametrize(
-    ("fields", "trusted", "words"),
-    [
-        ({"checked": True}, True, "Yes"),
-        ({"checked": True, "converged": False}, None, "did not converge"),
-        ({"checked": True, "interrupted": True}, False, "interrupted"),
-        ({"converged": False}, False, "did not converge"),
-        ({"pareto_k": 0.1}, None, "not checked"),
-        ({"calibration": "none"}, False, "depends on the learning rate"),
-        ({"recipe": "network", "calibration": "held_out"}, None, "Only for predictions"),
-        ({"recipe": "network", "calibration": "none"}, None, "not chosen on held-out rows"),
-    ],
-)
-def test_only_a_converged_fit_that_passed_its_check_is_trusted(fields, trusted, words):
-    report = FitReport(**{"converged": True, "calibration": "dense", **fields})
-    trust = trust_in_gaussian(report, 30)
-    assert trust.trusted is trusted and words in trust.reason
 
 
 def test_a_calibrated_guide_and_its_plots_say_that_the_iterates_were_not_used():
@@ -76,10 +52,7 @@ def test_a_calibrated_guide_and_its_plots_say_that_the_iterates_were_not_used():
 @pytest.mark.parametrize("fault", ["few", "correlated", "collapsed", "modes", "tails", "shape"])
 def test_only_a_rate_that_the_user_set_is_blamed(fault):
     def blames(**options):
-        return (
-            "rate"
-            in " ".join(for_statistical_guide(Finding(fault, ""), FitOptions(**options))).split()
-        )
+        return " rate" in " ".join(for_guide(Finding(fault, ""), FitOptions(**options), False))
 
     assert not blames()
     assert blames(lr=0.1) == (fault in ("modes", "tails", "shape"))
@@ -97,13 +70,6 @@ def test_guides_from_the_users_own_loops_are_not_called_unfitted():
     assert diagnose(by_sgd).trusted is False and "iterates" in diagnose(by_sgd).trust
 
 
-def test_a_mixture_is_trusted_no_more_than_its_worst_member():
-    guide = AutoSWAG(conjugate, **QUICK).fit()
-    diagnosis = diagnose(AutoMultiSWAG(conjugate, [guide, guide.variant("swag")]))
-    assert diagnosis.trusted is False and "1 cannot" in str(diagnosis)
-    assert str(diagnosis).startswith("Can this guide be trusted?")
-
-
 def test_a_networks_guide_is_judged_by_its_predictions():
     def model(x, y):
         first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([4, 16]).to_event(2))
@@ -115,40 +81,42 @@ def test_a_networks_guide_is_judged_by_its_predictions():
     guide = AutoSWAG(model, recipe="network", epochs=20, progress=False).fit(x, x[:, 0].sin())
     diagnosis = diagnose(guide)
     assert diagnosis.trusted is None and diagnosis.iterates_used
-    assert diagnosis.trust.startswith("Only for predictions")
+    assert "network's guide" in diagnosis.trust
     assert not any(word in " ".join(diagnosis.advice) for word in ("correct(", "tune(", " rate"))
 
 
-@pytest.mark.filterwarnings("ignore:The model has no observed site")
 def test_a_wrong_guide_is_named_then_corrected_and_plotted_against_the_truth():
     def model():
-        pyro.sample("plain", dist.Normal(3.0, 1.0))
+        plain = pyro.sample("plain", dist.Normal(3.0, 1.0))
+        pyro.sample("y", dist.Normal(plain, 1.0), obs=torch.tensor(3.0))
         pyro.sample("skewed", dist.Gumbel(0.0, 1.0))
         scale = pyro.sample("neck", dist.Normal(0.0, 1.0)).exp()
         pyro.sample("funnel", dist.Normal(torch.zeros(4), scale).to_event(1))
 
-    with pytest.warns(SWAGWarning, match="error bars"):
-        guide = AutoSWAG(model, progress=False).fit()
-    diagnosis = diagnose(guide)
+    guide = AutoSWAG(model, progress=False).fit()
+    gaussian = guide.variant("gaussian")
+    diagnosis = diagnose(gaussian)
     assert diagnosis.trusted is False and "correct()" in diagnosis.advice[0]
     assert "'neck'" in diagnosis.trust and "'plain'" not in diagnosis.trust
+    diagnosis = diagnose(guide)
+    assert diagnosis.trusted and "come from Markov chains" in diagnosis.trust
+    assert "Iterates:" not in str(diagnosis) + diagnosis._repr_html_()
+    table = compare({"chains": guide, "gaussian": gaussian}, reference=guide, num_samples=200)
+    assert table["check"].tolist() == ["converged", "suspect"]
+    assert table["source"].tolist() == ["chains", "gaussian"]
+    assert table["elbo"].isna().tolist() == [True, False]
+    legend = plots.plot_marginals({"a": guide, "b": gaussian}, max_panels=1)[0].get_legend()
+    assert [text.get_text() for text in legend.texts] == ["a", "b (suspect)"]
 
-    corrected = guide.correct()
-    diagnosis = diagnose(corrected)
-    assert diagnosis.trusted and f"{corrected.report.ess:.0f}" in diagnosis.trust
-    assert "too_few" not in str(diagnosis) + diagnosis._repr_html_()
-    stuck = trust_in_chains(replace(corrected.report, converged=False, r_hat=1.7))
-    assert stuck.trusted is False and "1.700" in stuck.reason
-
-    axes = {ax.get_xlabel(): ax for ax in plots.plot_correction(guide, corrected, max_panels=4)}
+    axes = {ax.get_xlabel(): ax for ax in plots.plot_correction(guide, max_panels=4)}
     assert list(axes)[2:] == ["skewed", "plain"]
     # The true sd of the neck is 1, so the ratio is the guide's own sd.
     ratio = float(axes["neck"].get_title().split("×")[1])
-    assert ratio == pytest.approx(guide.sample(4000)["neck"].std().item(), rel=0.15)
+    assert ratio == pytest.approx(gaussian.sample(4000)["neck"].std().item(), rel=0.15)
     heights, edges, _ = axes["plain"].patches[0].get_data()
     assert heights @ np.diff(edges) == pytest.approx(0.99, abs=0.01)
     with pytest.raises(SWAGError, match="AutoSWAG guide first"):
-        plots.plot_correction(corrected, guide)
+        plots.plot_correction(gaussian)
     with pytest.raises(SWAGError, match="Cannot plot"):
-        plots.plot_correction(guide, corrected, sites=["missing"])
+        plots.plot_correction(guide, sites=["missing"])
     plt.close("all")
