@@ -26,8 +26,7 @@ from ..core.gaussian import spawn_generator
 from ..core.linalg import precise
 from ..core.threads import one_at_a_time
 from ..fitting.monitor import Monitor
-from ..fitting.options import FitOptions
-from ..fitting.recipes import to_mode
+from ..fitting.statistical import highest_mode
 from ..models.calls import Call
 from ..models.log_joint import declared_scale
 from ..models.sites import (
@@ -117,10 +116,9 @@ def confidence_intervals(
         )
     with tqdm(disable=not progress) as bar:
         monitor = Monitor(bar)
-        state = to_mode(target, FitOptions(warmup_steps=100), spawn_generator(), monitor)
-        mode = state.point
-        root, failed = torch.linalg.cholesky_ex(target.hessian(mode, state.params))
-        if failed or not state.reached_mode:
+        mode, params, is_reached = highest_mode(target, spawn_generator(), monitor)
+        root, failed = torch.linalg.cholesky_ex(target.hessian(mode, params))
+        if failed or not is_reached:
             raise DivergenceError(
                 "No isolated optimum was found, so the coefficients are not identified. Drop "
                 "redundant ones, or give them a prior."
