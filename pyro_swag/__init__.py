@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .analysis.confidence import confidence_intervals
     from .analysis.diagnose import diagnose
     from .analysis.export import to_arviz
-    from .analysis.iterates.record import iterates_to_arviz
+    from .analysis.trajectory import iterates_to_arviz
 
 __all__ = [
     "SWAG",
@@ -78,7 +78,7 @@ _LAZY_FUNCTIONS = {
     "compare": ".analysis.compare",
     "confidence_intervals": ".analysis.confidence",
     "diagnose": ".analysis.diagnose",
-    "iterates_to_arviz": ".analysis.iterates.record",
+    "iterates_to_arviz": ".analysis.trajectory",
     "to_arviz": ".analysis.export",
 }
 
