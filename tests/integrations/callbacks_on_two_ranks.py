@@ -1,5 +1,6 @@
-"""The runs of test_callbacks_under_ddp.py. Under torchrun, each rank saves what it saw."""
+"""The runs of test_callbacks_under_ddp.py. Each rank saves what it saw."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def with_huggingface(folder, resume):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Each trainer collects garbage, which would take most of the time.
     output, results = Path(sys.argv[1]), {}
     for name, run in (("lightning", with_lightning), ("huggingface", with_huggingface)):
         whole = run(output / name, None)

@@ -124,7 +124,13 @@ def test_with_lora_only_the_adapters_and_head_are_collected_and_saved(finished):
     path = folder / "checkpoint-12" / "swag.safetensors"
     assert b"word_embeddings" not in path.read_bytes()
     first, second = (
-        predict(each, {"input_ids": TOKENS}, generator=torch.Generator().manual_seed(0))
+        predict(
+            each,
+            {"input_ids": TOKENS},
+            "categorical",
+            3,
+            generator=torch.Generator().manual_seed(0),
+        )
         for each in (swag, SWAG(tiny_model(lora=True)).load(path))
     )
     assert torch.equal(first.mean, second.mean) and first.epistemic.min() > 0

@@ -1,4 +1,4 @@
-"""The scenarios of test_distributed.py. Under torchrun, each rank saves what it saw."""
+"""The scenarios of test_distributed.py. Each rank saves what it saw."""
 
 import sys
 from datetime import timedelta
