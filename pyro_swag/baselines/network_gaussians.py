@@ -33,14 +33,13 @@ from ..core.private import tree_flatten, tree_unflatten
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from ..networks.batches import Batch, Batches, BatchParser, Unpack
+from ..networks.evaluation import differentiable_recurrence, likelihood_for
 from ..networks.likelihoods import (
     Categorical,
     Likelihood,
     LikelihoodLike,
-    as_likelihood,
     checked_noise,
 )
-from ..networks.modes import differentiable_recurrence
 from ..networks.posterior import Draw, Tuning
 from ..networks.tuning import MAX_NOISE_SCALES, SMALLEST_NOISE, Tunable
 from ..networks.weights import NetworkWeights
@@ -57,7 +56,6 @@ SVI_FINAL_LR_RATIO = 0.1
 class _FittedGaussian(Tunable):
     """A Gaussian with one scale for `tune` to choose. BatchNorm keeps the network's statistics."""
 
-    _likelihood: Likelihood
     _first_scale = 1.0
 
     @property
@@ -79,8 +77,10 @@ class _FittedGaussian(Tunable):
     def _scale(self, tuning: Tuning | None = None) -> float:
         return (tuning or self.tuning).diagonal_scale or self._first_scale
 
-    def _known_likelihood(self) -> Likelihood | None:
-        return super()._known_likelihood() or self._likelihood
+    def _fitted_likelihood(self, given: LikelihoodLike | None, batches: Iterable) -> Likelihood:
+        self.tuning = Tuning()
+        self.weights.likelihood = likelihood_for(self, given, batches)
+        return self.weights.likelihood
 
 
 class NetworkSVI(_FittedGaussian):
@@ -91,7 +91,7 @@ class NetworkSVI(_FittedGaussian):
 
     Args:
         batches: Training inputs and targets: one batch, or a loader.
-        likelihood: As for `predict`. Unknown Gaussian noise is learned too.
+        likelihood: As for `predict`; class labels need none. Unknown Gaussian noise is learned too.
         epochs: Passes over `batches`. By default, as many as make 1,000 steps.
         lr: Adam's first rate for the means; it decays tenfold. The standard deviations, which
             move on a log scale, get ten times as much.
@@ -108,7 +108,7 @@ class NetworkSVI(_FittedGaussian):
         self,
         net: nn.Module,
         batches: Any,
-        likelihood: LikelihoodLike = "categorical",
+        likelihood: LikelihoodLike | None = None,
         *,
         epochs: int | None = None,
         lr: float = 1e-3,
@@ -121,8 +121,8 @@ class NetworkSVI(_FittedGaussian):
         self.weights = copied_weights(net, params)
         self._prior_scale = check_positive("prior_scale", prior_scale)
         self._loc = flat_values(self.weights)
-        model = self._likelihood = as_likelihood(likelihood)
-        data = _TrainingBatches(batches, BatchParser(self.weights.network, True, unpack))
+        data = _TrainingBatches(batches, self.weights.parser(True, unpack))
+        model = self._fitted_likelihood(likelihood, data)
         epochs = (
             math.ceil(SVI_STEPS / data.count) if epochs is None else check_count("epochs", epochs)
         )
@@ -144,7 +144,6 @@ class NetworkSVI(_FittedGaussian):
                 self.losses.append(total / data.count / data.rows)
             self._loc = guide.locs.weights.detach()
             self._variance = guide.scales.weights.detach().square()
-            self.tuning = Tuning()
             if model.spread_name == "noise":
                 noise = checked_noise(pyro.param("scales.noise").detach())
                 self.tuning = Tuning(noise=noise, likelihood=model.name)
@@ -215,7 +214,7 @@ class NetworkLaplace(_FittedGaussian):
     Args:
         batches: Training inputs and targets: one batch, or a loader.
         likelihood: Categorical, Bernoulli, or Gaussian with constant noise. Unknown noise is
-            estimated from the training residuals.
+            estimated from the training residuals. Class labels need no likelihood.
         structure: ``"kron"`` or ``"diag"``.
         params: The weights to cover, as for `SWAG`. ``"kron"`` takes whole `Linear` and `Conv2d`
             layers, and by default all of those.
@@ -239,7 +238,7 @@ class NetworkLaplace(_FittedGaussian):
         self,
         net: nn.Module,
         batches: Any,
-        likelihood: LikelihoodLike = "categorical",
+        likelihood: LikelihoodLike | None = None,
         *,
         structure: str = "kron",
         params: str | Sequence[str] | None = None,
@@ -254,19 +253,18 @@ class NetworkLaplace(_FittedGaussian):
         self.structure = check_choice("structure", structure, ("kron", "diag"))
         if prior_precision is not None:
             check_positive("prior_precision", prior_precision)
-        model = self._likelihood = _supported(as_likelihood(likelihood))
         self.weights = copied_weights(net, params)
         if structure == "kron":
             self.weights = _whole_layers(self.weights, strict=params is not None)
         self._loc = flat_values(self.weights)
-        adapter = _Adapter(self.weights, model, self._loc)
-        parser = BatchParser(self.weights.network, True, unpack)
+        parser = self.weights.parser(True, unpack)
         if num_rows is None:
             check_sampler("batches", batches)
         size = JACOBIAN_ROWS if structure == "diag" else None
-        loader = _Loader(
-            Batches("batches", batches, parser, ordered=False, batch_size=size), adapter
-        )
+        data = Batches("batches", batches, parser, ordered=False, batch_size=size)
+        model = _supported(self._fitted_likelihood(likelihood, data))
+        adapter = _Adapter(self.weights, model, self._loc)
+        loader = _Loader(data, adapter)
         rows = len(loader.dataset)
         fitted = (laplace.KronLaplace if structure == "kron" else laplace.DiagLaplace)(
             adapter,
@@ -282,7 +280,6 @@ class NetworkLaplace(_FittedGaussian):
                 prior_precision = float(fitted.prior_precision)
         self._curvature = fitted.H * (1 / fitted.temperature)
         self._first_scale = 1 / prior_precision  # The scale that `tune` chooses is a variance.
-        self.tuning = Tuning()
         if model.spread_name == "noise":
             self.tuning = Tuning(noise=checked_noise(adapter.noise), likelihood=model.name)
         self.linearised = linearised

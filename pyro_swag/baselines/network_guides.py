@@ -147,7 +147,8 @@ def _autoguide(
     guide.converged, guide.serving = True, serving
     keep_params(guide, target, params)
     if serving:
-        serving.install(target.model)
+        call = next(target.data.stream())
+        serving.install(target.model, call.args, call.kwargs)
     return guide
 
 

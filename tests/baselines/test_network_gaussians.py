@@ -281,3 +281,9 @@ def test_a_pickle_predicts_alike_and_holds_no_row(fit):
     assert not any(row.numpy().tobytes() in content for row in x)
     first, second = (predict(f, x, generator=seeded()) for f in (fitted, pickle.loads(content)))
     assert torch.equal(first.mean, second.mean)
+
+
+@pytest.mark.parametrize("fit", [NetworkLaplace, NetworkSVI])
+def test_a_regression_is_not_taken_for_a_classifier(fit):
+    with pytest.raises(SWAGError, match="likelihood is unknown"):
+        fit(nn.Linear(2, 3), (torch.randn(9, 2), torch.rand(9, 3)))

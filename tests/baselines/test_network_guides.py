@@ -14,7 +14,7 @@ from pyro_swag.fitting.options import FitOptions
 from pyro_swag.fitting.state import FitState
 from pyro_swag.likelihoods import Gaussian
 from pyro_swag.models.data import Data
-from pyro_swag.models.initialization import init_near_prior
+from pyro_swag.models.sites import init_near_prior
 from pyro_swag.models.target import Target
 from tests.network_models import Regression, best_log_density, curve, mlp
 

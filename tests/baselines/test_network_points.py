@@ -18,7 +18,7 @@ def test_point_estimate_is_the_network_as_it_was_given():
     expected = net.eval()(x).softmax(-1).detach()
     flat = nn.utils.parameters_to_vector(net.parameters()).detach()
     nn.init.zeros_(net[0].weight)
-    torch.testing.assert_close(predict(point, x).mean, expected)
+    torch.testing.assert_close(predict(point, x, "categorical").mean, expected)
     torch.testing.assert_close(point.posterior().mean, flat)
 
 
@@ -31,7 +31,7 @@ def test_temperature_scaling_recovers_the_true_temperature():
 def test_ensemble_averages_the_probabilities_of_every_member():
     nets, x = [nn.Linear(3, 4) for _ in range(3)], 5 * torch.randn(9, 3)
     expected = torch.stack([net(x).softmax(-1) for net in nets]).mean(0)
-    torch.testing.assert_close(predict(DeepEnsemble(nets), x, num_samples=2).mean, expected)
+    torch.testing.assert_close(predict(DeepEnsemble(nets), x, "categorical", 2).mean, expected)
     with pytest.raises(SWAGError, match="list of networks"):
         DeepEnsemble(nn.Sequential(*nets))
 
@@ -56,12 +56,14 @@ def test_dropout_has_the_variance_of_its_masks_and_keeps_batchnorm_statistics():
 def test_dropout_masks_follow_the_generator_and_leave_the_global_one():
     net, x = nn.Sequential(nn.Dropout(), nn.Linear(6, 3)), torch.randn(5, 6)
     dropout, state = MCDropout(net), torch.get_rng_state()
-    first, again, other = (predict(dropout, x, generator=seeded(s)).mean for s in (0, 0, 1))
-    predictor = Predictor(dropout, generator=seeded())
+    first, again, other = (
+        predict(dropout, x, "categorical", generator=seeded(s)).mean for s in (0, 0, 1)
+    )
+    predictor = Predictor(dropout, "categorical", generator=seeded())
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert torch.equal(predictor(x).mean, first) and torch.equal(predictor(x).mean, first)
     with pytest.raises(RuntimeError, match="shapes"):
-        predict(dropout, torch.ones(5, 7), generator=seeded())
+        predict(dropout, torch.ones(5, 7), "categorical", generator=seeded())
     assert torch.equal(torch.get_rng_state(), state)
     assert not list(net.buffers()) and not net._forward_hooks
 
@@ -80,7 +82,9 @@ class Functional(nn.Linear):
     ],
 )
 def test_dropout_inside_other_layers_is_turned_on(make, layers):
-    assert predict(MCDropout(make(), layers), torch.randn(2, 3, 4)).epistemic.min() > 0
+    assert (
+        predict(MCDropout(make(), layers), torch.randn(2, 3, 4), "categorical").epistemic.min() > 0
+    )
 
 
 def test_dropout_is_refused_where_it_would_do_nothing():
