@@ -1,5 +1,6 @@
 """Models with known posteriors, shared by the tests of guides, baselines and analysis."""
 
+import copy
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,6 +9,7 @@ import pyro.distributions as dist
 import torch
 
 from pyro_swag import AutoSWAG
+from pyro_swag.models.contexts import seeded
 
 NOISE, PRIOR = 0.5, 3.0
 QUICK = {"progress": False, "warmup_steps": 100, "num_snapshots": 40}
@@ -60,12 +62,16 @@ def conjugate(rows=100, seed=0):
     return Conjugate.of(x, y)
 
 
-@cache
 def fitted():
-    """One guide for `conjugate()`, for tests that do not change it."""
+    """A guide for `conjugate()`. Each caller gets its own copy of one fit."""
+    return copy.deepcopy(_fitted_once())
+
+
+@cache
+def _fitted_once():
     data = conjugate()
-    pyro.set_rng_seed(0)
-    return AutoSWAG(regression, **QUICK).fit(data.x, data.y)
+    with seeded(0, data.x.device):  # The first caller's random stream is left as the others' is.
+        return AutoSWAG(regression, **QUICK).fit(data.x, data.y)
 
 
 def gaussian_target(mean, covariance):

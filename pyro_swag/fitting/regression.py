@@ -1,4 +1,4 @@
-"""The Gaussian that noisy gradients at past draws imply.
+"""The Gaussian that a loop's noisy gradients at past draws imply.
 
 As in calibration, the slope of gradient on draw is the posterior's precision. Here the gradients
 come from minibatches and cannot be asked for again, so the slope is believed only as far as it
@@ -7,32 +7,108 @@ stands out from its own noise.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.gaussian import LowRankGaussian
-from .history import Block
+from ..core.linalg import precise
 
-#: A regression needs this many draws for each latent before its residuals can say how good it is.
-DRAWS_PER_LATENT = 3
+#: The most latents for which gradients are kept. Their moments then take about 100 MiB.
+MOST_LATENTS = 1200
+#: Draws are gathered so that one matrix product can add them to the moments.
+_GATHERED = 64
+#: Moments are kept in blocks whose ends lie this factor apart, and from this share of a run on.
+#: Before that the optimiser was far away, where the gradient has another slope.
+_GROWTH, _EARLIEST = 1.4, 0.24
 #: A regression is trusted when noise could change no precision by more than this share, which is
 #: about a fifth of an sd in the worst direction and far less in any one latent.
-TRUSTED_BLUR = 0.5
-#: Rounds of the regression, each in the coordinates that the last one whitened.
-REGRESSION_ROUNDS = 4
-#: The loop has arrived if its mean gradient points to a mean under this many sds away.
-ARRIVED = 1.0
-#: One pass may widen a direction tenfold. If the ELBO then falls, the step is halved, so often.
-LEAST_PRECISION, HALVINGS = 0.01, 4
-#: While averaging, one cloud may multiply a precision by no more than these, since far from a
-#: Gaussian its gradients have heavy tails.
-AVERAGED_CHANGE = (0.5, 4.0)
+_TRUSTED_BLUR = 0.5
+#: Each round works in the coordinates that the last one whitened, and widens by at most 1/√this.
+_ROUNDS, _LEAST_PRECISION = 3, 0.01
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The joint mean and covariance of `count` rows, each a draw followed by its gradient."""
+
+    count: int
+    mean: Tensor
+    covariance: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Moments":
+        gaps = rows - (mean := rows.mean(0))
+        return cls(len(rows), mean, gaps.T @ (gaps / len(rows)))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        share, gap = other.count / count, other.mean - self.mean
+        covariance = self.covariance.lerp(other.covariance, share)
+        covariance.addr_(gap, gap, alpha=share * (1 - share))
+        return Moments(count, self.mean.add(gap, alpha=share), covariance)
+
+
+class GradientLog:
+    """The moments of the draws and gradients in the later part of a loop.
+
+    Attributes:
+        blocks: The moments of consecutive stretches, by the number of draws before each.
+    """
+
+    def __init__(self, blocks: dict[int, Moments] | None = None) -> None:
+        self.blocks = blocks or {}
+        self._gathered: list[Tensor] = []
+
+    def add(self, draws: Tensor, gradients: Tensor) -> None:
+        self._gathered.append(torch.cat([draws, gradients], -1).reshape(-1, 2 * draws.shape[-1]))
+        if len(self._gathered) * len(self._gathered[-1]) >= _GATHERED:
+            self.blocks, self._gathered = self._all_blocks(), []
+
+    def moments(self) -> Moments | None:
+        blocks = [
+            Moments(block.count, precise(block.mean), precise(block.covariance))
+            for block in self._all_blocks().values()
+        ]
+        return sum(blocks[1:], blocks[0]) if blocks else None
+
+    def state(self) -> list[list[Any]]:
+        return [[start, dict(vars(block))] for start, block in self._all_blocks().items()]
+
+    @classmethod
+    def from_state(cls, state: list[list[Any]], like: Tensor) -> "GradientLog":
+        size = 2 * len(like)
+        return cls(
+            {
+                int(start): Moments(
+                    int(saved["count"]),
+                    saved["mean"].to(like).reshape(size),
+                    saved["covariance"].to(like).reshape(size, size),
+                )
+                for start, saved in state
+            }
+        )
+
+    def _all_blocks(self) -> dict[int, Moments]:
+        """With the gathered rows, less any from a step that overflowed or had no weight."""
+        if not self._gathered:
+            return self.blocks
+        rows = torch.cat(self._gathered)
+        if not len(rows := rows[rows.square().sum(1).isfinite()]):
+            return self.blocks
+        blocks, last = dict(self.blocks), max(self.blocks, default=0)
+        seen = last + blocks[last].count if blocks else 0
+        with torch.autocast(rows.device.type, enabled=False):
+            new = Moments.of(rows)
+            blocks.update({seen: new} if seen >= _GROWTH * last else {last: blocks[last] + new})
+        earliest = min(_EARLIEST * (seen + len(rows)), last)
+        return {start: block for start, block in blocks.items() if start >= earliest}
 
 
 @dataclass(frozen=True)
 class Regression:
-    """A Gaussian around the draws' mean, and how well the gradients fix its width.
+    """The Gaussian whose gradient best fits those seen.
 
     Attributes:
         residual: The variance, per whitened coordinate, that the slope leaves unexplained.
@@ -40,59 +116,54 @@ class Regression:
     """
 
     gaussian: LowRankGaussian
-    residual: float = math.inf
-    blur: float = math.inf
+    residual: float
+    blur: float
 
     @property
     def is_trusted(self) -> bool:
-        return self.blur < TRUSTED_BLUR
+        return self.blur < _TRUSTED_BLUR
+
+    @property
+    def reach(self) -> float:
+        """How many sds from the draws the fit holds.
+
+        A gradient that bends by √residual over one sd is off by one sd at this distance.
+        """
+        return max(1.0, self.residual**-0.25)
 
 
-def regress(stretch: Block, guess: LowRankGaussian) -> Regression:
-    """Correct the width of `guess` by a stretch whose covariance is dense."""
-    result = Regression(guess)
-    if stretch.count >= DRAWS_PER_LATENT * (len(guess.loc) + 1):
-        for _ in range(REGRESSION_ROUNDS):
-            result = _corrected(stretch, result.gaussian)
-    return result
-
-
-def centred(stretch: Block, regression: Regression) -> LowRankGaussian | None:
-    """The Gaussian, moved to where the fitted gradient is zero. None if that is only a guess."""
-    gaussian = regression.gaussian
-    step = -gaussian.whiten_gradient(stretch.gradient)
-    # A gradient that bends by √residual over one sd is off by one sd at this distance.
-    reach = max(ARRIVED, regression.residual**-0.25)
-    if not (regression.is_trusted and step.abs().max() < reach):
+def regress(moments: Moments, guess: LowRankGaussian) -> Regression | None:
+    """Correct the width of `guess`. None until spare draws can tell how good the result is."""
+    if moments.count < 1.5 * len(guess.loc) + 16:
         return None
-    return gaussian.centred_at(gaussian.colour(step))
+    root = guess.root
+    for _ in range(_ROUNDS):
+        root, residual, blur = _corrected(moments, root)
+    draw, gradient = moments.mean.chunk(2)
+    mean = draw - root @ (gradient @ root)
+    return Regression(LowRankGaussian.from_root(mean, root), residual, blur)
 
 
-def wide_rows(gaussian: LowRankGaussian) -> Tensor:
-    """A factor for the directions in which `gaussian` is wider than its conditional sds."""
-    conditional = gaussian.curvature.rsqrt()
-    vectors, widths, _ = torch.linalg.svd(gaussian.root / conditional[:, None])
-    rows = vectors.T * (widths.square() - 1).sqrt()[:, None] * conditional
-    return rows[widths > 1]
-
-
-def _corrected(stretch: Block, gaussian: LowRankGaussian) -> Regression:
-    root, size = gaussian.root, len(gaussian.loc)
-    whitening = torch.block_diag(torch.linalg.inv(root), root.T)
-    joint = whitening @ stretch.covariance @ whitening.T
-    spreads, basis = torch.linalg.eigh(joint[:size, :size])
-    cross = basis.T @ joint[:size, size:] @ basis
+def _corrected(moments: Moments, root: Tensor) -> tuple[Tensor, float, float]:
+    size, tiny = len(root), torch.finfo(root.dtype).eps
+    (draws, both), (_, gradients) = (half.chunk(2, 1) for half in moments.covariance.chunk(2))
+    whitening = torch.linalg.inv(root)
+    spreads, basis = torch.linalg.eigh(whitening @ draws @ whitening.T)
+    root, whitening = root @ basis, basis.T @ whitening
+    cross = whitening @ both @ root
     # The symmetric H of least squares solves SH + HS = C + Cᵀ, which this basis makes diagonal.
-    sums = (spreads + spreads[:, None]).clamp_min(torch.finfo(spreads.dtype).eps)
+    sums = (spreads + spreads[:, None]).clamp_min(tiny)
     hessian = (cross + cross.T) / sums
-    unexplained = joint[size:, size:].trace() - (hessian * cross).sum()
-    residual = max(unexplained.item() / size, torch.finfo(spreads.dtype).eps)
+    unexplained = (gradients @ root * root).sum() - (hessian * cross).sum()
+    residual = max(unexplained.item() / size, tiny)
     # The eigenvalues of a symmetric matrix of noise reach twice the norm of a row (Wigner).
-    blur = 2 * math.sqrt(residual / (stretch.count - size) * sums.reciprocal().sum().item() / size)
+    blur = 2 * math.sqrt(residual / (moments.count - size) * sums.reciprocal().sum().item() / size)
     precisions, vectors = torch.linalg.eigh(hessian)
     gaps = precisions - 1
-    belief = (1 - blur**2 / gaps.square().clamp_min(TRUSTED_BLUR**2)).clamp_min(0)
-    least = min(max(blur, LEAST_PRECISION), AVERAGED_CHANGE[0])
-    precisions = (1 + belief * gaps).abs().clamp_min(least)
-    corrected = LowRankGaussian.from_root(gaussian.loc, root @ basis @ vectors * precisions.rsqrt())
-    return Regression(corrected, residual, blur)
+    belief = (1 - blur**2 / gaps.square().clamp_min(_TRUSTED_BLUR**2)).clamp_min(0)
+    precisions = (1 + belief * gaps).abs().clamp_min(min(max(blur, _LEAST_PRECISION), 0.25))
+    return root @ vectors * precisions.rsqrt(), residual, blur
+
+
+LEAST_PRECISION, HALVINGS = 0.01, 4
+AVERAGED_CHANGE = (0.5, 4.0)

@@ -25,15 +25,11 @@ from ..fitting.run import Run, recipe_name
 from ..fitting.state import FitState
 from ..fitting.statistical import calibration_from, fit_statistical, staged
 from ..models.architecture import is_network
-from ..models.initialization import init_near_prior, is_users_choice
 from ..models.params import FittedParams
 from ..models.serving import Serving
-from ..models.sites import Model, init_to_known, unblocked
+from ..models.sites import Model, init_near_prior, init_to_known, is_users_choice, unblocked
 from ..models.target import Target
 from .corrected import CorrectedGuide
-from .flat_guide import picklable_or_none
-from .iterate import Iterate
-from .learner import Learner
 from .migration import upgraded
 from .trainable import TrainableGuide
 
@@ -187,7 +183,8 @@ class AutoSWAG(TrainableGuide, Persistent):
         fit_network = staged(NETWORK if options.calibrate else NETWORK_PUBLISHED)
         run = Run(name, target, options, began, checkpoint if path else None)
         outcome = run(fit_network if name == "network" else fit_statistical, earlier)
-        self._finish(target, *outcome, keeps_iterate=False)
+        self._finish(target, *outcome)
+        self._remember(args, kwargs)
         self._save_checkpoint()
         self._warn_of_result(options)
         return self
@@ -215,7 +212,7 @@ class AutoSWAG(TrainableGuide, Persistent):
             raise NotFittedError("There are no snapshots yet. Call fit() first.")
         options = replace(self.options, calibrate=False, variant=name, scale=scale, checkpoint=None)
         twin = copy.deepcopy(self)
-        twin.options, twin.iterate = options, None
+        twin.options = options
         report = self.report and FitReport(
             bool(self.report.reached_mode) or self.report.recipe != "statistical",
             self.report.reached_mode,
@@ -262,7 +259,8 @@ class AutoSWAG(TrainableGuide, Persistent):
             raise KeyboardInterrupt  # The guide is as it was, and there is nothing to resume.
         report = replace(result.report, num_snapshots=earlier.num_snapshots)
         result = replace(earlier, gaussian=result.gaussian, report=report, unfinished=None)
-        self._finish(target, result, params, keeps_iterate=True)
+        self._finish(target, result, params)
+        self._remember(args, kwargs)
         self._warn_of_result(options)
         return self
 
@@ -284,11 +282,10 @@ class AutoSWAG(TrainableGuide, Persistent):
         self._is_unchecked = False
         self._replace_result(result)
 
-    def _finish(self, target: Target, result: Result, params: Tensor, keeps_iterate: bool) -> None:
+    def _finish(self, target: Target, result: Result, params: Tensor) -> None:
         """Hold the result, and leave the model with what training would have left in it."""
         with uninterrupted():
             self._take(target, result, params)
-            self.iterate = self.iterate if keeps_iterate else None
             self.fitted_params.restore()
             if result.serving is not None:
                 result.serving.install(unblocked(self._source[0]))
@@ -312,14 +309,12 @@ class AutoSWAG(TrainableGuide, Persistent):
     def _state(self) -> dict[str, Any]:
         if self.latents is None:
             return {"latents": None}
-        result, trainee = self.result, self._trainee
         return {
             "latents": self.latents.state(),
             "params": self.fitted_params.state(),
             "options": {name: getattr(self.options, name) for name in _SAVED_OPTIONS},
-            **result.state(),
-            "iterate": self.iterate and self.iterate.state(),
-            "learner": trainee.state() if isinstance(trainee, Learner) else None,
+            **self.result.state(),
+            **self._loop_state(),
         }
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
@@ -328,10 +323,7 @@ class AutoSWAG(TrainableGuide, Persistent):
         state = upgraded(state)
         commit_latents = self._load_latents(state, torch.device("cpu"))
         result, options = Result.from_state(state), replace(self.options, **state["options"])
-        iterate = None
-        if state["iterate"] is not None and result.moments is not None:
-            iterate = Iterate(moments=result.moments, **state["iterate"])
-        learner = state["learner"] and Learner.from_state(state["learner"], options)
+        commit_loop = self._prepare_loop(state, result, options)
         if result.unfinished is not None:
             warn(
                 f"This is the checkpoint of an unfinished fit, with {result.num_snapshots} "
@@ -340,13 +332,7 @@ class AutoSWAG(TrainableGuide, Persistent):
 
         def commit() -> None:
             commit_latents()
-            self.options, self.iterate = options, iterate
-            if learner and isinstance(self._trainee, Learner):
-                self._trainee.load(learner.state())  # An optimiser may hold its parameters.
-                self._hold(result)
-            else:
-                self._replace_result(result)
-                self._train_with(learner)
+            commit_loop()
 
         return commit
 
@@ -354,10 +340,3 @@ class AutoSWAG(TrainableGuide, Persistent):
         super()._check_loaded(args, kwargs)
         if self.serving is not None:
             self.serving.install(unblocked(self._source[0]))
-
-    def __getstate__(self) -> dict[str, Any]:
-        kept = {
-            name: picklable_or_none(getattr(self.options, name)) for name in ("optim", "schedule")
-        }
-        options = replace(self.options, validation=None, **kept)
-        return {**super().__getstate__(), "options": options}

@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from pyro import distributions as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -28,6 +27,7 @@ from ..fitting.check import CHAINS
 from ..fitting.convergence import CorrectionReport
 from ..fitting.correct import EFFECTIVE_SIZE, GRADIENTS, Budget, correct
 from ..fitting.monitor import Monitor
+from ..fitting.result import ChainDraws, Result
 from ..models.contexts import full_precision
 from ..models.params import FittedParams
 from ..models.sites import Model
@@ -86,7 +86,7 @@ class CorrectedGuide(FlatGuide, Persistent):
         self.progress = progress
         self.draws: Tensor | None = None
         self.sample_stats: dict[str, Tensor] = {}
-        self.report: CorrectionReport | None = None
+        self._report: CorrectionReport | None = None
         self.fit_seconds: float | None = None
 
     @one_at_a_time()
@@ -117,7 +117,8 @@ class CorrectedGuide(FlatGuide, Persistent):
             )
             self.draws = draws.points[..., : latents.layout.size].contiguous()
             self.sample_stats = {name: stat.cpu() for name, stat in draws.stats._asdict().items()}
-            self.report = replace(report, seconds=time.perf_counter() - began)
+            self._report = replace(report, seconds=time.perf_counter() - began)
+            self._remember(args, kwargs)
             self.fit_seconds = self.report.seconds + (guide.fit_seconds or 0.0)
         if (message := report.warning()) is not None:
             warn(message)
@@ -130,14 +131,15 @@ class CorrectedGuide(FlatGuide, Persistent):
             draws if group_by_chain else draws.flatten(0, 1)
         )
 
-    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
-        """A distribution that picks among the flat unconstrained draws."""
-        return _Resampled(self._known_draws().flatten(0, 1))
+    @property
+    def report(self) -> Any:
+        return self._report
 
-    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Each site's value at the median of the unconstrained draws."""
-        draws = self._known_draws().flatten(0, 1)
-        return self._known_latents(args, kwargs).constrain(draws.median(0).values)
+    @property
+    def result(self) -> Result:
+        return Result(
+            chains=None if self.draws is None else ChainDraws(self.draws, self.sample_stats)
+        )
 
     def _known_draws(self) -> Tensor:
         if self.draws is None:
@@ -172,39 +174,9 @@ class CorrectedGuide(FlatGuide, Persistent):
         def commit() -> None:
             commit_latents()
             self.draws, self.sample_stats = draws, stats
-            self.report, self.fit_seconds = report, seconds
+            self._report, self.fit_seconds = report, seconds
 
         return commit
-
-
-class _Resampled(dist.TorchDistribution):
-    """Rows of `points` at random. One call repeats no row until it has given them all."""
-
-    arg_constraints: dict[str, Any] = {}
-    support = dist.constraints.real_vector
-
-    def __init__(self, points: Tensor) -> None:
-        super().__init__(event_shape=points.shape[1:], validate_args=False)
-        self.points = points
-
-    @property
-    def mean(self) -> Tensor:
-        return self.points.mean(0)
-
-    @property
-    def variance(self) -> Tensor:
-        return self.points.var(0)
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        count, size, device = math.prod(sample_shape), len(self.points), self.points.device
-        rows = torch.randperm(size, device=device).repeat(math.ceil(count / size))[:count]
-        return self.points[rows].reshape(*sample_shape, *self.event_shape)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        raise SWAGError(
-            "A corrected guide holds draws and has no density, so it cannot be trained and has no "
-            "ELBO or importance weights. Use it with Predictive, or use the Gaussian guide here."
-        )
 
 
 def _check_size(size: int, recipe: str | None) -> None:

@@ -1,5 +1,6 @@
-"""`Predictive`, vectorised over draws."""
+"""Many draws of any guide at once: its latents, its predictions and its importance ratios."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,12 +9,16 @@ from typing import Any
 import torch
 from pyro import poutine
 from torch import Tensor, nn
+from torch.distributions import biject_to
 
 from ..core.errors import SWAGError, check_count
+from ..core.linalg import precise
+from ..core.memory import check_memory
 from ..core.threads import one_at_a_time
 from ..models.calls import Arguments, Call
 from ..models.log_joint import Bind
-from ..models.sites import Model, sample_sites
+from ..models.sites import Latents, Model, sample_sites
+from ..models.target import Target
 from ..models.vectorize import DEFAULT_MAX_BYTES, DrawMapper, Values
 from .flat_guide import FlatGuide
 
@@ -54,13 +59,29 @@ class LatentSource:
             return self.mapper(count, lambda _: {})
         if isinstance(self.guide, Mapping):
             return {name: value[rows] for name, value in self.guide.items()}
-        return self.guide.latents.constrain(self.guide.get_posterior().sample((count,)))
+        return self.guide.latents.constrain(self.guide.distribution().sample((count,)))
+
+
+def schema_of(guide: Any) -> Any:
+    """The columns and categories that `guide`, or a part of it, was fitted to."""
+    parts = guide.modules() if isinstance(guide, nn.Module) else ()
+    known = (part.latents for part in parts if isinstance(part, FlatGuide) and part.latents)
+    return next((latents.schema for latents in known), None)
 
 
 def draw_latents(guide: Any, num_samples: int, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
     """Draws of each latent site of any guide, as (num_samples, *site shape)."""
-    call = Arguments(guide, args, kwargs).first()
-    return LatentSource(guide, call)(slice(0, check_count("num_samples", num_samples)))
+    call = Arguments(getattr(guide, "model", guide), args, kwargs, schema_of(guide)).first()
+    source, count = LatentSource(guide, call), check_count("num_samples", num_samples)
+    _check_room(count, source.example)
+    return source(slice(0, count))
+
+
+def _check_room(count: int, example: Values) -> None:
+    size = count * sum(value.nbytes for value in example.values())
+    for value in list(example.values())[:1]:
+        what = f"Holding num_samples={count:,} draws"
+        check_memory(size, value.device, what, "Ask for fewer draws or sites.")
 
 
 @contextmanager
@@ -70,7 +91,7 @@ def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
         for part in guide.modules() if isinstance(guide, nn.Module) else ():
             if isinstance(part, FlatGuide):
                 part.prepare(*call.args, **call.kwargs)
-                part.get_posterior()  # Takes note of any steps by SVI.
+                part.distribution()  # Takes note of any steps by SVI, or refuses.
             if (params := getattr(part, "fitted_params", None)) is not None:
                 stack.enter_context(params.applied())
         yield
@@ -127,14 +148,9 @@ class FastPredictive(nn.Module):
         self.max_bytes = check_count("max_bytes", max_bytes)
         self.fallback: str | None = None
 
-    @property
-    def vectorized(self) -> bool:
-        """Whether the last call ran without a loop over draws."""
-        return self.fallback is None
-
     @one_at_a_time()
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        arguments = Arguments(self.model, args, kwargs)
+        arguments = Arguments(self.model, args, kwargs, schema_of(self.guide))
         if arguments.is_loader:
             raise SWAGError("FastPredictive takes the model's arguments. Call it once a batch.")
         call = arguments.first()
@@ -143,6 +159,7 @@ class FastPredictive(nn.Module):
             source = LatentSource(given, call, self.max_bytes)
             model = served(self.model, self.guide)
             mapper = DrawMapper(partial(self._run, model, call), source.example, self.max_bytes)
+            _check_room(self.num_samples, mapper.example)
             results = mapper(self.num_samples, source)
         self.fallback = mapper.fallback or (source.mapper.fallback if source.mapper else None)
         return results
@@ -168,3 +185,69 @@ class FastPredictive(nn.Module):
         if self.return_sites:
             return name in self.return_sites
         return self.return_sites is None or name not in self.posterior_samples
+
+
+@torch.no_grad()
+def log_ratios(guide: Any, target: Target, call: Call, count: int) -> Tensor | None:
+    """log p(z, data) − log q(z) at `count` draws z from the guide q. Their mean is the ELBO.
+
+    None unless the guide has a density over just the target's latents. A point estimate, a set of
+    draws and a guide for part of the model have none.
+    """
+    draw = _flat_draws(guide, call) if isinstance(guide, FlatGuide) else _traced_draws(guide, call)
+    chunk, parts = max(1, DEFAULT_MAX_BYTES // (8 * target.start.nbytes)), []
+    for start in range(0, count, chunk):
+        found = draw(target.latents, min(chunk, count - start))
+        if found is None:
+            return None
+        losses = target.value(found[0], target.params)
+        parts.append((-losses - precise(found[1]).to(losses)).cpu())
+    return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
+def _flat_draws(guide: FlatGuide, call: Call) -> Any:
+    own = guide.prepare(*call.args, **call.kwargs)
+    posterior = guide.distribution()
+
+    def draw(latents: Latents, count: int) -> tuple[Tensor, Tensor] | None:
+        if list(own.sites) != list(latents.sites) or _has_no_spread(posterior.sample((2,))):
+            return None
+        points = posterior.sample((count,))
+        try:
+            return points, posterior.log_prob(precise(points))
+        except SWAGError:  # Draws from Markov chains.
+            return None
+
+    return draw
+
+
+def _traced_draws(guide: Any, call: Call) -> Any:
+    def run(_: Values) -> Values:
+        trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
+        sites = [site for site in sample_sites(trace) if not site["is_observed"]]
+        values = {s["name"]: s["value"] for s in sites if not s["infer"].get("is_auxiliary")}
+        terms = [precise(site["fn"].log_prob(site["value"])).sum() for site in sites]
+        return {None: sum(terms, torch.zeros((), device="cpu")), **values}
+
+    mapper = DrawMapper(run, {})
+
+    def draw(latents: Latents, count: int) -> tuple[Tensor, Tensor] | None:
+        if mapper.example.keys() != {None, *latents.sites}:
+            return None
+        values = mapper(count, lambda _: {})
+        density, parts = values[None], []
+        for name, site in latents.sites.items():
+            transform, value = biject_to(site.support), values[name].reshape(-1, *site.value.shape)
+            part = transform.inv(value)
+            if count > 1 and _has_no_spread(part):
+                return None
+            jacobian = transform.log_abs_det_jacobian(part, value).reshape(count, -1)
+            density = density + precise(jacobian).sum(1).to(density)
+            parts.append(part.reshape(count, -1).to(site.value.device))
+        return torch.cat(parts, dim=1), density
+
+    return draw
+
+
+def _has_no_spread(draws: Tensor) -> bool:
+    return draws[0].numel() > 0 and bool((draws == draws[0]).all())

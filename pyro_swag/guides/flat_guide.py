@@ -1,41 +1,62 @@
-"""A Pyro guide around any distribution over the flat unconstrained latents."""
+"""A Pyro guide around one `Result`: a Gaussian, a mixture or draws of the flat latents."""
 
 import copy
+import inspect
+import io
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 import pyro
 import torch
 from pyro import distributions as dist
 from pyro import poutine
+from pyro.distributions.util import sum_rightmost
 from pyro.infer.autoguide import AutoContinuous
-from pyro.poutine.runtime import am_i_wrapped
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import biject_to, register_kl
+from torch.distributions.transforms import identity_transform
 
-from ..core.errors import SWAGError, check_count
+from ..core.errors import (
+    ModelError,
+    NotFittedError,
+    StateError,
+    SWAGError,
+    check_count,
+    check_probability,
+)
 from ..core.gaussian import Colouring, LowRankGaussian
 from ..core.mixture import Mixture
 from ..core.private import tree_leaves
 from ..core.threads import one_at_a_time
-from ..models.calls import Arguments
-from ..models.contexts import forked_rng
-from ..models.initialization import init_near_prior
-from ..models.modules import kept_buffers
+from ..fitting.result import Result
+from ..models.calls import Arguments, Call, check_names
+from ..models.contexts import forked_rng, kept_buffers
 from ..models.params import FittedParams, live_params
-from ..models.sites import Latents, Model, find_latents, init_to_known, trace_model, unblocked
-from .model_check import check_same, check_shapes
-from .points import KeepJacobians
-from .quantiles import repeatable_draws, site_quantiles
-from .summary import summarise
+from ..models.sites import (
+    Latents,
+    Model,
+    find_latents,
+    init_near_prior,
+    init_to_known,
+    sample_sites,
+    trace_model,
+    unblocked,
+)
+from .summary import Sites, repeatable_draws, site_quantiles, summarise
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+NOT_FITTED = (
+    "This guide is not fitted. Call guide.fit(*args), or train it with SVI, or with SWAGInference "
+    "past its start step."
+)
+
 
 class FlatGuide(AutoContinuous):
-    """Base class. Subclasses give `get_posterior`.
+    """The base of all our guides, which serves whatever its `result` holds.
 
     The sites are kept as plain data, not as a trace of the model, so a guide can be copied,
     saved and loaded whole.
@@ -44,6 +65,8 @@ class FlatGuide(AutoContinuous):
         latents: The model's latents, once it has been run.
         fitted_params: The values that fitting gave to the model's own `pyro.param` sites.
     """
+
+    _shared_by_copies: tuple[str, ...] = ("_source", "_model", "_arguments")
 
     def __init__(self, model: Model, init_loc_fn: Callable = init_near_prior) -> None:
         if not callable(model):
@@ -54,19 +77,66 @@ class FlatGuide(AutoContinuous):
         self.latents: Latents | None = None
         self.fitted_params = FittedParams()
         self.plates: dict[str, Any] = {}
+        self._result = Result()
         self._is_unchecked = False
         self._checked_arguments: list | None = None
+        self._arguments: tuple[tuple, dict[str, Any], bool] | None = None
+
+    @property
+    def result(self) -> Result:
+        """Everything that the guide has learnt."""
+        return self._result
+
+    @property
+    def report(self) -> Any:
+        """What the last fit or loop did, and how far to trust it; None before any."""
+        return self.result.report
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the guide has learnt anything of the posterior."""
+        return not self.result.is_empty
+
+    def distribution(self) -> Any:
+        """What the flat unconstrained latents are drawn from: a Gaussian, a mixture or draws."""
+        if (result := self.result).unfinished is not None:
+            raise NotFittedError(
+                "The fit was interrupted, so the guide has no posterior yet. Call fit() again on "
+                "the same data to finish it, or read its snapshots with guide.variant('swag')."
+            )
+        if result.is_empty:
+            raise NotFittedError(NOT_FITTED)
+        return self.get_posterior() if result.source == "gaussian" else result.distribution
+
+    def get_posterior(self, *args: Any, **kwargs: Any) -> Any:
+        """The main Gaussian, or `distribution` for a guide that has none."""
+        if (posterior := self.result.gaussian or self.result.distribution) is None:
+            raise NotFittedError(NOT_FITTED)
+        return posterior
 
     @one_at_a_time()
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         # `Predictive` masks the guide. Others, such as a forecaster, may mean a plate to grow.
-        if poutine.get_mask() is False:
-            self.prepare(*args, **kwargs)
-        else:
-            self._meet(args, kwargs)
+        is_masked = poutine.get_mask() is False
+        latents = self.prepare(*args, **kwargs) if is_masked else self._meet(args, kwargs)
+        if self._source[0] is not None:  # Pyro hands tables to the model as they are.
+            check_names(self._source[0], latents.schema, args, kwargs)
         self._check_params()
-        with KeepJacobians() if am_i_wrapped() else nullcontext():
-            return super().forward(*args, **kwargs)
+        plates, values = self._create_plates(*args, **kwargs), {}
+        for node, unconstrained in self._unpack_latent(self._draw_latent(plates)):
+            site = latents.sites[node["name"]]
+            transform, jacobian = biject_to(site.support), 0.0
+            value = transform(unconstrained)
+            is_real = getattr(transform, "base_transform", transform) == identity_transform
+            if not (is_masked or is_real):
+                terms = transform.inv.log_abs_det_jacobian(value, unconstrained)
+                jacobian = sum_rightmost(terms, terms.dim() - value.dim() + site.event_dim)
+            with ExitStack() as stack:
+                for frame in site.frames:
+                    stack.enter_context(plates[frame.name])
+                point = _Point(value, jacobian, site.event_dim, validate_args=False)
+                values[site.name] = pyro.sample(site.name, point)
+        return values
 
     def prepare(self, *args: Any, **kwargs: Any) -> Latents:
         """The model's latents, after checking that these arguments leave their shapes unchanged."""
@@ -75,51 +145,75 @@ class FlatGuide(AutoContinuous):
         key = [(id(leaf), getattr(leaf, "shape", None)) for leaf in tree_leaves((args, kwargs))]
         if not is_new and model is not None and key != self._checked_arguments:
             with self.fitted_params.applied(), forked_rng(latents.initial().device), kept_buffers():
-                check_shapes(model, init, latents, Arguments(model, args, kwargs).first())
+                _check_shapes(model, init, latents, self._call(args, kwargs))
         self._checked_arguments = key
         return latents
 
+    @one_at_a_time()
     @torch.no_grad()
-    def sample(self, num_samples: int = 1000) -> dict[str, Tensor]:
-        """Draws of each latent site, in its own support, with the draws as the first dimension."""
-        latents = self._known_latents((), {})
-        count = check_count("num_samples", num_samples)
-        return latents.constrain(self.get_posterior().sample((count,)))
-
-    @torch.no_grad()
-    def summary(self, sites: str | Sequence[str] | None = None) -> "DataFrame":
-        """ArviZ's table of each latent's mean, sd and interval.
-
-        Its column ``suspect`` marks the sites whose error bars failed the fit's check.
+    def sample(
+        self,
+        num_samples: int = 1000,
+        *args: Any,
+        sites: str | Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Tensor]:
+        """Draws of each site, in its own support, with the draws as the first dimension.
 
         Args:
-            sites: The names of the sites to show. By default, all.
+            args: The model's arguments, for deterministic sites. By default those of the fit,
+                which a guide forgets when it is saved.
+            sites: The latent and deterministic sites to draw. By default, the latents and the
+                deterministic sites that depend on nothing else.
         """
-        report = getattr(self, "report", None)
-        names = [sites] if isinstance(sites, str) else sites
-        suspects = getattr(report, "suspect_sites", ())
-        return summarise(self.get_posterior(), self._known_latents((), {}), names, suspects)
+        count, posterior = check_count("num_samples", num_samples), self.distribution()
+        with self.fitted_params.applied(), kept_buffers():
+            found = self._sites(sites, args, kwargs)
+            return found.drawn(lambda rows: posterior.sample((rows,)), count)
+
+    @one_at_a_time()
+    @torch.no_grad()
+    def summary(
+        self,
+        sites: str | Sequence[str] | None = None,
+        *args: Any,
+        prob: float | None = None,
+        **kwargs: Any,
+    ) -> "DataFrame":
+        """ArviZ's table of each site's mean, sd and interval, with the ESS and R-hat of chains.
+
+        Its column ``suspect`` is False only where a check or converged chains vouch for the error
+        bars. Otherwise it is True, ``"not converged"`` or ``"unchecked"``.
+
+        Args:
+            sites: As for `sample`, and so are `args`.
+            prob: The probability inside the interval. By default, ArviZ's.
+        """
+        prob = None if prob is None else check_probability("prob", prob)
+        posterior = self.distribution()
+        with self.fitted_params.applied(), kept_buffers():
+            found = self._sites(sites, args, kwargs)
+            return summarise(found, posterior, self.result.chains, self.report, prob)
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's value at the median of the unconstrained latents."""
-        latents = self._known_latents(args, kwargs)
-        posterior = self.get_posterior()
-        is_mixture = isinstance(posterior, Mixture)
-        centre = repeatable_draws(posterior).median(0).values if is_mixture else posterior.mean
-        return latents.constrain(centre.clone())
+        latents, posterior = self._known_latents(args, kwargs), self.distribution()
+        if isinstance(posterior, LowRankGaussian):
+            return latents.constrain(posterior.mean.clone())
+        return latents.constrain(repeatable_draws(posterior).median(0).values)
 
     @torch.no_grad()
     def quantiles(self, quantiles: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Marginal quantiles of each site, with the quantiles as the first dimension."""
         latents = self._known_latents(args, kwargs)
-        return site_quantiles(self.get_posterior(), latents, quantiles)
+        return site_quantiles(self.distribution(), latents, quantiles)
 
     @torch.no_grad()
     def initial_params(self, num_chains: int = 1) -> dict[str, Tensor]:
         """Unconstrained draws, as ``MCMC(kernel, initial_params=...)`` takes them."""
         shape = () if check_count("num_chains", num_chains) == 1 else (num_chains,)
-        draws = self.get_posterior().sample(shape)
+        draws = self.distribution().sample(shape)
         return {
             name: t.clone()
             for name, t in self._known_latents((), {}).layout.unflatten(draws).items()
@@ -134,12 +228,49 @@ class FlatGuide(AutoContinuous):
     def get_transform(self, *args: Any, **kwargs: Any) -> Colouring:
         posterior = self.get_posterior()
         if not isinstance(posterior, LowRankGaussian):
-            raise SWAGError("Only a Gaussian guide has a transform. For a mixture, use a member's.")
+            raise SWAGError("Only a Gaussian guide has a transform. Use a member's, or the fit's.")
         return Colouring(posterior)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         posterior = self.get_posterior()
         return posterior.mean, posterior.stddev
+
+    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._known_latents(args, kwargs)
+        return self._draw_latent(self.plates)
+
+    @property
+    def _name(self) -> str:
+        """The same in every process, and different for the guides of one model's parts."""
+        assert self.latents is not None
+        return f"{self._pyro_name}.{next(iter(self.latents.sites))}"
+
+    def _draw_latent(self, plates: dict[str, Any]) -> Tensor:
+        return self._sample(self.distribution())
+
+    def _sample(self, distribution: Any, plates: Sequence[Any] = ()) -> Tensor:
+        with ExitStack() as stack:
+            for plate in plates:
+                stack.enter_context(plate)
+            return pyro.sample(f"_{self._name}_latent", distribution, infer={"is_auxiliary": True})
+
+    def _hold(self, result: Result) -> None:
+        self._result = result
+
+    def _remember(self, args: tuple, kwargs: dict[str, Any], is_whole: bool = True) -> None:
+        """Keep the model's arguments, in memory only, so that deterministic sites can be read."""
+        self._arguments = args, kwargs, is_whole
+
+    def _sites(self, names: Any, args: tuple, kwargs: dict[str, Any]) -> Sites:
+        latents = self.prepare(*args, **kwargs) if args or kwargs else self._known_latents((), {})
+        if (model := self._source[0]) is None:
+            return Sites(latents, None, None, False, names)
+        given = (args, kwargs, True) if args or kwargs or _takes_nothing(model) else self._arguments
+        arguments = given and Arguments(model, *given[:2], latents.schema)
+        is_whole = bool(given and arguments and given[2] and not arguments.is_loader)
+        return Sites(
+            latents, unblocked(self.model), arguments and arguments.first(), is_whole, names
+        )
 
     def _check_params(self) -> None:
         self.fitted_params.check()
@@ -148,8 +279,10 @@ class FlatGuide(AutoContinuous):
         """Run the model, if that has not happened yet, and return its latents."""
         if self.latents is None:
             self._setup_prototype(*args, **kwargs)
-        elif self._is_unchecked:
+        elif self._is_unchecked and self._source[0] is not None:
             self._check_loaded(args, kwargs)
+        if self._arguments is None:
+            self._remember(args, kwargs, is_whole=False)
         assert self.latents is not None
         return self.latents
 
@@ -160,16 +293,25 @@ class FlatGuide(AutoContinuous):
             try:
                 return self.prepare()
             except TypeError as error:
-                raise SWAGError(
+                raise NotFittedError(
                     "The guide has not seen its model yet. Call fit() with the model's arguments."
                 ) from error
         return self.latents
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        model, init = self._source
-        call = Arguments(model, args, kwargs).first()
         with kept_buffers():
-            self._adopt(find_latents(model, init, call.args, call.kwargs))
+            self._adopt(self._find_latents(self._source[1], args, kwargs))
+
+    def _find_latents(self, init: Callable, args: tuple, kwargs: dict[str, Any]) -> Latents:
+        arguments = Arguments(self._source[0], args, kwargs)
+        call = arguments.first()
+        latents = find_latents(self._source[0], init, call.args, call.kwargs)
+        return latents.with_schema(arguments.schema)
+
+    def _call(self, args: tuple, kwargs: dict[str, Any]) -> Call:
+        """The first call that these arguments stand for, with tables matched to the fit's."""
+        assert self.latents is not None
+        return Arguments(self._source[0], args, kwargs, self.latents.schema).first()
 
     def _adopt(self, latents: Latents) -> None:
         """Fill in the attributes that `AutoContinuous` reads."""
@@ -206,7 +348,7 @@ class FlatGuide(AutoContinuous):
         params = FittedParams.from_state(state["params"], device)
         if self.latents is not None:
             ours = [site for name, site in self.latents.sites.items() if name not in latents.others]
-            check_same(Latents(ours), latents)
+            _check_same(Latents(ours), latents)
 
         def commit() -> None:
             self._adopt(latents)
@@ -218,22 +360,22 @@ class FlatGuide(AutoContinuous):
         """A model needs its arguments to run, so a loaded guide checks it at the first call."""
         assert self.latents is not None
         model, init = self._source
-        call = Arguments(model, args, kwargs).first()
-        saved = self.latents
+        call, saved = self._call(args, kwargs), self.latents
         with torch.random.fork_rng(devices=[]), kept_buffers():
             # As in any prediction, sites that the guide does not know are left to their prior.
             found = find_latents(model, init, call.args, call.kwargs, only=saved.sites)
-            check_same(found, saved)
+            _check_same(found, saved)
             if self.fitted_params.values:
                 init = init_to_known({name: site.value for name, site in found.sites.items()}, init)
                 trace = trace_model(unblocked(model), init, call.args, call.kwargs)
                 self.fitted_params.adopt(live_params(trace))
-        self._adopt(found)
+        self._adopt(found.with_schema(saved.schema))
         self._follow(found.initial())
         self._is_unchecked = False
 
     def _follow(self, like: Tensor) -> None:
         """Move the posterior to the device and dtype that the model works in."""
+        self._hold(self.result.to(like))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind `to`, `cpu` and `double`. The model is the user's to move."""
@@ -247,8 +389,7 @@ class FlatGuide(AutoContinuous):
     def __getstate__(self) -> dict[str, Any]:
         # Pyro's own version strips the model from the original, not from the copy.
         state: dict[str, Any] = {**vars(self), "master": None, "_model": None, "plates": {}}
-        state["_source"] = tuple(picklable_or_none(part) for part in self._source)
-        return state
+        return {**state, "_source": tuple(map(free_of_data, self._source)), "_arguments": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -264,36 +405,107 @@ class FlatGuide(AutoContinuous):
         twin._model = self._model
         return twin
 
-    _shared_by_copies: tuple[str, ...] = ("_source", "_model")
-
 
 class FixedGuide(FlatGuide):
     """A guide whose distribution is given, for latents that are known."""
 
-    def __init__(self, model: Model, latents: Latents, posterior: dist.Distribution) -> None:
+    def __init__(self, model: Model, latents: Latents, posterior: Any) -> None:
         super().__init__(model)
         self._adopt(latents)
-        self._posterior = posterior
-
-    def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
-        return self._posterior
-
-    def _follow(self, like: Tensor) -> None:
-        self._posterior = _moved(self._posterior, like)
+        if isinstance(posterior, LowRankGaussian):
+            self._hold(Result(gaussian=posterior))
+        else:
+            mixture = posterior if isinstance(posterior, Mixture) else Mixture([posterior])
+            self._hold(Result(mixture=mixture))
 
 
-def _moved(posterior: Any, like: Tensor) -> Any:
-    if isinstance(posterior, Mixture):
-        return Mixture([_moved(part, like) for part in posterior.components])
-    if isinstance(posterior, dist.Delta):
-        return dist.Delta(posterior.v.to(like), event_dim=1)
-    return posterior.to(like)
+class _Point(dist.Delta):
+    """A site's value, whose density is its transform's Jacobian.
+
+    Pyro's KL divergence from a `Delta` leaves that density out, which would move the posterior
+    under `TraceMeanField_ELBO`.
+    """
 
 
-def picklable_or_none(value: Any) -> Any:
-    """Local functions and lambdas cannot be pickled, and a fitted guide draws without them."""
+@register_kl(_Point, dist.Distribution)
+def _kl_from_point(point: _Point, prior: dist.Distribution) -> Tensor:
+    return point.log_density - prior.log_prob(point.v)
+
+
+def _takes_nothing(model: Model) -> bool:
+    model = unblocked(model)
+    return not inspect.signature(getattr(model, "forward", model)).parameters
+
+
+def free_of_data(value: Any) -> Any:
+    """`value` if it can be pickled and cannot hold training rows, and else None.
+
+    A fitted guide draws without its model, as Pyro's own guides do once pickled.
+    """
     try:
-        pickle.dumps(value)
+        _DataFinder(io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
     return value
+
+
+class _DataFinder(pickle.Pickler):
+    """Refuses any array or table but weights, priors and running statistics."""
+
+    def persistent_id(self, part: Any) -> Any:
+        is_layer = isinstance(part, nn.Module) and hasattr(part, "running_mean")
+        if is_layer or isinstance(part, nn.Parameter | torch.distributions.Distribution):
+            return id(part)
+        if hasattr(type(part), "__array__") and part.ndim:
+            raise pickle.PicklingError
+        return None
+
+
+_NEW_GROUPS = (
+    "To predict for new groups, keep the fitted site at its fitted size, sample the new groups in "
+    "a second site from the same prior, and join the two with torch.cat. The guide leaves that "
+    "second site to its prior, given the fitted hyperparameters."
+)
+
+
+@torch.no_grad()
+def _check_shapes(model: Model, init: Callable, latents: Latents, call: Call) -> None:
+    """Refuse arguments under which a fitted site has another shape, as when a plate has grown."""
+    known = init_to_known({name: site.value for name, site in latents.sites.items()}, init)
+    try:
+        trace = trace_model(model, known, call.args, call.kwargs)
+    except Exception:  # The arguments may be meant for another model that shares these latents.
+        return
+    for site in sample_sites(trace):
+        fitted = latents.sites.get(site["name"])
+        if fitted is None or site["is_observed"] or site["fn"].shape() == fitted.value.shape:
+            continue
+        sizes = {frame.name: frame.size for frame in fitted.frames}
+        plates = [
+            f" The plate '{frame.name}' has changed from {sizes[frame.name]} to {frame.size}."
+            for frame in site["cond_indep_stack"]
+            if sizes.get(frame.name, frame.size) != frame.size
+        ]
+        raise ModelError(
+            f"The guide was fitted with '{site['name']}' of shape {tuple(fitted.value.shape)}, and "
+            f"these arguments give it shape {tuple(site['fn'].shape())}.{''.join(plates)} "
+            f"{_NEW_GROUPS}"
+        )
+
+
+def _check_same(found: Latents, saved: Latents) -> None:
+    """Refuse a saved guide whose latents have other names, shapes or supports."""
+    try:
+        found.layout.check_same(saved.layout)
+    except StateError as error:
+        if found.sites.keys() != saved.sites.keys():
+            raise
+        raise StateError(f"{error} {_NEW_GROUPS}") from None
+    probe = saved.initial() + 0.25
+    ours, theirs = found.constrain(probe.to(found.initial())), saved.constrain(probe)
+    for name, value in theirs.items():
+        if not torch.allclose(ours[name].to(value), value, rtol=1e-4):
+            raise StateError(
+                f"The saved state is for a different model: '{name}' has support "
+                f"{saved.sites[name].support} there and {found.sites[name].support} here."
+            )

@@ -1,35 +1,41 @@
-"""SWAG inside an existing SVI loop."""
+"""SWAG as published, behind the interface of SVI, and beside any amortised guide."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.distributions import TorchDistribution
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.optim import PyroOptim
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
 
 from ..core.errors import DivergenceError, SWAGError, check_count
 from ..core.threads import one_at_a_time
 from ..core.validation import validated
-from ..models.amortised import with_locals_from
 from ..models.calls import Arguments
-from ..models.initialization import init_near_prior
-from ..models.modules import kept_buffers
+from ..models.contexts import kept_buffers
 from ..models.params import FittedParams, live_params
 from ..models.sites import (
+    Message,
     Model,
     check_observations,
     check_static,
+    init_near_prior,
     is_enumerated,
     is_local,
     sample_sites,
     trace_model,
 )
 from .auto_swag import AutoSWAG
-from .iterate import Iterate, stepping
+from .fast_predictive import schema_of
+from .trainable import Iterate, stepping
 
 
 class SWAGInference(SVI):
@@ -83,8 +89,15 @@ class SWAGInference(SVI):
 
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
         """The loss at the current iterate, as `step` would report it, without a step."""
-        with self._stepping(args, kwargs):
-            return super().evaluate_loss(*args, **kwargs)
+        before = [(part, part.iterate, part.fitted_params) for part in self.parts]
+        was_started = self._has_started
+        try:
+            with self._stepping(args, kwargs):
+                return super().evaluate_loss(*args, **kwargs)
+        finally:
+            self._has_started = was_started
+            for part, iterate, params in before:
+                part.iterate, part.fitted_params = iterate, params
 
     @one_at_a_time()
     def calibrate(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +106,7 @@ class SWAGInference(SVI):
         Local latents, those in a subsampled plate, are drawn from the rest of the guide. That
         part of the guide and the model's own parameters then stay as they are.
         """
-        call = Arguments(self.model, args, kwargs).first()
+        call = Arguments(self.model, args, kwargs, schema_of(self.guide)).first()
         if not self.parts:
             self._inspect(call.args, call.kwargs)
         with kept_buffers():
@@ -109,7 +122,7 @@ class SWAGInference(SVI):
                 continue
             own = list(part._meet(call.args, call.kwargs).sites)
             fitted_params = part.fitted_params
-            model = with_locals_from(self._point_guide, self.model, local)
+            model = _with_locals_from(self._point_guide, self.model, local)
             with warnings.catch_warnings():  # The local guide's draws are meant to be random.
                 warnings.filterwarnings("ignore", "The model's log density is random")
                 part._calibrate(poutine.block(model, expose=own), args, kwargs, check=False)
@@ -128,7 +141,7 @@ class SWAGInference(SVI):
             if not self._has_started:
                 self._inspect(args, kwargs)
             for part in self.parts:
-                part.start_stepping(*args, **kwargs)  # A call of fit() ends the last iterate.
+                part.start_stepping(*args, **kwargs)  # A fit ends the last iterate.
             with _as_points(), validated():
                 yield
 
@@ -182,3 +195,55 @@ def _check_finite(part: AutoSWAG, previous: torch.Tensor) -> None:
             f"NaN or infinite. The step was undone, and {part.num_snapshots} snapshots are intact. "
             "Check the batch for NaN, then continue with a new optimiser at a lower learning rate."
         )
+
+
+def _with_locals_from(guide: Model, model: Model, names: frozenset[str]) -> Model:
+    """`model`, with the sites `names` drawn from `guide` and its parameters held fixed.
+
+    Each such site is scored by log p − log q, so the mean log density is the local part of the
+    ELBO, as a function of the global latents.
+    """
+    return partial(_run, guide, model, names)
+
+
+def _run(guide: Model, model: Model, names: frozenset[str], *args: Any, **kwargs: Any) -> Any:
+    with poutine.block(hide_types=["param"]), _Locals(partial(guide, *args, **kwargs), names):
+        return model(*args, **kwargs)
+
+
+class _Locals(Messenger):
+    """Runs the guide just before a subsampled plate opens, given all that has been sampled."""
+
+    def __init__(self, guide: Model, names: frozenset[str]) -> None:
+        super().__init__()
+        self.guide, self.names = guide, names
+        self.seen: dict[str, Tensor] = {}
+        self.drawn: dict[str, Message] = {}
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        self.seen[msg["name"]] = msg["value"]
+        if site_is_subsample(msg) and len(msg["value"]) < msg["fn"].size and not self.drawn:
+            with poutine.block():
+                trace = poutine.trace(poutine.condition(self.guide, self.seen)).get_trace()
+            self.drawn = dict(trace.nodes)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.names:
+            site = self.drawn[msg["name"]]
+            msg["fn"] = _Ratio(msg["fn"], site["fn"])
+            msg["value"], msg["is_observed"] = site["value"], True
+
+
+class _Ratio(TorchDistribution):
+    arg_constraints: dict[str, Any] = {}
+
+    def __init__(self, prior: Any, posterior: Any) -> None:
+        self.prior, self.posterior = prior, posterior
+        super().__init__(prior.batch_shape, prior.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.prior.support
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.prior.log_prob(value) - self.posterior.log_prob(value)

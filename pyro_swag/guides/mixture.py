@@ -9,8 +9,8 @@ from torch import Tensor
 from ..core.errors import SWAGError, check_count
 from ..core.files import Persistent
 from ..core.mixture import Mixture
-from ..models.initialization import init_dispersed
-from ..models.sites import Model
+from ..fitting.result import Result
+from ..models.sites import Model, init_dispersed
 from .auto_swag import AutoSWAG
 from .flat_guide import FlatGuide
 
@@ -68,9 +68,11 @@ class AutoMultiSWAG(FlatGuide, Persistent):
         self._adopt_members()
         return self
 
-    def get_posterior(self, *args: Any, **kwargs: Any) -> Mixture:
-        self._known_latents(args, kwargs)
-        return Mixture([member.get_posterior() for member in self.members])
+    @property
+    def result(self) -> Result:
+        if not self.is_fitted:
+            return Result()
+        return Result(mixture=Mixture([member.distribution() for member in self.members]))
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         for member in self.members:

@@ -1,46 +1,63 @@
-"""A guide that holds one result, and that stock SVI or `SWAGInference` can train."""
+"""A guide that stock SVI or `SWAGInference` can train, through ordinary named parameters."""
 
-import itertools
+import math
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import pyro
 import torch
-from pyro.poutine.runtime import am_i_wrapped
+from pyro import distributions as dist
+from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor
 
-from ..core.errors import NotFittedError, warn
+from ..core.errors import NotFittedError, StateError, warn
 from ..core.estimators import estimate
 from ..core.gaussian import LowRankGaussian
 from ..core.moments import RunningMoments
+from ..core.private import handler_stack
 from ..core.threads import one_at_a_time
+from ..fitting.loop import Groups, Loop
 from ..fitting.options import FitOptions
 from ..fitting.result import Result
-from ..models.calls import Arguments
-from ..models.initialization import init_near_prior, init_near_zero
 from ..models.params import FittedParams, live_params
-from ..models.sites import Latents, Model, find_latents, trace_model, unblocked
-from .flat_guide import FlatGuide
-from .iterate import Iterate, stepping
-from .learner import Learner
-from .refinement import Refinement
+from ..models.sites import (
+    Latents,
+    Model,
+    init_near_prior,
+    init_near_zero,
+    trace_model,
+    unblocked,
+)
+from .flat_guide import NOT_FITTED, FlatGuide, free_of_data
 
-_NAMES = itertools.count(1)
+#: During a step of `SWAGInference`, the guides that have been called in it.
+stepping: ContextVar[list[Any] | None] = ContextVar("stepping", default=None)
+#: The tensors that guides have put in Pyro's store. Any other was loaded there.
+_STORED: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
-def unique_name(stem: str) -> str:
-    """Pyro's store is global, and guides with one name would share their parameters in it."""
-    return f"{stem}_{next(_NAMES)}"
+class Iterate:
+    """The point that a `SWAGInference` loop moves, and its snapshots."""
+
+    def __init__(self, point: Tensor, moments: RunningMoments, steps: int = 0) -> None:
+        self.point, self.moments, self.steps = point.clone().requires_grad_(), moments, steps
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return {"point": self.point}
 
 
 class TrainableGuide(FlatGuide):
     """The base of `AutoSWAG`.
 
-    Under stock SVI, a `Learner` trains a guide that has no result yet, and a `Refinement` one that
-    has. Their parameters are the module's own, and they replace the result when it is next read.
+    Under stock SVI a `Loop` trains a new guide, or refines a fitted one. Its parameters are the
+    module's own, and what it has learnt replaces the result when that is next read.
 
     Attributes:
-        iterate: Where a `SWAGInference` loop stands, if there has been one.
+        iterate: Where a `SWAGInference` loop stands, if one is under way.
     """
 
     _shared_by_copies = (*FlatGuide._shared_by_copies, "options")
@@ -49,185 +66,310 @@ class TrainableGuide(FlatGuide):
         super().__init__(model, init_loc_fn)
         self.options = options
         self.iterate: Iterate | None = None
-        self._trainee: Learner | Refinement | None = None
-        self._store_name = self._last_doubt = ""
-        self._result = Result()
+        # The loop outlives a new result, because an optimiser may hold its parameters.
+        self._loop: Loop | None = None
+        self._is_looping, self._steps_held = False, 0
+        self._groups: Groups | None = None
         self._published: Any = None
+        self._last_warning = ""
 
     @property
     def result(self) -> Result:
         """Everything that the guide has learnt."""
-        if self._trainee is not None and (newer := self._trainee.news()) is not None:
-            self._hold(newer)
+        if (loop := self._present_loop()) and loop.steps != self._steps_held:
+            with torch.inference_mode(False):
+                newer = replace(loop.result(), serving=self._result.serving)
+            self._hold(replace(newer, moments=self._result.moments) if loop.base else newer)
+            self._steps_held = loop.steps
             self.fitted_params.remember()  # SVI moves the model's parameters along with ours.
         return self._result
 
     @property
-    def is_fitted(self) -> bool:
-        """Whether the guide has learnt anything of the posterior."""
-        return not self.result.is_empty
-
-    @property
     def loc(self) -> Tensor:
-        """A copy of the posterior mean of the flat unconstrained latents."""
+        """A copy of the main Gaussian's mean, in the flat unconstrained latents."""
+        if (result := self.result).gaussian is None and result.moments and result.num_snapshots:
+            return result.moments.mean.clone()
         return self.get_posterior().mean.clone()
 
-    @property
-    def is_stepping(self) -> bool:
-        """Whether a step of `SWAGInference` is running, in which the guide is a point mass."""
-        return stepping.get() is not None
-
     def get_posterior(self, *args: Any, **kwargs: Any) -> Any:
-        """The distribution of the flat unconstrained latents."""
+        """The main Gaussian, over the flat unconstrained latents."""
         latents, result = self._known_latents(args, kwargs), self.result
-        posterior = self._unfitted(latents) if result.is_empty else self._estimate()
-        if (doubt := self._doubt(result)) is not None and doubt != self._last_doubt:
-            warn(doubt)
-            self._last_doubt = doubt
-        return posterior
+        if result.is_empty:
+            self._warn_once(f"{NOT_FITTED} Until then its draws are not from the posterior.")
+            loc = self.iterate.point.detach().clone() if self.iterate else latents.initial()
+            return LowRankGaussian.diagonal(loc, torch.full_like(loc, self.options.init_scale))
+        if result.report and result.report.recipe == "svi" and not result.report.converged:
+            self._warn_once(
+                "The SVI loop has not yet fixed the posterior's mean and correlations, so the "
+                "guide's error bars may be wrong. Train for longer, or call guide.calibrate() with "
+                "all the data. For a network, judge the guide by its held-out predictions."
+            )
+        if result.distribution is None and result.report is None and self.options.calibrate:
+            raise NotFittedError(
+                "The guide has only the spread of its iterates, which depends on the learning rate "
+                "and can be far too narrow. Call calibrate() with all the data. For the published "
+                "estimator, use guide.variant('swag') or AutoSWAG(model, calibrate=False)."
+            )
+        if result.gaussian is None and self._published is None:
+            assert result.moments is not None
+            self._published = estimate(result.moments, self.options.variant, self.options.scale)
+        return result.gaussian or self._published
+
+    @torch.no_grad()
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        # A centre needs no width, so a loop can be watched from its first step.
+        if self.result.distribution is None and self.options.variant != "empirical":
+            return self._known_latents(args, kwargs).constrain(self.loc)
+        return super().median(*args, **kwargs)
 
     @one_at_a_time()
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if (called := stepping.get()) is not None:
             self.start_stepping(*args, **kwargs)
             called.append(self)
-        elif self._result.is_empty:
-            self._start_learning(args, kwargs)
+        elif not ((loop := self._present_loop()) and loop.steps):
+            self._start_loop(args, kwargs)
         return super().forward(*args, **kwargs)
-
-    def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
-        may_refine = self._trainee is None and torch.is_grad_enabled() and not self.is_stepping
-        if may_refine and isinstance(posterior := self.get_posterior(), LowRankGaussian):
-            self._train_with(Refinement(self._result, posterior))
-        if (trainee := self._in_training()) is None:
-            distribution = self.get_posterior()
-        else:
-            distribution = trainee.distribution()
-            if not pyro.settings.get("module_local_params"):
-                self._store_name = self._store_name or unique_name(type(self).__name__)
-                for name, tensor in trainee.parameters.items():
-                    pyro.param(f"{self._store_name}.{name}", tensor)
-        return pyro.sample(f"_{self._pyro_name}_latent", distribution, infer={"is_auxiliary": True})
 
     def start_stepping(self, *args: Any, **kwargs: Any) -> None:
         """Give `SWAGInference` an iterate to move: the current one, else the mean or the start."""
         if self.iterate is not None:
             return
-        result = self.result
-        if result.is_empty:
+        if not self.is_fitted:
             self._setup_prototype(*args, **kwargs)  # An earlier call may have left out the data.
         latents = self._meet(args, kwargs)
-        has_mean = result.gaussian is not None or result.num_snapshots > 1
-        start = self._estimate().mean if has_mean else latents.initial()
+        with torch.no_grad():
+            start = self.loc if self.is_fitted else latents.initial()
         moments = RunningMoments(latents.layout, self.options.rank, sketch=self.options.sketch)
         moments.check_memory(start)
-        self._replace_result(Result(moments))
         self.iterate = Iterate(start, moments)
 
     def collect(self) -> None:
         """Add the iterate of a `SWAGInference` loop as a snapshot."""
-        if self.iterate is None:
+        if (iterate := self.iterate) is None:
             raise NotFittedError("There is no iterate to collect. Take a SWAGInference step first.")
         self._published = None  # While it is held, the snapshots must copy what it shares.
-        result = self.iterate.collect()
-        if self._trainee is not None:
-            self._train_with(None)
-        self._hold(result)
+        iterate.moments.update([*iterate.moments.layout.unflatten(iterate.point.detach()).values()])
+        self._hold(Result(iterate.moments, serving=self._result.serving))
+        self._is_looping = False
 
-    def _in_training(self) -> Iterate | Learner | Refinement | None:
-        """What an optimiser is moving in this call, if anything."""
-        if self.is_stepping:
-            return self.iterate
-        return self._trainee if torch.is_grad_enabled() and am_i_wrapped() else None
+    def _draw_latent(self, plates: dict[str, Any]) -> Tensor:
+        if stepping.get() is not None and self.iterate is not None:
+            self._read_store(self.iterate)
+            return self._sample(dist.Delta(*self._declare(self.iterate), event_dim=1))
+        if self._is_training() and self._loop is not None:
+            groups = self._groups
+            trained = self._loop.distribution(self._declare(self._loop), groups)
+            return self._sample(trained, [plates[name] for name in groups.plates] if groups else ())
+        if self.result.is_empty:
+            return self._sample(self.get_posterior())
+        return super()._draw_latent(plates)
 
-    def _check_params(self) -> None:
-        if self._in_training() is None and not self.result.is_empty:
-            super()._check_params()
+    def _is_training(self) -> bool:
+        """Whether this call may be part of a loss, and so must draw around the parameters."""
+        if not (self._is_looping and self._loop and torch.is_grad_enabled()):
+            return False
+        if self._result.is_empty and not self._loop.steps:
+            return True
+        return am_i_wrapped() and (self._loop.steps > 0 or self._may_refine())
 
-    def _start_learning(self, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _may_refine(self) -> bool:
+        """A trace of a mixture or of chains gives their draws, unless it is `SVI.step`'s."""
+        is_svi = any(getattr(handler, "param_only", False) for handler in handler_stack)
+        return is_svi or self._result.source == "gaussian"
+
+    def _present_loop(self) -> Loop | None:
+        """The loop that is under way, with any step or loaded store taken into account."""
+        if not self._is_looping or (loop := self._loop) is None:
+            return None
+        loop.notice_step()
+        if self._read_store(loop):
+            loop.forget()
+            loop.add_iterate()
+            self._steps_held = 0
+        return loop
+
+    def _start_loop(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Make the parameters, and remake them if the first call left out the data."""
-        learner = self._trainee
-        if isinstance(learner, Learner) and (learner.steps or not self._in_training()):
+        start: Any
+        if self._result.is_empty:
+            if self._is_looping and not (torch.is_grad_enabled() and am_i_wrapped()):
+                return
+            latents = self._find_start(args, kwargs)
+            start = latents.initial()
+        elif self._is_looping or not (torch.is_grad_enabled() and self._may_refine()):
             return
+        else:
+            latents, start = self._meet(args, kwargs), self.get_posterior()
+            if not isinstance(start, LowRankGaussian):
+                return
+        is_same = self._loop and self._loop.layout.shapes == latents.layout.shapes
+        if not (is_same and self._is_looping):
+            with torch.inference_mode(False):
+                self._loop_for(latents).restart(start, self.options.init_scale)
+            self._present_loop()
+
+    def _find_start(self, args: tuple, kwargs: dict[str, Any]) -> Latents:
+        """The latents, starting where `AutoNormal`'s would."""
         model, init = self._source
-        call = Arguments(model, args, kwargs).first()
+        if self.iterate is not None or model is None:
+            return self._meet(args, kwargs)
         init = init_near_zero if init is init_near_prior else init
-        latents = find_latents(model, init, call.args, call.kwargs)
-        if isinstance(learner, Learner) and learner.layout.shapes == latents.layout.shapes:
-            return
-        if self.iterate is None:
-            self._adopt(latents)
+        with torch.inference_mode(False):
+            self._adopt(latents := self._find_latents(init, args, kwargs))
+            call = self._call(args, kwargs)
             trace = trace_model(unblocked(model), init, call.args, call.kwargs)
             self.fitted_params = FittedParams(live_params(trace))
-        self._train_with(Learner(latents.layout, latents.initial(), self.options))
+        self._remember(args, kwargs, is_whole=False)
+        return latents
 
-    def _train_with(self, trainee: Learner | Refinement | None) -> None:
-        store = pyro.get_param_store()
-        for name in [key for key in store.keys() if key.startswith(f"{self._store_name}.")]:  # noqa: SIM118
-            del store[name]
-        self._trainee, self._store_name = trainee, ""
-        self._parameters.clear()
-        self._parameters.update(trainee.parameters if trainee else {})
+    def _loop_for(self, latents: Latents) -> Loop:
+        """Go into a loop, which keeps the tensors of the last one where they fit."""
+        loop, like = self._loop, latents.initial()
+        shape = len(like), min(self.options.rank, len(like))
+        if loop is None or loop.parameters["cov_factor"].shape != shape:
+            loop = self._loop = Loop(latents.layout, like, self.options)
+            self._parameters.update(loop.parameters)
+        loop.layout = latents.layout
+        self._is_looping, self._steps_held = True, 0
+        return loop
+
+    def _names(self, trained: Loop | Iterate) -> list[str]:
+        # A refinement's values mean nothing without its fit, so no new guide may take them over.
+        stem = f"{self._name}.refined" if getattr(trained, "base", None) else self._name
+        return [f"{stem}.{name}" for name in trained.parameters]
+
+    def _declare(self, trained: Loop | Iterate) -> list[Tensor]:
+        """Make a `pyro.param` statement of each parameter, as a `PyroModule` does."""
+        if not pyro.settings.get("module_local_params"):
+            self._write_store(trained)
+            return [pyro.param(name) for name in self._names(trained)]
+        named = zip(self._names(trained), trained.parameters.values(), strict=True)
+        return [_local_param(name, tensor, name=name) for name, tensor in named]
+
+    def _write_store(self, trained: Loop | Iterate) -> None:
+        """Put the parameters in the store, in place of any of another guide for these latents."""
+        named = dict(zip(self._names(trained), trained.parameters.values(), strict=True))
+        _STORED.update({id(tensor): tensor for tensor in named.values()})
+        real = dict.fromkeys(named, dist.constraints.real)
+        pyro.get_param_store().set_state({"params": named, "constraints": real})
+
+    def _read_store(self, trained: Loop | Iterate) -> bool:
+        """Take over any values that were loaded into the store, and say if they were new."""
+        store, names = pyro.get_param_store(), self._names(trained)
+        if pyro.settings.get("module_local_params") or not all(name in store for name in names):
+            return False
+        if id(store[names[0]].unconstrained()) in _STORED:
+            return False
+        pairs = [(t.data, store[n].detach()) for n, t in zip(names, trained.parameters.values())]  # noqa: B905
+        if any(ours.shape != loaded.shape for ours, loaded in pairs):
+            self._is_looping = self._is_looping and not self._result.is_empty
+            raise StateError(
+                f"The parameter store holds '{names[0]}' for other latents or another rank. If the "
+                "observations were left out of this first call, call the guide once with them. "
+                "Otherwise call pyro.clear_param_store()."
+            )
+        is_new = not all(torch.equal(ours, loaded.to(ours)) for ours, loaded in pairs)
+        for ours, loaded in pairs:
+            ours.copy_(loaded)
+        self._write_store(trained)
+        return is_new
+
+    def _check_params(self) -> None:
+        if stepping.get() is None and not self._is_training() and self.is_fitted:
+            super()._check_params()
+
+    def _adopt(self, latents: Latents) -> None:
+        super()._adopt(latents)
+        self._groups = _shared_plates(latents)
 
     def _hold(self, result: Result) -> None:
         self._result, self._published = result, None
 
     def _replace_result(self, result: Result) -> None:
-        """Hold `result`, and end any training that would go on from the last one."""
-        self._train_with(None)
+        """Hold `result`, and end any loop that would go on from the last one."""
         self._hold(result)
-        self._last_doubt = ""
+        self.iterate, self._is_looping, self._last_warning = None, False, ""
 
-    def _estimate(self) -> Any:
-        result, options = self._result, self.options
-        if result.gaussian is None and self._published is None:
-            assert result.moments is not None
-            self._published = estimate(result.moments, options.variant, options.scale)
-        return result.gaussian or self._published
+    def _warn_once(self, message: str) -> None:
+        if self._last_warning != message:
+            warn(message)
+            self._last_warning = message
 
-    def _unfitted(self, latents: Latents) -> LowRankGaussian:
-        loc = latents.initial() if self.iterate is None else self.iterate.point.detach().clone()
-        rows = loc.new_zeros(min(self.options.rank, len(loc)), len(loc))
-        return LowRankGaussian(loc, rows, torch.full_like(loc, self.options.init_scale**2))
+    def _loop_state(self) -> dict[str, Any]:
+        loop, iterate = self._present_loop(), self.iterate
+        return {
+            "loop": loop.state() if loop and loop.steps else None,
+            "iterate": iterate
+            and {
+                "point": iterate.point.detach(),
+                "steps": iterate.steps,
+                "has_snapshots": iterate.moments is self._result.moments,
+            },
+        }
 
-    def _doubt(self, result: Result) -> str | None:
-        """What to say of a result that no `fit` or `calibrate` has had the chance to warn of."""
-        if result.is_empty:
-            return (
-                "This AutoSWAG guide is not fitted, so its draws are not from the posterior. Call "
-                "guide.fit(*args), or train it with SVI, or with SWAGInference past its start step."
-            )
-        if result.report is None and result.gaussian is None and self.options.calibrate:
-            return (
-                "The guide's width is that of the iterates, which depends on the learning rate "
-                "and can be far too narrow. Call calibrate() with the data, or make the guide "
-                "with calibrate=False to keep the published estimator."
-            )
-        if result.report and result.report.recipe == "svi" and not result.report.converged:
-            return (
-                "The SVI loop has not yet fixed the posterior's mean and correlations, so the "
-                "guide's error bars may be wrong. Train for longer, or call guide.calibrate() with "
-                "all the data. For a network, judge the guide by its held-out predictions."
-            )
-        return None
+    def _prepare_loop(
+        self, state: dict[str, Any], result: Result, options: FitOptions
+    ) -> Callable[[], None]:
+        """Check a saved loop. Returns the step that holds `result`, once the latents are loaded."""
+        latents = Latents.from_state(state["latents"], torch.device("cpu"))
+        iterate, loop = None, None
+        if saved := state["iterate"]:
+            empty = RunningMoments(latents.layout, options.rank, sketch=options.sketch)
+            moments = result.moments if saved.get("has_snapshots", True) else None
+            point = saved["point"].reshape(latents.layout.size)
+            iterate = Iterate(point, moments or empty, saved["steps"])
+        if state.get("loop") or state.get("learner"):
+            loop = Loop(latents.layout, latents.initial(), options)
+            loop.load(state.get("loop") or loop.upgraded(state["learner"]))
+
+        def commit() -> None:
+            self._replace_result(result)
+            self.options, self.iterate = options, iterate
+            if loop is not None:
+                self._loop_for(latents).load(loop.state())
+                self._steps_held = loop.steps
+            for trained in filter(None, (loop and self._loop, iterate)):
+                if self._names(trained)[0] in pyro.get_param_store():
+                    self._write_store(trained)  # Of a store and a guide, the last loaded counts.
+
+        return commit
 
     def _follow(self, like: Tensor) -> None:
-        self._hold(self.result.to(like))
+        super()._follow(like)
         if self.iterate is not None:
-            self.iterate.follow(like)
-        if self._trainee is not None:
-            # Where torch can, it moves parameters in place, so that an optimiser still holds them.
-            moved = torch.nn.ParameterDict(self._trainee.parameters).to(like.device, like.dtype)
-            self._trainee.parameters.update(moved.items())
-            self._trainee.follow(like)
-        self._train_with(self._trainee)
+            self.iterate.point = self.iterate.point.detach().to(like).requires_grad_()
+        if self._loop is not None:
+            self._loop.follow(like)
+            self._parameters.update(self._loop.parameters)
 
     def __getstate__(self) -> dict[str, Any]:
-        for trained in filter(None, (self._trainee, self.iterate)):
+        for trained in filter(None, (self._loop, self.iterate)):
             for tensor in trained.parameters.values():
                 # A weak reference, which cannot be pickled. `pyro.param` sets it at every call.
                 vars(tensor).pop("unconstrained", None)
-        return super().__getstate__()
+        kept = {name: free_of_data(getattr(self.options, name)) for name in ("optim", "schedule")}
+        return {**super().__getstate__(), "options": replace(self.options, validation=None, **kept)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_store_name": ""})
+
+@effectful(type="param")
+def _local_param(_: str, tensor: Tensor, **__: Any) -> Tensor:
+    tensor.unconstrained = weakref.ref(tensor)  # type: ignore[attr-defined]
+    return tensor
+
+
+def _shared_plates(latents: Latents) -> Groups | None:
+    """The plates that hold every latent, if there are any."""
+    sites = list(latents.sites.values())
+    frames = [f for f in sites[0].frames if all(f in site.frames for site in sites)]
+    sizes: dict[Any, int] = {frame.dim: int(frame.size) for frame in frames}
+    if not frames:
+        return None
+    shape = tuple(sizes.get(dim, 1) for dim in range(min(sizes), 0))
+    numbers = torch.arange(math.prod(shape), device=sites[0].value.device)
+    parts = []
+    for site in sites:
+        own = site.unconstrained_shape
+        event_dim = len(own) - site.value.dim() + site.event_dim
+        parts.append(numbers.reshape(*shape, *[1] * event_dim).expand(own).flatten())
+    return Groups([frame.name for frame in frames], shape, torch.cat(parts))

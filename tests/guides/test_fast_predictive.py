@@ -30,7 +30,7 @@ def test_draws_follow_the_exact_predictive_in_any_chunk_size():
     x = conjugate(7, seed=3).x
     predictive = FastPredictive(regression, guide=fitted(), num_samples=20_000, max_bytes=1 << 20)
     draws, exact = predictive(x), conjugate().predictive(x)
-    assert predictive.vectorized and len(draws["y"][:, 0].unique()) > 19_000
+    assert predictive.fallback is None and len(draws["y"][:, 0].unique()) > 19_000
     assert torch.allclose(draws["y"].mean(0).double(), exact.mean, atol=0.02)
     assert torch.allclose(draws["y"].std(0).double(), exact.stddev, rtol=0.02)
     assert torch.allclose(draws["mean"], draws["w"][:, 0] @ x.T, atol=1e-5)
@@ -91,7 +91,7 @@ def outside_torch():
 def test_what_cannot_be_vectorised_runs_in_a_visible_loop(model):
     predictive = FastPredictive(model, num_samples=9)
     out = predictive()["out"]
-    assert predictive.fallback and not predictive.vectorized
+    assert predictive.fallback
     assert len(out.unique()) == 9 and (out >= 0).all()
 
 
@@ -101,5 +101,5 @@ def test_bad_requests():
         FastPredictive(regression, guide=fitted(), num_samples=0)
     with pytest.raises(SWAGError, match="'typo'"):
         FastPredictive(regression, guide=fitted(), num_samples=2, return_sites=["typo"])(x)
-    with pytest.raises(MemoryError, match="TiB"):
+    with pytest.raises(MemoryError, match="num_samples.*TiB"):
         FastPredictive(regression, guide=fitted(), num_samples=10**12)(x)

@@ -6,7 +6,7 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO, config_enumerate
 from pyro.infer.autoguide import AutoGuideList, AutoNormal, init_to_value
 
-from pyro_swag import AutoSWAG, SWAGError, SWAGInference, SWAGWarning
+from pyro_swag import AutoSWAG, SWAGError, SWAGInference
 from tests.guides.test_pyro_interface import two_blocks
 from tests.scenarios import conjugate, regression
 
@@ -41,7 +41,7 @@ def test_one_call_calibrates_after_a_minibatch_loop():
     data, guide = conjugate(), AutoSWAG(regression, progress=False)
     svi = SWAGInference(regression, guide, pyro.optim.Adam({"lr": 0.05}), start=40, every=2)
     run(svi, 60, data.x, data.y, batch_size=20)
-    with pytest.warns(SWAGWarning, match="calibrate"):
+    with pytest.raises(SWAGError, match="calibrate"):
         guide.get_posterior()
     assert svi.calibrate(data.x, data.y, batch_size=20) is guide
     data.check(guide.get_posterior())

@@ -104,8 +104,9 @@ def test_constrained_supports():
 
 
 def test_median_is_a_copy():
-    fitted().median()["w"].zero_()
-    conjugate().check(fitted().get_posterior())
+    guide = fitted()
+    guide.median()["w"].zero_()
+    conjugate().check(guide.get_posterior())
 
 
 def test_init_loc_fn_sets_the_start():
