@@ -1,27 +1,40 @@
-"""The SWAG collector for a plain PyTorch network."""
+"""The SWAG collector for a plain PyTorch network, and mixtures of collectors."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from operator import length_hint
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, distributed, nn
+from tqdm.auto import tqdm
 
-from ..core.errors import SWAGError, check_choice, warn
+from ..core.errors import StateError, SWAGError, check_choice, check_count, warn
 from ..core.estimators import VARIANTS, check_collected
 from ..core.files import PathLike, Persistent
+from ..core.gaussian import spawn_generator
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
+from .batches import Unpack
 from .checkpoints import absorb_checkpoints, trained_weights
-from .posterior import Tuning
-from .variants import Collection, Variant
+from .descent import Explorer, Restarts, Sizes, annealed, check_restarts
+from .draws import Tuning
+from .likelihoods import LikelihoodLike, as_likelihood, likelihood_from
+from .objective import LossFunction, NetworkLoss
+from .posterior import PosteriorMixture
+from .variants import OWN, Collection, Variant
 from .weights import NetworkWeights
+
+#: The share of `explore`'s steps that anneal the mean, and their first rate as a share of the
+#: snapshots' standard deviation, which reflects the rate that the network was trained at.
+ANNEALING_SHARE, ANNEALING_RATE = 0.1, 0.05
 
 
 class Collector(Variant):
     """What `SWAG` and `ShardedSWAG` share: taking snapshots, and reading them as any variant."""
 
     _variant_class: type[Variant] = Variant
+    _is_collector = True
 
     @property
     def rank(self) -> int:
@@ -39,35 +52,45 @@ class Collector(Variant):
         self.moments.update(self.weights.tensors())
         self.weights.note_snapshot()
         self.weights.overrides = {}
-        if self.collection.tunings:
+        restarts, self.collection.restarts = self.collection.restarts, Restarts()
+        self.collection.annealed = None
+        if self.collection.tunings or restarts:
             self.collection.tunings.clear()
             warn(
-                "A new snapshot changes the posterior, so the scales and the temperature or noise "
-                "that tune() chose were reset. Tune again when collection is over."
+                "A new snapshot changes the posterior, so any restarts, and what tune() chose, "
+                f"were dropped. {'Explore and tune' if restarts else 'Tune'} again when collection "
+                "is over."
             )
 
     def variant(self, name: str) -> Variant:
-        """These snapshots read as another estimator, for `predict`, `tune` or `compare`.
+        """These snapshots read as a published estimator, for `predict`, `tune` or `compare`.
 
-        Nothing is copied. Each variant has its own tuning, which is saved with the collector.
+        It is centred at their mean, and has no restarts. Nothing is copied. Each variant has its
+        own tuning, which is saved with the collector.
         """
         return self._variant_class(self.weights, self.collection, name)
 
     def _notes(self) -> dict[str, Any]:
         """What a collector saves besides its tensors, as JSON values."""
         tunings = {name: asdict(tuning) for name, tuning in self.collection.tunings.items()}
-        held = self.weights.held_statistics
-        return {"variant": self.variant_name, "tunings": tunings, "held_statistics": held}
+        return {"variant": self.variant_name, "tunings": tunings, "network": self.weights.notes()}
 
     def _prepare_notes(self, state: dict[str, Any]) -> Callable[[], None]:
         """Check what `_notes` saved, and return the step that takes it over."""
         tunings = {name: Tuning(**fields) for name, fields in state["tunings"].items()}
         variant_name = check_choice("variant", state["variant"], VARIANTS)
-        held = state.get("held_statistics", {})  # Format 1 refreshed every BatchNorm layer.
+        if "network" not in state and variant_name in tunings:
+            tunings[OWN] = tunings[variant_name]  # Up to format 2, the two shared one tuning.
+        commit_network = self.weights.prepare_notes(state)
+        # Those formats kept the likelihood only with a tuning.
+        tuned = next((t for t in tunings.values() if t.likelihood_options is not None), None)
 
         def commit() -> None:
             self.collection.tunings, self.variant_name = tunings, variant_name
-            self.weights.held_statistics = held
+            commit_network()
+            if tuned is not None and tuned.likelihood and self.weights.likelihood is None:
+                options = tuned.likelihood_options
+                self.weights.likelihood = likelihood_from(tuned.likelihood, options, deferred=True)
             self.collection.cache.clear()
 
         return commit
@@ -77,7 +100,8 @@ class SWAG(Collector, Persistent):
     """Fits a Gaussian to the weights that your own training loop visits.
 
     Call `collect` after each epoch, or any number of steps, once training has settled at a
-    constant learning rate. The collector reads the network and never changes it.
+    constant learning rate, and `explore` when training is over. The collector reads the network
+    and never changes it.
 
     Its statistics follow the network from one device to another. `to`, `cpu` and `double` move or
     convert the statistics alone, which then stay as they were put, in float32 at least.
@@ -87,6 +111,8 @@ class SWAG(Collector, Persistent):
         rank: How many deviations to keep. Memory is about ``rank + 3`` copies of the weights.
         params: Names, module names or glob patterns of the weights to collect. By default, all
             that require grad. The others keep their current values in every draw.
+        likelihood: What the outputs mean, as for `predict`. By default it is taken from the loss
+            that `explore` is given, or from `tune`.
         variant: ``"swag"``, ``"diagonal"``, ``"low_rank"``, ``"swa"`` or ``"empirical"``.
         sketch: Summarise the whole trajectory by Frequent Directions, in ``2 * rank`` rows,
             instead of keeping the last `rank` deviations.
@@ -105,6 +131,7 @@ class SWAG(Collector, Persistent):
         rank: int = 20,
         params: str | Sequence[str] | None = None,
         *,
+        likelihood: LikelihoodLike | None = None,
         variant: str = "swag",
         sketch: bool = False,
         deviation_dtype: torch.dtype | None = None,
@@ -125,7 +152,8 @@ class SWAG(Collector, Persistent):
             )
         moments = RunningMoments(weights.layout, rank, sketch=sketch, **self._storage)
         moments.check_memory(weights.reference())
-        Variant.__init__(self, weights, Collection(moments), variant)
+        weights.likelihood = None if likelihood is None else as_likelihood(likelihood)
+        Variant.__init__(self, weights, Collection(moments, group=group_of(net)), variant)
 
     @classmethod
     def from_checkpoints(
@@ -156,14 +184,85 @@ class SWAG(Collector, Persistent):
         check_collected(swag.moments, swag.variant_name)
         return swag
 
+    def explore(
+        self,
+        loader: Iterable,
+        loss_fn: LossFunction,
+        epochs: int = 20,
+        *,
+        restarts: int | None = None,
+        unpack: Unpack | None = None,
+        group: Any = None,
+        progress: bool = True,
+    ) -> Self:
+        """Add restarts, which make the draws disagree where there are no data. Returns `self`.
+
+        Each restart adds noise to the mean weights, and trains briefly by Adam at a falling rate.
+        Those that do not recover are dropped, and half of all draws then come from the others.
+        This also anneals the mean, as one more centre for `tune` to choose from.
+
+        Earlier restarts and the collector's tuning are replaced, and the network is not changed.
+        Ctrl-C keeps the restarts that have ended.
+
+        Args:
+            loader: Training batches of inputs and targets.
+            loss_fn: Maps ``(outputs, targets)`` to a scalar loss.
+            epochs: The cost of all this, in epochs. As many as training took is a good choice.
+            restarts: How many to run: by default 5, or 15 for a network that is small enough to
+                run them side by side. Another number changes the cost in proportion.
+            unpack: As for `predict`.
+            group: The processes that each have a part of the rows, and call this together. By
+                default, those of the `DistributedDataParallel` that the collector was made from.
+        """
+        check_count("epochs", epochs)
+        check_restarts(restarts, self.weights.reference(), self.weights.layout.size)
+        self._check_ready()
+        loss = NetworkLoss(self.weights, loader, loss_fn, unpack, group or self.collection.group)
+        batches = length_hint(loader) or sum(1 for _ in loss.epoch())
+        self._explore(loss, epochs * batches, restarts, progress)
+        return self
+
+    @torch.inference_mode(False)
+    def _explore(self, loss: NetworkLoss, steps: int, count: int | None, progress: bool) -> None:
+        layout, mean = self.weights.layout, self.moments.mean
+        shared = [steps, spawn_generator().initial_seed()]
+        if loss.group is not None:
+            distributed.broadcast_object_list(
+                shared, distributed.get_global_rank(loss.group, 0), loss.group
+            )
+        steps, generator = shared[0], torch.Generator("cpu").manual_seed(shared[1])
+        loss.keep_bn_rows()
+        sizes, annealing = Sizes.of(mean, layout), max(1, round(ANNEALING_SHARE * steps))
+        explorer = Explorer(loss, mean, sizes, steps - annealing, count)
+        rates, found, centre = ANNEALING_RATE * self.moments.variance.sqrt(), Restarts(), None
+        total = annealing + explorer.total_steps
+        try:
+            with tqdm(total=total, desc="restarts", disable=not progress) as bar:
+                centre = annealed(loss, mean[None], rates, annealing, bar.update)[0]
+                loss.statistics()
+                explorer.run(found, generator, bar.update)
+        except KeyboardInterrupt:
+            warn(
+                f"Interrupted: the collector has {len(found or self.collection.restarts)} restarts."
+            )
+            if not found:
+                return
+        self.collection.restarts = found
+        self.collection.annealed = (
+            centre if centre is not None and centre.isfinite().all() else None
+        )
+        self.collection.tunings.pop(OWN, None)
+        self.collection.cache.clear()
+
     def extra_repr(self) -> str:
         size = self.weights.layout.size
-        return f"weights={size:,}, rank={self.rank}, num_snapshots={self.num_snapshots}"
+        counts = f"num_snapshots={self.num_snapshots}, num_restarts={self.num_restarts}"
+        return f"weights={size:,}, rank={self.rank}, {counts}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `cpu`, `double` and the like, for the collector's own tensors only."""
-        self.collection.cache.clear()
         self.moments.convert(fn, self.weights.reference())
+        self.collection.follow_moments()
         device, overrides = self.moments.mean.device, self.weights.overrides
         self.weights.overrides = {name: tensor.to(device) for name, tensor in overrides.items()}
         return self
@@ -172,6 +271,8 @@ class SWAG(Collector, Persistent):
         return {
             **self._notes(),
             "moments": self.moments.state(),
+            "restarts": dict(vars(self.collection.restarts)),
+            "annealed": self.collection.annealed,
             "fixed": {**self.weights.fixed(), **self.weights.overrides}
             if self.save_fixed
             else None,
@@ -185,10 +286,100 @@ class SWAG(Collector, Persistent):
         if saved["rows"].dtype != saved["mean"].dtype:
             storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
         moments = RunningMoments.from_state(saved, **storage)
+        restarts = self._checked_restarts(state.get("restarts") or {}, moments.mean)
+        centre = state.get("annealed")
+        centre = None if centre is None else _checked(centre, moments.mean)
         commit_notes = self._prepare_notes(state)
 
         def commit() -> None:
             self.collection.moments, self.weights.overrides = moments, overrides
+            self.collection.restarts, self.collection.annealed = restarts, centre
             commit_notes()
 
         return commit
+
+    def _checked_restarts(self, state: dict[str, Any], mean: Tensor) -> Restarts:
+        saved, live, restarts = Restarts(**state), self.weights.fixed(), Restarts()
+        for point, buffers, kick in zip(saved.points, saved.buffers, saved.kicks, strict=True):
+            restarts.points.append(_checked(point, mean))
+            restarts.buffers.append({name: _checked(b, live[name]) for name, b in buffers.items()})
+            restarts.kicks.append(float(kick))
+        return restarts
+
+
+class MultiSWAG(PosteriorMixture, Persistent):
+    """A mixture of collectors from independent training runs (Wilson and Izmailov, 2020).
+
+    It serves `predict`, `tune`, `compare`, `save` and `load` as one collector does.
+    """
+
+    _kind = "MultiSWAG"
+    _tuning: Tuning
+    _tuned_at: list[tuple[int, int]]
+
+    def __init__(self, members: Sequence[SWAG]) -> None:
+        Persistent.__init__(self)
+        self._collectors = list(members)
+        if not all(isinstance(member, SWAG) for member in self._collectors):
+            raise SWAGError("MultiSWAG takes SWAG collectors. For Pyro models, use AutoMultiSWAG.")
+        PosteriorMixture.__init__(self, self._collectors)
+
+    @property
+    def tuning(self) -> Tuning:
+        if self._tuned_at != self._counts() and self._tuning != Tuning():
+            self._tuning = Tuning()
+            warn(
+                "New snapshots or restarts outdate what tune() chose, so it was reset. Tune again."
+            )
+        return self._tuning
+
+    @tuning.setter
+    def tuning(self, tuning: Tuning) -> None:
+        self._tuning, self._tuned_at = tuning, self._counts()
+
+    def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """`n` draws of the flat weights, each from a member chosen at random."""
+        return self.distribution().draw(check_count("The number of draws", n), generator)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves `to`, `cpu`, `double` and the like."""
+        for member in self._collectors:
+            member._apply(fn)
+        return self
+
+    def _counts(self) -> list[tuple[int, int]]:
+        return [(member.num_snapshots, member.num_restarts) for member in self._collectors]
+
+    def _state(self) -> dict[str, Any]:
+        return {"members": [m._state() for m in self._collectors], "tuning": asdict(self.tuning)}
+
+    def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
+        if len(state["members"]) != len(self.members):
+            raise StateError(
+                f"The saved mixture has {len(state['members'])} members, and this one has "
+                f"{len(self.members)}. Make a MultiSWAG with as many collectors."
+            )
+        pairs = zip(self._collectors, state["members"], strict=True)
+        commits = [member._prepare_load(saved) for member, saved in pairs]
+        tuning = Tuning(**state["tuning"])
+
+        def commit() -> None:
+            for commit_member in commits:
+                commit_member()
+            self.tuning = tuning
+
+        return commit
+
+
+def group_of(net: nn.Module) -> Any:
+    """The processes of a `DistributedDataParallel` wrapper, which may be compiled."""
+    wrapper = getattr(net, "_orig_mod", net)
+    return (
+        wrapper.process_group if isinstance(wrapper, nn.parallel.DistributedDataParallel) else None
+    )
+
+
+def _checked(saved: Tensor, like: Tensor) -> Tensor:
+    if saved.shape != like.shape or not saved.isfinite().all():
+        raise StateError("The saved state is damaged: a restart has the wrong size, or holds NaN.")
+    return saved.to(like, copy=True)

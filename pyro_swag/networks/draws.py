@@ -1,12 +1,15 @@
 """One draw of a network's weights, and the tuning that it is made under."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..core.errors import check_positive
+from ..core.errors import SWAGError, check_choice, check_positive
 from .likelihoods import Gaussian, Likelihood, Spread, checked_noise, likelihood_from, options_of
 from .weights import NetworkWeights
 
@@ -24,6 +27,9 @@ class Tuning:
             also the default from now on. None applies them to any.
         validation_nll: The negative log-likelihood per target that this choice reached.
         likelihood_options: The arguments that the likelihood was made with, as they are saved.
+        centre: Where the Gaussian is centred: at the snapshots' ``"mean"``, at the ``"last"``
+            one, or at the ``"annealed"`` weights that `explore` finds.
+        restart_share: The restarts' share of the draws.
     """
 
     diagonal_scale: float | None = None
@@ -33,15 +39,21 @@ class Tuning:
     likelihood: str | None = None
     validation_nll: float | None = None
     likelihood_options: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    centre: str | None = None
+    restart_share: float | None = None
     # A likelihood can hold a function, which no file can. As it is not a field, `replace` keeps
     # it and `asdict` leaves it out.
     _given: InitVar[Likelihood | None] = None
 
     def __post_init__(self, _given: Likelihood | None) -> None:
-        for name in ("diagonal_scale", "low_rank_scale", "temperature"):
+        for name in ("diagonal_scale", "low_rank_scale", "temperature", "restart_share"):
             if (value := getattr(self, name)) is not None:
                 number = check_positive(name, value, allow_zero=name != "temperature")
                 object.__setattr__(self, name, number)
+        if (self.restart_share or 0) > 1:
+            raise SWAGError(f"restart_share must be from 0 to 1, not {self.restart_share}.")
+        if self.centre is not None:
+            check_choice("centre", self.centre, ("mean", "last", "annealed"))
         if self.noise is not None:
             object.__setattr__(self, "noise", checked_noise(self.noise))
         if _given is not None and _given.name == self.likelihood:
@@ -95,3 +107,14 @@ class Draw:
     needs_refresh: bool = True
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     train_modules: tuple[type, ...] = ()
+
+
+def deal(count: int, shares: Sequence[float], generator: torch.Generator | None) -> list[int]:
+    """Divide `count` in proportion to `shares`, rounding at random so that none is favoured."""
+    if len(set(shares)) == 1 and count % len(shares) == 0:
+        return [count // len(shares)] * len(shares)
+    device = "cpu" if generator is None else generator.device
+    offset = float(torch.rand((), generator=generator, device=device))
+    totals = list(accumulate(shares, initial=0.0))
+    edges = [math.floor(count * (total / totals[-1]) + offset) for total in totals]
+    return [end - start for start, end in pairwise(edges)]

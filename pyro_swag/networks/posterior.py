@@ -1,34 +1,68 @@
-"""What `predict` and `tune` need from any distribution over a network's weights."""
+"""Any distribution over a network's weights: what `predict` needs of it, and how it is tuned."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributions import Distribution
+from tqdm.auto import tqdm
 
-from ..core.errors import SWAGError, check_count
-from .batches import Unpack
-from .draws import Draw, Tuning
-from .evaluation import DrawRunner
-from .likelihoods import Categorical, Likelihood, LikelihoodLike, as_likelihood
+from ..core.errors import DivergenceError, SWAGError, check_count, warn
+from ..core.memory import check_memory
+from ..core.mixture import Mixture
+from ..core.private import tree_leaves, tree_map, tree_map_only
+from .batches import Batches, Unpack
+from .draws import Draw, Tuning, deal
+from .evaluation import DrawRunner, likelihood_for
+from .likelihoods import Likelihood, LikelihoodLike, Spread
+from .tuning import choose_centre, choose_scales, choose_share, mean_loss, minimise
 from .weights import NetworkWeights
 
-__all__ = ["Draw", "NetworkPosterior", "Tuning", "likelihood_for"]
+#: Outputs with up to this many columns get one noise scale each. Wider ones are usually pixels or
+#: time steps, which share one.
+MAX_NOISE_SCALES = 64
+#: The range of the logarithm of a tuned temperature. Colder draws become hard votes, which flatter
+#: a small validation set. At the hot end, every prediction is all but uniform.
+LOG_TEMPERATURE_RANGE = (-2.0, 5.0)
+#: The range of the logarithm of a tuned noise scale, around the residuals' root mean square.
+LOG_NOISE_RANGE = (-5.0, 1.0)
+#: Where the search for a noise scale is centred if every residual is zero.
+SMALLEST_NOISE = 1e-6
+#: A temperature or noise scale is found to within this share, below its sampling error.
+SPREAD_TOLERANCE = 0.01
+#: The targets of one row, such as a sentence's tokens, are correlated, so standard errors are
+#: taken over rows. Fewer rows than this give no useful one, and then each target counts alone.
+MIN_ROWS_FOR_ERROR = 10
+#: Draws whose variance is this much below the published one predict as their centre does.
+NO_WIDTH = 200
 
 
 class NetworkPosterior:
-    """A source of weight draws. Subclasses give `weights`, `draws` and `posterior`."""
+    """A source of weight draws. Subclasses give `weights`, `tuning`, `draws` and `posterior`."""
 
     weights: NetworkWeights
     tuning: Tuning
+    #: A baseline's starting width is a guess that `tune` is meant to replace. SWAG's is not.
+    _has_published_width = False
 
     @property
     def default_scales(self) -> tuple[float, float]:
         """The untuned diagonal and low-rank scales; zero for a part that it does not have."""
         return 0.0, 0.0
+
+    @property
+    def centres(self) -> tuple[str, ...]:
+        """The points among which `tune` chooses the centre. The first is the default."""
+        return ("mean",)
+
+    @property
+    def num_restarts(self) -> int:
+        """How many restarts the draws come from, besides the Gaussian."""
+        return 0
 
     def draws(
         self,
@@ -41,8 +75,12 @@ class NetworkPosterior:
         raise NotImplementedError
 
     def posterior(self, *, tuning: Tuning | None = None) -> Distribution:
-        """The distribution of the flat weights, under `tuning` if given."""
+        """The distribution of the flat weights without any restarts, under `tuning` if given."""
         raise NotImplementedError
+
+    def distribution(self, *, tuning: Tuning | None = None) -> Distribution:
+        """The distribution that draws come from: `posterior`, mixed with any restarts."""
+        return self.posterior(tuning=tuning)
 
     def networks(
         self,
@@ -62,6 +100,109 @@ class NetworkPosterior:
         runner = DrawRunner(self.weights.network, bn_data, unpack)
         return map(runner.copy, self._equal_draws(check_count("n", n), generator))
 
+    @torch.no_grad()
+    def tune(
+        self,
+        batches: Any,
+        likelihood: LikelihoodLike | None = None,
+        num_samples: int = 30,
+        bn_data: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        scales: bool = True,
+        spread: bool = True,
+        antithetic: bool = False,
+        batch_size: int | None = None,
+        unpack: Unpack | None = None,
+        progress: bool = True,
+    ) -> Tuning:
+        """Choose the centre, the width, and the temperature or noise, by validation likelihood.
+
+        The choice is kept in `tuning`, applies to everything drawn from now on, and is saved
+        with the state. The likelihood becomes the default wherever one is taken. It costs at
+        most eight calls of `predict`, whose arguments these are, and holds about `num_samples`
+        draws' outputs in memory.
+
+        Args:
+            batches: Validation inputs and targets that training has not seen.
+            scales: Whether to tune the weights' distribution: the centre, the diagonal and
+                low-rank scales, and the restarts' share.
+            spread: Whether to tune the temperature. Unknown Gaussian noise is always estimated:
+                for each column of (rows, columns) outputs with up to 64 columns, else for all.
+            progress: Whether to show a progress bar once tuning has taken a second.
+        """
+        check_count("num_samples", num_samples)
+        rows = self.weights.batches(
+            "batches", batches, labelled=True, unpack=unpack, batch_size=batch_size
+        )
+        model = likelihood_for(self, likelihood, rows)
+        runner = DrawRunner(self.weights.network, bn_data, unpack, batch_size)
+        device = torch.device("cpu") if generator is None else generator.device
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+
+        def outputs(tuning: Tuning, count: int, mirrored: bool) -> _Outputs:
+            noise = torch.Generator(self.weights.reference().device).manual_seed(seed)
+            return validation.run(self.draws(count, noise, mirrored, tuning), count)
+
+        with tqdm(desc="tune", unit=" draws", disable=not progress, delay=1) as bar:
+            validation = _Validation(rows, runner, model, spread, bar.update)
+            tuning = Tuning(*self.default_scales) if any(self.default_scales) else Tuning()
+            if scales:
+                tuning = self._chosen(tuning, validation, outputs, num_samples)
+            final = outputs(tuning, num_samples, antithetic)
+            found, losses = validation.losses(final)
+        if mean_loss(losses) == math.inf:
+            raise DivergenceError(
+                "The validation likelihood is not finite at any scale. Check the batches for NaN."
+            )
+        spreads: Any = {model.spread_name: found} if model.spread_name else {}
+        self.tuning = replace(tuning.under(model), **spreads, validation_nll=mean_loss(losses))
+        self.weights.likelihood = model
+        if self._has_no_width():
+            warn(
+                "The validation data are predicted as well by the mean weights as by any spread "
+                "around them, so tune() made the posterior very narrow. Its epistemic uncertainty "
+                "will now be close to zero, also far from the data. Add restarts with explore(), "
+                "or keep the published width by tuning with scales=False."
+            )
+        return self.tuning
+
+    def _chosen(
+        self,
+        start: Tuning,
+        validation: "_Validation",
+        outputs: Callable[[Tuning, int, bool], "_Outputs"],
+        num_samples: int,
+    ) -> Tuning:
+        alone = replace(start, restart_share=0.0) if self.num_restarts else start
+
+        @lru_cache(1)
+        def main(centre: str | None, scales: tuple[float, ...], count: int) -> _Outputs:
+            # The mean of independent draws misses the true one, by an error that all rows share
+            # and that shrinks with the scales. It would pass for a gain; mirrored pairs cancel it.
+            sizes: Any = dict(zip(("diagonal_scale", "low_rank_scale"), scales, strict=True))
+            return outputs(replace(alone, centre=centre, **sizes), count, True)
+
+        def losses(*arguments: Any) -> Tensor:
+            return validation.losses(main(*arguments))[1]
+
+        centre, count = None, 2 * max(1, num_samples // 4)
+        if len(self.centres) > 1:
+            centre = choose_centre({name: losses(name, (0.0, 0.0), 1) for name in self.centres})
+        scales = choose_scales(lambda scales: losses(centre, scales, count), self.default_scales)
+        tuning = replace(Tuning(*scales) if any(scales) else start, centre=centre)
+        if not self.num_restarts:
+            return tuning
+        gaussian = main(centre, scales, count)
+        restarts = outputs(replace(tuning, restart_share=1.0), count + 1, True)
+        share = choose_share(lambda share: validation.losses(gaussian.mixed(restarts, share))[1])
+        return replace(tuning, restart_share=share)
+
+    def _has_no_width(self) -> bool:
+        chosen = (self.tuning.diagonal_scale or 0) + (self.tuning.low_rank_scale or 0)
+        is_narrow = NO_WIDTH * chosen < sum(self.default_scales)
+        return is_narrow and self._has_published_width and not self.tuning.restart_share
+
     def _equal_draws(
         self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
     ) -> Iterator[Draw]:
@@ -76,32 +217,204 @@ class NetworkPosterior:
         return self.tuning.tuned_likelihood()
 
 
-def likelihood_for(posterior: NetworkPosterior, given: LikelihoodLike | None) -> Likelihood:
-    """The given likelihood; else the one that `posterior` was tuned with; else a categorical."""
-    if given is not None:
-        return as_likelihood(given)
-    return posterior._known_likelihood() or Categorical()
+class PosteriorMixture(NetworkPosterior):
+    """Gives each member the same weight, however the draws divide among them.
 
+    Until the mixture itself is tuned, each member's own tuning applies.
+    """
 
-def agreed_likelihood(likelihoods: Iterable[Likelihood | None], owners: str) -> Likelihood | None:
-    """The one likelihood among those that are known."""
-    known = [likelihood for likelihood in likelihoods if likelihood is not None]
-    first = next(iter(known), None)
-    for other in known:
-        if other != first:
+    def __init__(self, members: Sequence[NetworkPosterior]) -> None:
+        self.members = list(members)
+        if not self.members:
+            raise SWAGError("A mixture needs at least one member.")
+        self.weights = self.members[0].weights
+        self.tuning = Tuning()
+        self._has_published_width = any(member._has_published_width for member in self.members)
+
+    @property
+    def default_scales(self) -> tuple[float, float]:
+        return self.members[0].default_scales
+
+    @property
+    def centres(self) -> tuple[str, ...]:
+        names = self.members[0].centres
+        return tuple(name for name in names if all(name in m.centres for m in self.members))
+
+    @property
+    def num_restarts(self) -> int:
+        return sum(member.num_restarts for member in self.members)
+
+    def draws(
+        self,
+        num_samples: int,
+        generator: torch.Generator | None = None,
+        antithetic: bool = False,
+        tuning: Tuning | None = None,
+    ) -> Iterator[Draw]:
+        each, extra = divmod(num_samples, len(self.members))
+        for number, member in enumerate(self.members):
+            count = max(1, each + (number < extra))
+            for draw in member.draws(count, generator, antithetic, self._shared(tuning)):
+                yield replace(draw, share=draw.share / len(self.members))
+
+    def posterior(self, *, tuning: Tuning | None = None) -> Mixture:
+        """The mixture over the flat weights. The members must share one architecture."""
+        self._check_one_layout()
+        return Mixture([m.posterior(tuning=self._shared(tuning)) for m in self.members])
+
+    def distribution(self, *, tuning: Tuning | None = None) -> Mixture:
+        self._check_one_layout()
+        return Mixture([m.distribution(tuning=self._shared(tuning)) for m in self.members])
+
+    def _equal_draws(
+        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
+    ) -> Iterator[Draw]:
+        counts = deal(count, [1] * len(self.members), generator)
+        for member, own in zip(self.members, counts, strict=True):
+            yield from member._equal_draws(own, generator, self._shared(tuning))
+
+    def _known_likelihood(self) -> Likelihood | None:
+        if own := super()._known_likelihood():
+            return own
+        each = (member._known_likelihood() or member.weights.likelihood for member in self.members)
+        first, *others = [likelihood for likelihood in each if likelihood is not None] or [None]
+        for other in others:
+            if other != first:
+                raise SWAGError(
+                    f"The members have different likelihoods, {first} and {other}. "
+                    "Pass likelihood= to say which one applies."
+                )
+        return first
+
+    def _shared(self, tuning: Tuning | None) -> Tuning | None:
+        return tuning or (None if self.tuning == Tuning() else self.tuning)
+
+    def _check_one_layout(self) -> None:
+        if any(m.weights.layout.shapes != self.weights.layout.shapes for m in self.members):
             raise SWAGError(
-                f"The {owners} were tuned with different likelihoods, {first} and {other}. "
-                "Pass likelihood= to say which one applies."
+                "The members have different architectures, so their weights have no common "
+                "distribution. predict() still averages them."
             )
-    return first
+        if len({member.weights.reference().device for member in self.members}) > 1:
+            raise SWAGError(
+                "The members are on different devices. Move their networks to one device for a "
+                "common distribution. predict() averages them where they are."
+            )
 
 
-def deal(count: int, shares: Sequence[float], generator: torch.Generator | None) -> list[int]:
-    """Divide `count` in proportion to `shares`, rounding at random so that none is favoured."""
-    if len(set(shares)) == 1 and count % len(shares) == 0:
-        return [count // len(shares)] * len(shares)
-    device = "cpu" if generator is None else generator.device
-    offset = float(torch.rand((), generator=generator, device=device))
-    totals = list(accumulate(shares, initial=0.0))
-    edges = [math.floor(count * (total / totals[-1]) + offset) for total in totals]
-    return [end - start for start, end in pairwise(edges)]
+class _Outputs:
+    """Some draws' outputs, as a list of batches for each draw, and the draws' shares."""
+
+    def __init__(self, draws: list[list[Any]], shares: list[float]) -> None:
+        self.draws, self.shares = draws, shares
+
+    def mixed(self, other: "_Outputs", share: float) -> "_Outputs":
+        if not share:
+            return self
+        shares = [(1 - share) * own for own in self.shares] + [share * s for s in other.shares]
+        return _Outputs(self.draws + other.draws, shares)
+
+
+class _Validation:
+    """Scores validation rows. Outputs are kept, so trying a temperature runs no network."""
+
+    def __init__(
+        self,
+        batches: Batches,
+        runner: DrawRunner,
+        likelihood: Likelihood,
+        tunes_temperature: bool,
+        advance: Callable[[], object],
+    ) -> None:
+        self.batches, self.runner, self.likelihood = batches, runner, likelihood
+        self.tunes_temperature, self.advance = tunes_temperature, advance
+        #: For each batch, its targets and a mask of those that count.
+        self.targets: list[tuple[Tensor, Tensor | None]] = []
+
+    def run(self, draws: Iterable[Draw], count: int) -> _Outputs:
+        found, likelihood = _Outputs([], []), self.likelihood
+        for draw in draws:
+            outputs = []
+            with self.runner.network(draw) as network:
+                for batch, selected in self.runner.outputs(network, self.batches, likelihood):
+                    outputs.append(tree_map_only(Tensor, torch.clone, selected))
+                    if len(self.targets) < len(outputs):
+                        distribution = likelihood.distribution(selected, 1.0)
+                        self.targets.append(likelihood.align(batch.targets, distribution))
+            if not found.draws:
+                size = sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+                what = f"Holding the outputs of num_samples={count:,} draws"
+                advice = "Tune on fewer validation rows, or with fewer draws."
+                check_memory(size * count, self.targets[0][0].device, what, advice)
+            found.draws.append(outputs)
+            found.shares.append(draw.share)
+            self.advance()
+        return found
+
+    def losses(self, outputs: _Outputs) -> tuple[Spread, Tensor]:
+        """The best temperature or noise, and each row's loss under it."""
+        name, spread = self.likelihood.spread_name, None
+        if name == "noise":
+            spread = tuple(_best_noise(each, outputs.shares) for each in self._residuals(outputs))
+        elif name == "temperature" and self.tunes_temperature:
+            spread = _best(lambda t: mean_loss(self._row_losses(outputs, t)), LOG_TEMPERATURE_RANGE)
+        if isinstance(spread, tuple) and len(spread) == 1:
+            spread = spread[0]
+        return spread, self._row_losses(outputs, spread)
+
+    def _row_losses(self, outputs: _Outputs, spread: Spread) -> Tensor:
+        """Scaled so that their mean is the NLL for each target."""
+        totals, counts, each = [], [], []
+        for number, (targets, scored) in enumerate(self.targets):
+            densities = self._log_densities([own[number] for own in outputs.draws], targets, spread)
+            densities = densities.reshape(len(densities), len(torch.atleast_1d(densities[0])), -1)
+            log_shares = densities.new_tensor(outputs.shares).log()[:, None, None]
+            losses = -(densities + log_shares).logsumexp(0).cpu().double()
+            mask = torch.ones_like(losses, dtype=torch.bool) if scored is None else scored.cpu()
+            mask = mask.reshape(losses.shape)
+            totals.append(losses.masked_fill(~mask, 0).sum(1))
+            counts.append(mask.sum(1))
+            each.append(losses[mask])
+        total, count = torch.cat(totals), torch.cat(counts)
+        total, count = total[count > 0], count[count > 0]
+        if not len(count):
+            raise SWAGError("Every validation target is the ignore index, so none can be scored.")
+        return torch.cat(each) if len(count) < MIN_ROWS_FOR_ERROR else total / count.double().mean()
+
+    def _log_densities(self, parts: list[Any], targets: Tensor, spread: Spread) -> Tensor:
+        """Of one batch's targets under each draw's outputs, with draws first."""
+        if self.likelihood.name != "custom":
+            stacked = tree_map(lambda *each: torch.stack(each), *parts)
+            together = self.likelihood.stacked_distribution(stacked, spread, True)
+            if together is not None:
+                return together.log_prob(targets)
+        return torch.stack(
+            [self.likelihood.distribution(p, spread).log_prob(targets) for p in parts]
+        )
+
+    def _residuals(self, outputs: _Outputs) -> Tensor:
+        """As (noise scales, draws, targets)."""
+        shapes = {mean.shape[1:] for mean in outputs.draws[0]}
+        shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
+        width = shape[0] if len(shape) == 1 and shape[0] <= MAX_NOISE_SCALES else 1
+        residuals = [
+            torch.stack([own[number] - targets for own in outputs.draws])
+            for number, (targets, _) in enumerate(self.targets)
+        ]
+        columns = [part.reshape(len(part), -1, width) for part in residuals]
+        return torch.cat(columns, dim=1).movedim(-1, 0)
+
+
+def _best_noise(residuals: Tensor, shares: list[float]) -> float:
+    squares, weights = residuals.square(), residuals.new_tensor(shares)
+    typical = (weights @ squares).mean().sqrt().nan_to_num(1, 1).item() or SMALLEST_NOISE
+
+    def loss(factor: float) -> float:
+        density = (weights.log()[:, None] - squares / (2 * (factor * typical) ** 2)).logsumexp(0)
+        return math.log(factor) + mean_loss(-density.cpu().double())
+
+    return typical * _best(loss, LOG_NOISE_RANGE)
+
+
+def _best(loss: Callable[[float], float], log_range: tuple[float, float]) -> float:
+    return math.exp(minimise(lambda shift: loss(math.exp(shift)), log_range, SPREAD_TOLERANCE))

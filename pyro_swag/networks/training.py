@@ -1,29 +1,24 @@
-"""The SWA learning-rate schedule, and a ready collection loop."""
+"""The SWA learning-rate schedule, and a ready training loop."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import SWALR
 from tqdm.auto import trange
 
-from ..core.errors import (
-    DivergenceError,
-    SWAGError,
-    check_count,
-    check_positive,
-    check_reiterable,
-    warn,
-)
-from ..core.linalg import working_dtype
-from .batches import Batch, BatchParser, Unpack, forward_of
-from .batchnorm import batchnorm_layers
-from .collector import SWAG
-from .modes import differentiable_recurrence, frozen_layers
+from ..core.errors import DivergenceError, SWAGError, check_count, check_positive, warn
+from .batches import Unpack
+from .collector import SWAG, group_of
+from .descent import check_restarts
+from .objective import LossFunction, NetworkLoss
 from .weights import copy_network, unwrap
+
+#: The rate of the default optimiser, which is SGD with momentum.
+DEFAULT_RATE = 0.01
 
 
 def swa_schedule(optimizer: Optimizer, swa_start: int, swa_lr: float) -> LambdaLR:
@@ -50,28 +45,34 @@ def swa_schedule(optimizer: Optimizer, swa_start: int, swa_lr: float) -> LambdaL
 def fit_swag(
     net: nn.Module,
     loader: Iterable,
-    loss_fn: Callable[[Any, Tensor], Tensor],
+    loss_fn: LossFunction,
     epochs: int = 20,
-    lr: float = 0.01,
+    lr: float | None = None,
     *,
     optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
     anneal_epochs: int = 0,
     every: int | None = None,
+    restarts: int | None = None,
     unpack: Unpack | None = None,
     progress: bool = True,
     **collector_options: Any,
 ) -> SWAG:
-    """Continue training a copy of a trained network, and return its fitted collector.
+    """Train a copy of a network, collect its snapshots, add restarts, and return the collector.
 
     Args:
-        net: The network with its checkpoint loaded. It is not changed.
+        net: The network, usually with its checkpoint loaded. It is not changed.
         loader: Training batches of inputs and targets.
-        loss_fn: Maps ``(outputs, targets)`` to a scalar loss.
+        loss_fn: Maps ``(outputs, targets)`` to a scalar loss. One that calls a loss of torch's,
+            such as `cross_entropy` or `mse_loss`, also sets the likelihood.
         epochs: Epochs of collection, after `anneal_epochs`.
-        lr: The constant learning rate during collection.
-        optimizer: Makes an optimiser from the copy's parameters. By default, SGD with momentum
-            0.9. Its rate moves to `lr` over `anneal_epochs`, by torch's `SWALR`.
+        lr: The constant learning rate during collection. By default it is `optimizer`'s own, or
+            0.01 without one. Where groups have several rates, it is the largest, and their
+            ratios stay.
+        optimizer: Makes an optimiser from the copy's parameters. By default, SGD with momentum 0.9.
+        anneal_epochs: Epochs before collection, in which the optimiser's rate moves to `lr`.
         every: Collect after this many steps, instead of after each epoch.
+        restarts: As for `SWAG.explore`, whose default takes about as long again as the training.
+            Zero leaves them out, as does a `variant` by default.
         collector_options: Passed to `SWAG`. Only the weights that it collects are trained.
 
     Layers with no collected weight keep the mode that you set, so a frozen backbone in eval mode
@@ -79,83 +80,67 @@ def fit_swag(
 
     Ctrl-C stops the training, and returns what was collected.
     """
-    check_reiterable("loader", loader)
     check_count("epochs", epochs)
-    check_positive("lr", lr)
     check_count("anneal_epochs", anneal_epochs, 0)
     if every is not None:
         check_count("every", every)
-    if isinstance(optimizer, Optimizer):
-        raise SWAGError(
-            "A copy of the network is trained, so optimizer must be a function that makes one, "
-            "such as: lambda parameters: torch.optim.Adam(parameters)"
-        )
     network = copy_network(unwrap(net))
     swag = SWAG(network, **collector_options)
+    check_restarts(restarts, swag.weights.reference(), swag.weights.layout.size)
     network.requires_grad_(False)
     trained: list[Any] = [tensor.requires_grad_() for tensor in swag.weights.tensors()]
-    frozen = frozen_layers(network, trained)
-    modes = {module: module.training for module in frozen}
-    network.train()
-    for module, training in modes.items():
-        module.training = training
-    stepper = optimizer(trained) if optimizer else SGD(trained, lr, momentum=0.9)
-    schedule = torch.optim.swa_utils.SWALR(stepper, lr, anneal_epochs=anneal_epochs)
-    parser, like = BatchParser(network, True, unpack), swag.weights.reference()
-    forward, steps = _training_forward(network), 0
+    stepper, schedule = _optimiser(optimizer, trained, lr, anneal_epochs)
+    loss = NetworkLoss(swag.weights, loader, loss_fn, unpack, group_of(net))
+    for module in loss.training:
+        module.training = True
+    steps = collecting = 0
     try:
         for epoch in trange(-anneal_epochs, epochs, desc="SWAG", disable=not progress):
-            batch = None
-            for batch in map(parser, loader):
+            for batch in loss.epoch():
                 stepper.zero_grad()
-                outputs = forward(batch)
-                loss_fn(outputs, _fitted_to(batch.targets, outputs, like)).backward()
+                with loss.recurrence():
+                    loss(batch).backward()
+                for tensor in trained if loss.group is not None else ():
+                    is_unused = tensor.grad is None
+                    tensor.grad = loss.averaged(
+                        torch.zeros_like(tensor) if is_unused else tensor.grad
+                    )
                 stepper.step()
-                steps += epoch >= 0
-                if every and epoch >= 0 and steps % every == 0:
+                steps, collecting = steps + 1, collecting + (epoch >= 0)
+                if every and epoch >= 0 and collecting % every == 0:
                     swag.collect()
-            if batch is None:
-                raise SWAGError("loader is empty: it gave no batches.")
             schedule.step()
             if not every and epoch >= 0:
                 swag.collect()
     except KeyboardInterrupt:
         warn(f"Interrupted: the collector keeps its {swag.num_snapshots} snapshots.")
+        restarts = 0
     except DivergenceError as error:
         vars(error)["collector"] = swag
         error.add_note("The earlier snapshots are in this error's `collector` attribute.")
         raise
+    stepper.zero_grad()
+    loss.keep_bn_rows()
+    if swag.num_snapshots and (restarts or (restarts is None and swag.variant_name == "swag")):
+        swag._explore(loss, steps, restarts, progress)
     return swag
 
 
-def _training_forward(network: nn.Module) -> Callable[[Batch], Any]:
-    """BatchNorm cannot train on a last batch of one row, so that uses the running statistics."""
-    forward, layers = forward_of(network), batchnorm_layers(network)
-    is_recurrent = any(isinstance(module, nn.RNNBase) for module in network.modules())
-    layers = [layer for layer in layers if layer.training]
-
-    def run(batch: Batch) -> Any:
-        for layer in layers:
-            layer.training = not batch.is_one_row()
-        try:
-            with differentiable_recurrence(network) if is_recurrent else nullcontext():
-                return forward(batch)
-        finally:
-            for layer in layers:
-                layer.training = True
-
-    return run
-
-
-def _fitted_to(targets: Any, outputs: Any, like: Tensor) -> Any:
-    """Targets as torch's losses need them: int64 labels, and no (N,) against (N, 1)."""
-    if not isinstance(targets, Tensor):
-        return targets
-    if targets.dtype == torch.float64 and not like.is_cpu:  # Some devices have no such type.
-        targets = targets.to(working_dtype(like.dtype))
-    targets = targets.to(like.device)
-    if not isinstance(outputs, Tensor):
-        return targets
-    if targets.squeeze().shape == outputs.squeeze().shape:
-        return targets.reshape(outputs.shape).to(outputs.dtype)
-    return targets if targets.is_floating_point() else targets.long()
+def _optimiser(
+    make: Callable[[list[nn.Parameter]], Optimizer] | None,
+    trained: list[nn.Parameter],
+    lr: float | None,
+    anneal_epochs: int,
+) -> tuple[Optimizer, SWALR]:
+    if lr is not None:
+        check_positive("lr", lr)
+    if isinstance(make, Optimizer):
+        raise SWAGError(
+            "A copy of the network is trained, so optimizer must be a function that makes one, "
+            "such as: lambda parameters: torch.optim.Adam(parameters)"
+        )
+    optimizer = make(trained) if make else SGD(trained, lr or DEFAULT_RATE, momentum=0.9)
+    rates: Any = [float(group["lr"]) for group in optimizer.param_groups]
+    if lr is not None:
+        rates = [lr * rate / max(rates) if any(rates) else lr for rate in rates]
+    return optimizer, SWALR(optimizer, rates, anneal_epochs=anneal_epochs)

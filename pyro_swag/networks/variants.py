@@ -1,8 +1,8 @@
-"""One published estimator, read from a collector's snapshots."""
+"""A collector's snapshots and restarts, read as its own posterior or as a published estimator."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,41 +10,57 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..core.errors import SWAGError, check_choice, check_count, check_positive
-from ..core.estimators import (
-    PUBLISHED_SCALES,
-    VARIANTS,
-    check_collected,
-    estimate,
-    scaled_gaussian,
-)
+from ..core.estimators import PUBLISHED_SCALES, VARIANTS, check_collected, estimate, scaled_gaussian
 from ..core.gaussian import LowRankGaussian
 from ..core.memory import check_memory
+from ..core.mixture import Empirical, Mixture
 from ..core.moments import RunningMoments
 from .batches import Unpack
+from .descent import Restarts
+from .draws import Draw, Tuning, deal
 from .evaluation import DrawRunner
-from .likelihoods import Likelihood
-from .posterior import Draw, Tuning, agreed_likelihood, deal
-from .tuning import Tunable
+from .posterior import NetworkPosterior
+from .tuning import RESTART_SHARE
 from .weights import NetworkWeights
+
+#: The name under which the collector's own tuning is kept, beside those of its variants.
+OWN = "collector"
 
 
 @dataclass
 class Collection:
-    """What all variants of one collector share."""
+    """What a collector shares with its variants.
+
+    Attributes:
+        annealed: The mean weights after training at a rate that falls to zero.
+        group: The processes that share the training rows, if the network is data parallel.
+        cache: The last Gaussian drawn from, by centre and scales. It shares the moments' memory.
+    """
 
     moments: RunningMoments
     tunings: dict[str, Tuning] = field(default_factory=dict)
-    #: The last Gaussian drawn from, by its scales. It shares the moments' memory.
-    cache: dict[tuple[float, float], LowRankGaussian] = field(default_factory=dict)
+    restarts: Restarts = field(default_factory=Restarts)
+    annealed: Tensor | None = None
+    group: Any = None
+    cache: dict[tuple, LowRankGaussian] = field(default_factory=dict)
+
+    def follow_moments(self) -> None:
+        """Keep everything on the device of the moments, and in their precision."""
+        mean = self.moments.mean
+        self.cache.clear()
+        self.restarts.points = [point.to(mean) for point in self.restarts.points]
+        self.annealed = None if self.annealed is None else self.annealed.to(mean)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cache": {}}
+        return {**vars(self), "group": None, "cache": {}}
 
 
-class Variant(Tunable):
+class Variant(NetworkPosterior):
     """A live view of a collector as one estimator, with its own tuning. See `SWAG.variant`."""
 
     _has_published_width = True
+    #: Whether this is the collector itself, which alone has restarts and a choice of centre.
+    _is_collector = False
 
     def __init__(self, weights: NetworkWeights, collection: Collection, name: str) -> None:
         self.weights = weights
@@ -59,18 +75,29 @@ class Variant(Tunable):
 
     @property
     def tuning(self) -> Tuning:
-        return self.collection.tunings.get(self.variant_name, Tuning())
+        return self.collection.tunings.get(self._tuning_name, Tuning())
 
     @tuning.setter
     def tuning(self, tuning: Tuning) -> None:
-        self.collection.tunings[self.variant_name] = tuning
+        self.collection.tunings[self._tuning_name] = tuning
 
     @property
     def default_scales(self) -> tuple[float, float]:
         return PUBLISHED_SCALES.get(self.variant_name, (0.0, 0.0))
 
+    @property
+    def centres(self) -> tuple[str, ...]:
+        if not (self._is_collector and self.variant_name == "swag"):
+            return ("mean",)
+        held = {"last": not self.moments.sketch, "annealed": self.collection.annealed is not None}
+        return ("mean", *(name for name in held if held[name]))
+
+    @property
+    def num_restarts(self) -> int:
+        return len(self.collection.restarts) if self._is_collector else 0
+
     def posterior(self, scale: float = 1.0, *, tuning: Tuning | None = None) -> Distribution:
-        """The distribution of the flat weights, in ``named_parameters()`` order.
+        """The main distribution of the flat weights, in ``named_parameters()`` order.
 
         A `LowRankMultivariateNormal` for the Gaussian variants, in float32 at least, which later
         snapshots do not change. `scale` multiplies its covariance, tuned or not.
@@ -78,25 +105,29 @@ class Variant(Tunable):
         self._check_ready()
         if self.variant_name not in PUBLISHED_SCALES:
             return estimate(self.moments, self.variant_name)
-        return scaled_gaussian(self.moments, *self._scales(tuning or self.tuning, scale))
+        tuning = tuning or self.tuning
+        gaussian = scaled_gaussian(self.moments, *self._scales(tuning, scale))
+        gaussian.loc = self._centre(tuning).clone()
+        return gaussian
+
+    def distribution(self, *, tuning: Tuning | None = None) -> Distribution:
+        return self._with_restarts(self.posterior(tuning=tuning), tuning or self.tuning)
 
     def sample(
         self, n: int = 1, generator: torch.Generator | None = None, *, scale: float = 1.0
     ) -> Tensor:
-        """`n` draws of the flat weights, as an (n, P) tensor."""
+        """`n` draws of the flat weights, as an (n, P) tensor. `scale` is as for `posterior`."""
         n = check_count("The number of draws", n)
         self._check_ready()
+        main: Any
         if self.variant_name in PUBLISHED_SCALES:
-            return self._gaussian(self._scales(self.tuning, scale)).draw(n, generator)
-        mean = self.moments.mean
-        check_memory(n * mean.nbytes, mean.device, f"Holding {n:,} draws", "Draw fewer at a time.")
-        points = (
-            mean[None] if self.variant_name == "swa" else torch.stack([*self.moments.snapshots()])
-        )
-        device = mean.device if generator is None else generator.device
-        return points[
-            torch.randint(len(points), (n,), generator=generator, device=device).to(mean.device)
-        ]
+            main = self._centred(self.tuning, scale)
+        else:
+            mean = self.moments.mean
+            check_memory(n * mean.nbytes, mean.device, f"Holding {n:,} draws", "Draw fewer.")
+            points = [mean] if self.variant_name == "swa" else [*self.moments.snapshots()]
+            main = Empirical(torch.stack(points))
+        return self._with_restarts(main, self.tuning).draw(n, generator)
 
     def draws(
         self,
@@ -107,17 +138,13 @@ class Variant(Tunable):
     ) -> Iterator[Draw]:
         self._check_ready()
         tuning = tuning or self.tuning
-        flats: Iterator[Tensor]
-        if self.variant_name == "swa":
-            # A copy, since some layers mask or clip their weights in place as they run.
-            count, flats = 1, iter([self.moments.mean.clone()])
-        elif self.variant_name == "empirical":
-            count = min(num_samples, self.moments.filled)
-            flats = islice(self.moments.snapshots(), count)
-        else:
-            count = num_samples
-            flats = self._gaussian(self._scales(tuning)).stream(count, generator, antithetic)
-        return (Draw(self.weights, flat, 1 / count, tuning) for flat in flats)
+        share = self._restart_share(tuning)
+        if num_samples == 1 and 0 < share < 1:
+            return self._equal_draws(1, generator, tuning)
+        most = num_samples if share == 1 else num_samples // 2
+        count = min(self.num_restarts, most) if share else 0
+        main = self._main_draws(num_samples - count, generator, antithetic, tuning, 1 - share)
+        return chain(main, self._restart_draws(count, generator, tuning, share))
 
     def swa_network(self, bn_data: Any = None, *, unpack: Unpack | None = None) -> nn.Module:
         """A copy of the network, in eval mode, with the averaged weights.
@@ -127,27 +154,80 @@ class Variant(Tunable):
         draw = next(Variant(self.weights, self.collection, "swa").draws(1))
         return DrawRunner(self.weights.network, bn_data, unpack).copy(draw)
 
+    @property
+    def _tuning_name(self) -> str:
+        return OWN if self._is_collector else self.variant_name
+
+    def _main_draws(
+        self,
+        count: int,
+        generator: torch.Generator | None,
+        antithetic: bool,
+        tuning: Tuning,
+        share: float,
+    ) -> Iterator[Draw]:
+        flats: Iterator[Tensor]
+        if not (count and share):
+            return iter(())
+        if self.variant_name == "empirical":
+            count = min(count, self.moments.filled)
+            flats = islice(self.moments.snapshots(), count)
+        elif self.variant_name == "swa" or tuning.diagonal_scale == tuning.low_rank_scale == 0:
+            # A copy, since some layers mask or clip their weights in place as they run.
+            count, flats = 1, iter([self._centre(tuning).clone()])
+        else:
+            flats = self._centred(tuning).stream(count, generator, antithetic)
+        return (Draw(self.weights, flat, share / count, tuning) for flat in flats)
+
+    def _restart_draws(
+        self, count: int, generator: torch.Generator | None, tuning: Tuning, share: float
+    ) -> Iterator[Draw]:
+        """Each restart was trained to its end, so its BatchNorm statistics are its own."""
+        restarts = self.collection.restarts
+        repeats = deal(count, [1] * len(restarts), generator) if count else []
+        for point, buffers, times in zip(restarts.points, restarts.buffers, repeats, strict=False):
+            for _ in range(times):
+                yield Draw(self.weights, point.clone(), share / count, tuning, False, buffers)
+
     def _equal_draws(
         self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
     ) -> Iterator[Draw]:
         self._check_ready()
-        if self.variant_name != "empirical":
-            return super()._equal_draws(count, generator, tuning)
-        every = self.draws(self.moments.filled, tuning=tuning)
-        repeats = deal(count, [1] * self.moments.filled, generator)
-        return (draw for draw, times in zip(every, repeats, strict=True) for _ in range(times))
-
-    def _known_likelihood(self) -> Likelihood | None:
-        """All variants run one network, so an untuned one takes the others' likelihood."""
-        others = (tuning.tuned_likelihood() for tuning in self.collection.tunings.values())
-        return super()._known_likelihood() or agreed_likelihood(others, "other variants")
+        tuning = tuning or self.tuning
+        share = self._restart_share(tuning)
+        main, restarts = deal(count, [1 - share, share], generator) if share else (count, 0)
+        if self.variant_name == "empirical":
+            every = self._main_draws(self.moments.filled, None, False, tuning, 1.0)
+            repeats = deal(main, [1] * self.moments.filled, generator)
+            first = (draw for draw, times in zip(every, repeats, strict=True) for _ in range(times))
+        else:
+            first = super()._equal_draws(main, generator, replace(tuning, restart_share=0.0))
+        draws = chain(first, self._restart_draws(restarts, generator, tuning, 1.0))
+        return (replace(draw, share=1 / count, tuning=tuning) for draw in draws)
 
     def _check_ready(self) -> None:
         check_collected(self.moments, self.variant_name)
         before = self.moments.mean
         self.moments.move_to(self.weights.reference())
         if self.moments.mean is not before:
-            self.collection.cache.clear()
+            self.collection.follow_moments()
+
+    def _restart_share(self, tuning: Tuning) -> float:
+        if not self.num_restarts:
+            return 0.0
+        return RESTART_SHARE if tuning.restart_share is None else tuning.restart_share
+
+    def _with_restarts(self, main: Any, tuning: Tuning) -> Any:
+        if not (share := self._restart_share(tuning)):
+            return main
+        restarts = Empirical(torch.stack(self.collection.restarts.points))
+        return Mixture([main, restarts], [1 - share, share])
+
+    def _centre(self, tuning: Tuning) -> Tensor:
+        name = check_choice("centre", tuning.centre or "mean", self.centres)
+        if name == "annealed" and self.collection.annealed is not None:
+            return self.collection.annealed
+        return next(self.moments.snapshots()) if name == "last" else self.moments.mean
 
     def _scales(self, tuning: Tuning, scale: float = 1.0) -> tuple[float, float]:
         chosen = (tuning.diagonal_scale, tuning.low_rank_scale)
@@ -159,10 +239,16 @@ class Variant(Tunable):
             raise SWAGError("Both scales are zero. For the mean alone, use variant('swa').")
         return diagonal, low_rank
 
-    def _gaussian(self, scales: tuple[float, float]) -> LowRankGaussian:
-        cache = self.collection.cache
-        if scales not in cache:
+    def _centred(self, tuning: Tuning, scale: float = 1.0) -> LowRankGaussian:
+        """The Gaussian to draw from, which must be dropped before the next snapshot."""
+        cache, scales = self.collection.cache, self._scales(tuning, scale)
+        if (key := (tuning.centre, scales)) not in cache:
             cache.clear()
             with torch.inference_mode(False):
-                cache[scales] = scaled_gaussian(self.moments, *scales, detach=False)
-        return cache[scales]
+                gaussian = self._gaussian(scales)
+                gaussian.loc = self._centre(tuning)
+            cache[key] = gaussian
+        return cache[key]
+
+    def _gaussian(self, scales: tuple[float, float]) -> LowRankGaussian:
+        return scaled_gaussian(self.moments, *scales, detach=False)

@@ -1,0 +1,226 @@
+"""Training flat weights, and restarting them from a kick, for collectors and guides alike.
+
+One trajectory never moves in the directions that the data leave free. A restart adds noise to the
+trained weights and trains again, which undoes the noise where the data object and leaves it
+elsewhere. Sakai, Tsuge and Hasegawa's "Noisy Deep Ensemble" (2025) is close to this.
+"""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..core.errors import TooLargeError, check_count
+from ..core.gaussian import noise_like
+from ..core.layout import FlatLayout
+from ..core.memory import check_memory
+
+#: Adam's momentum, and the share that its second moment forgets a step (Kingma and Ba, 2015).
+MOMENTUM, FORGETTING = 0.9, 0.001
+#: A new optimiser's rate rises over this many steps, while it learns the size of the gradients.
+RAMP_STEPS = 10
+
+#: The restarts of a large network, which run in turn, and of a small one, which run side by side.
+IN_TURN, SIDE_BY_SIDE = 5, 15
+MOST_RESTARTS = 1000
+#: A forward pass of about this many operations costs as much as the overhead of a training step.
+OVERHEAD_OPERATIONS = 3e6
+#: A kick of one, which leaves a quarter of the weights' variance, takes this many steps to undo.
+STEPS_PER_KICK = 300
+#: The largest kicks in turn and side by side, where there are restarts enough to risk some.
+KICK, BOLD_KICK = 1.0, 5.0
+#: A restart's first rate, as a share of its weights' size, for each unit of kick up to two.
+RESTART_RATE = 0.1
+#: A restart is kept if it regains the first share of the loss that having no weights would cost.
+#: Below the second share, the next kick is smaller.
+RECOVERED, WELL_RECOVERED = 2 / 3, 0.85
+
+
+class Objective(Protocol):
+    """A training loss, as a function of each row of a (points, weights) tensor."""
+
+    def gradients(self, points: Tensor) -> Tensor:
+        """On the next minibatch."""
+
+    def losses(self, points: Tensor) -> Tensor:
+        """On a few minibatches, which are the same at each call."""
+
+    def statistics(self) -> dict[str, Tensor]:
+        """The buffers that training has changed since the last call, which resets them."""
+
+    def operations(self, point: Tensor) -> float:
+        """The arithmetic of a forward pass; infinite if points cannot run side by side."""
+
+
+class Stepper(Protocol):
+    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
+        """Update `point` in place, with the learning rate multiplied by `factor`."""
+
+
+class ScaledAdam:
+    """Adam whose rate for each coordinate is a multiple of `units`, which torch's cannot have."""
+
+    def __init__(self, units: Tensor) -> None:
+        self.units, self._count = units, 0
+
+    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
+        if not self._count:
+            self._first, self._second, self._work = (torch.zeros_like(point) for _ in range(3))
+        self._count += 1
+        # Weights of 1/count at first do the work of bias correction.
+        self._first.lerp_(gradient, max(1 - MOMENTUM, 1 / self._count))
+        weight = max(FORGETTING, 1 / self._count)
+        self._second.mul_(1 - weight).addcmul_(gradient, gradient, value=weight)
+        root = torch.add(self._second, 1e-30, out=self._work).sqrt_()
+        rate = factor * min(1.0, self._count / RAMP_STEPS)
+        point.addcmul_(torch.div(self._first, root, out=root), self.units, value=-rate)
+
+
+def descend(
+    objective: Objective, points: Tensor, stepper: Stepper, factors: Iterable[float]
+) -> Iterator[None]:
+    """Move `points` in place, by a step for each factor on the rate, and yield after each."""
+    for factor in factors:
+        gradients = objective.gradients(points)
+        with torch.no_grad():
+            stepper.step(points, gradients, factor)
+        yield
+
+
+def annealed(
+    objective: Objective, points: Tensor, rates: Tensor, steps: int, advance: Callable[[], object]
+) -> Tensor:
+    """Where `points` end after Adam's `rates` have fallen linearly to zero."""
+    points, factors = points.clone(), (1 - step / steps for step in range(steps))
+    for _ in descend(objective, points, ScaledAdam(rates), factors):
+        advance()
+    return points
+
+
+@dataclass
+class Restarts:
+    """The restarts that recovered: each one's flat weights, buffers and kick."""
+
+    points: list[Tensor] = field(default_factory=list)
+    buffers: list[dict[str, Tensor]] = field(default_factory=list)
+    kicks: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """For each flat weight, its tensor's mean and standard deviation, and its unit for a rate.
+
+    Kicks are relative to the standard deviation, so gains that are all near one stay so.
+    """
+
+    means: Tensor
+    spreads: Tensor
+    units: Tensor
+
+    @classmethod
+    def of(cls, point: Tensor, layout: FlatLayout, names: Container[str] | None = None) -> "Sizes":
+        """For the tensors in `layout`, or those of them in `names`. The rest never moves."""
+        sizes = cls(point.clone(), torch.zeros_like(point), torch.zeros_like(point))
+        parts = [
+            (slice(*ends), len(shape))
+            for (name, shape), ends in zip(
+                layout.shapes.items(), pairwise(layout.offsets), strict=True
+            )
+            if ends[1] > ends[0] and (names is None or name in names)
+        ]
+        for place, _ in parts:
+            sizes.spreads[place], sizes.means[place] = torch.std_mean(point[place], correction=0)
+        usual = torch.stack([sizes.spreads[place.start] for place, _ in parts]).median()
+        for place, dims in parts:
+            # A bias may have one entry, or be near zero, and must still follow the other weights.
+            least = (sizes.means[place.start].abs() / 10).maximum(usual * (dims < 2))
+            sizes.units[place] = sizes.spreads[place].maximum(least)
+        return sizes
+
+
+def check_restarts(count: int | None, point: Tensor, size: int) -> None:
+    """Refuse now a number of restarts, of `size` weights like `point`, that cannot be held."""
+    if count is None or not check_count("restarts", count, 0):
+        return
+    if count > MOST_RESTARTS:
+        raise TooLargeError(
+            f"restarts={count:,} is above the limit of {MOST_RESTARTS:,}. A prediction uses only "
+            "half as many as it has draws, so ask for fewer."
+        )
+    needed = count * size * point.element_size()
+    check_memory(needed, point.device, f"restarts={count:,}", "Ask for fewer restarts.")
+
+
+def counted_operations(forward: Callable[[], object], size: int) -> float:
+    """The operations of `forward`'s products, with an allowance for Adam's on `size` weights."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        forward()
+    return counter.get_total_flops() + 30 * size
+
+
+class Explorer:
+    """Plans restarts from `centre` that cost about as much as `budget` ordinary steps.
+
+    A `count` other than the default leaves each restart as long, and so changes the cost.
+
+    Attributes:
+        width: How many restarts run side by side.
+        steps: The length of each.
+        kick: The size of the next kick.
+    """
+
+    def __init__(
+        self, objective: Objective, centre: Tensor, sizes: Sizes, budget: float, count: int | None
+    ) -> None:
+        self.objective, self.centre, self.sizes = objective, centre, sizes
+        work = objective.operations(centre) / OVERHEAD_OPERATIONS
+        # Running side by side doubles the overhead, and multiplies the work.
+        together = budget * (1 + work) / (2 + SIDE_BY_SIDE * work)
+        is_small = together > budget / IN_TURN
+        self.width = SIDE_BY_SIDE if is_small else 1
+        self.steps = max(1, round(together if is_small else budget / IN_TURN))
+        self.count = (SIDE_BY_SIDE if is_small else IN_TURN) if count is None else count
+        self.kick = min(BOLD_KICK if is_small else KICK, self.steps / STEPS_PER_KICK)
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps * -(-self.count // self.width)
+
+    def run(
+        self, found: Restarts, generator: torch.Generator, advance: Callable[[], object]
+    ) -> None:
+        """Add each restart that recovers to `found`, as soon as it ends."""
+        objective, sizes = self.objective, self.sizes
+        best, worst = (float(objective.losses(p[None])) for p in (self.centre, sizes.means))
+        for done in range(0, self.count, self.width):
+            # Side by side there is no learning from the last kick, so they span a range.
+            number = min(self.width, self.count - done)
+            kicks = [self.kick * 3 ** (-n / number) for n in range(number)]
+            points = self._trained(self.centre.new_tensor(kicks)[:, None], generator, advance)
+            buffers, losses = objective.statistics(), objective.losses(points).tolist()
+            shares = [1 - (loss - best) / max(worst - best, 1e-30) for loss in losses]
+            for point, kick, share in zip(points, kicks, shares, strict=True):
+                if share >= RECOVERED:
+                    found.points.append(point.clone())
+                    found.buffers.append(buffers)
+                    found.kicks.append(kick)
+            if not any(share >= WELL_RECOVERED for share in shares):
+                self.kick *= 0.7 if any(share >= RECOVERED for share in shares) else 0.4
+
+    def _trained(
+        self, kicks: Tensor, generator: torch.Generator, advance: Callable[[], object]
+    ) -> Tensor:
+        sizes, mild = self.sizes, kicks.clamp_max(1)
+        noise = noise_like(self.centre, len(kicks), len(self.centre), generator=generator)
+        # Up to a kick of one, the weights shrink so that their variance stays as it was.
+        kept = (1 - 0.75 * mild.square()).sqrt() * (self.centre - sizes.means)
+        starts = sizes.means + kept + 0.75**0.5 * kicks * sizes.spreads * noise
+        rates = RESTART_RATE * kicks.clamp_max(2) * sizes.units
+        return annealed(self.objective, starts, rates, self.steps, advance)
