@@ -1,7 +1,8 @@
 """A fitted guide as a network's posterior: its latents are the weights, its model the network."""
 
+import builtins
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..core.errors import NotFittedError, SWAGError
+from ..core.errors import SWAGError
 from ..core.mixture import Mixture
 from ..core.validation import unvalidated
 from ..guides.flat_guide import FlatGuide
@@ -40,11 +41,10 @@ class GuidePosterior(NetworkPosterior):
     """What `predict` and `Predictor` make of a guide."""
 
     def __init__(self, guide: FlatGuide) -> None:
-        if guide.latents is None or not getattr(guide, "is_fitted", True):
-            raise NotFittedError("The guide has not been fitted yet. Call fit() first.")
+        self._distribution = Mixture([guide.distribution()])
+        assert guide.latents is not None
         if guide.model is None:
             raise SWAGError("The guide was pickled without its model. Use save() and load().")
-        self._distribution = Mixture([guide.distribution()])
         serving = getattr(guide, "serving", None)
         network = ModelNetwork(unblocked(guide.model), guide.latents, guide.fitted_params, serving)
         self.weights, self.tuning = ModelWeights(network), Tuning()
@@ -83,8 +83,8 @@ class ModelNetwork(nn.Module):
         if fit.params.values and not fit.params.live and not is_exporting:  # As after loading.
             live = live_params(trace_at(fit.model, values, call))
             fit.params = FittedParams(live, fit.params.values)
-        params = nullcontext() if is_exporting else fit.params.applied()
-        with params, unvalidated(), poutine.block(), _Observing(values) as observing:
+        context = _symbolic_lengths() if is_exporting else fit.params.applied()
+        with context, unvalidated(), poutine.block(), _Observing(values) as observing:
             Bind(values, call, strict=False)(fit.model)(*args, **kwargs)
         if len(observing.sites) != 1:
             raise SWAGError(
@@ -106,6 +106,20 @@ class ModelNetwork(nn.Module):
         latents = Latents.from_state(state["latents"], device)
         serving = state["serving"] and Serving.from_state(state["serving"])
         return cls(model, latents, FittedParams.from_state(state["params"], device), serving)
+
+
+@contextmanager
+def _symbolic_lengths() -> Iterator[None]:
+    """Python's `len` would fix the number of rows in an exported graph, and plates call it.
+
+    `torch.export` replaces `max` and `min` in the same way while it traces.
+    """
+    plain = builtins.len
+    builtins.len = lambda x: x.shape[0] if isinstance(x, Tensor) and x.dim() else plain(x)
+    try:
+        yield
+    finally:
+        builtins.len = plain
 
 
 @dataclass

@@ -140,7 +140,7 @@ def lift(
         )
     weights, distribution = (
         posterior.weights,
-        getattr(posterior, "distribution", posterior.posterior)(),
+        posterior.distribution(),
     )
     rows = DrawRunner(weights.network, bn_data).bn_rows(weights)
     first = next(posterior.draws(1, torch.Generator(weights.reference().device)))
@@ -171,7 +171,7 @@ def _schema(weights: NetworkWeights) -> Schema:
     """The collector's columns and categories, under every name that the model can take them by."""
     parser, schema = weights.parser(), weights.forms.schema
     order = [*parser.names[: max(1, len(parser.required))], "targets"]
-    aliases = {"y": "targets"} | {f"inputs[{n}]" if n else "inputs": x for n, x in enumerate(order)}
+    aliases = {"y": "targets"} | {f"argument {n + 1}": name for n, name in enumerate(order)}
 
     def aliased(known: dict[str, Any]) -> dict[str, Any]:
         return known | {alias: known[name] for alias, name in aliases.items() if name in known}

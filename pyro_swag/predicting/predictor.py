@@ -19,7 +19,7 @@ from ..core.validation import unvalidated
 from ..guides.flat_guide import FlatGuide
 from ..networks.averaging import Averager
 from ..networks.batches import Batch, Unpack, forward_of
-from ..networks.draws import Draw, Tuning
+from ..networks.draws import Draw, Tuning, deal
 from ..networks.evaluation import DrawRunner, check_outputs, likelihood_for, select
 from ..networks.likelihoods import (
     UNKNOWN_NOISE,
@@ -30,7 +30,7 @@ from ..networks.likelihoods import (
     mean_and_variance,
     options_of,
 )
-from ..networks.posterior import NetworkPosterior, deal
+from ..networks.posterior import NetworkPosterior
 from ..networks.prediction import Prediction
 from ..networks.tape import Tape
 from ..networks.weights import NetworkWeights, copy_network, named_tensors
@@ -119,13 +119,15 @@ class Predictor(NetworkPosterior):
             save_fixed: Save the weights that were not collected too. Turn it off for a large
                 frozen network that you restore yourself.
         """
-        members = list(dict.fromkeys(stack.weights for stack in self._stacks))
+        members = [stack.weights for stack in self._stacks]
+        firsts = map(members.index, members)
         state: dict[str, Any] = {
             "likelihood": self.likelihood.name,
             "likelihood_options": options_of(self.likelihood),
+            # A member's restarts are a stack of their own, which refers to its first stack.
             "stacks": [
-                {**stack.state(save_fixed), "member": members.index(stack.weights)}
-                for stack in self._stacks
+                {**stack.state(save_fixed and first == number), "first": first}
+                for number, (stack, first) in enumerate(zip(self._stacks, firsts, strict=True))
             ],
         }
         if isinstance(self.weights.network, ModelNetwork):
@@ -157,18 +159,24 @@ class Predictor(NetworkPosterior):
             if "model" in state:
                 net = ModelNetwork.from_state(state["model"], net)
                 likelihood = ModelWeights.likelihood
-            # The restarts and the main draws of one member are stacks of one network.
-            numbers = [part.get("member", number) for number, part in enumerate(saved)]
-            members = max(numbers) + 1
-            networks: list[Any] = list(net) if isinstance(net, list | tuple) else [net] * members
-            if len(networks) != members:
+            firsts = [part.get("first", number) for number, part in enumerate(saved)]
+            members = sorted(set(firsts))
+            networks: list[Any] = (
+                list(net) if isinstance(net, list | tuple) else [net] * len(members)
+            )
+            if len(networks) != len(members):
                 raise StateError(
-                    f"The saved predictor has {members} members, and {len(networks)} networks "
+                    f"The saved predictor has {len(members)} members, and {len(networks)} networks "
                     "were given. Give one for each, or one that serves them all."
                 )
             with torch.inference_mode(False):
-                own = [networks[number] for number in numbers]
-                predictor._stacks = list(map(DrawStack.from_state, saved, own))
+                weights = {
+                    n: _saved_weights(saved[n], own)
+                    for n, own in zip(members, networks, strict=True)
+                }
+                predictor._stacks = list(
+                    map(DrawStack.from_state, saved, map(weights.__getitem__, firsts))
+                )
             first = predictor._stacks[0]
             if likelihood is None:
                 likelihood = likelihood_from(state["likelihood"], state["likelihood_options"])
@@ -189,8 +197,11 @@ class Predictor(NetworkPosterior):
 
     def distribution(self, *, tuning: Tuning | None = None) -> Mixture:
         """Its draws, as a distribution over the flat weights."""
-        if any(stack.weights.layout.shapes != self.weights.layout.shapes for stack in self._stacks):
-            raise SWAGError("This Predictor's members have different architectures. Lift each.")
+        if any(stack.weights is not self.weights for stack in self._stacks):
+            raise SWAGError(
+                "This Predictor mixes several networks, so one model cannot serve its draws. "
+                "Use the mixture that it was made from."
+            )
         parts = [torch.stack([s.draw(n).flat for n in range(len(s))]) for s in self._stacks]
         return Mixture(list(map(Empirical, parts)), [s.share * len(s) for s in self._stacks])
 
@@ -294,22 +305,10 @@ class DrawStack:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], network: nn.Module) -> "DrawStack":
-        saved = FlatLayout.from_state(state["layout"])
-        live = named_tensors(NetworkWeights(network, "*").network)
-        shapes = {name: values.shape[1:] for name, values in state["stacked"].items()}
-        shapes |= {name: value.shape for name, value in state["shared"].items()}
-        here = {name: live[name].shape for name in shapes if name in live}
-        FlatLayout(here).check_same(FlatLayout(shapes))
-        if isinstance(network, ModelNetwork):
-            weights: NetworkWeights = ModelWeights(network)
-        else:
-            weights = NetworkWeights(network, list(saved.shapes))
-            weights.prepare_notes(state)()
+    def from_state(cls, state: dict[str, Any], weights: NetworkWeights) -> "DrawStack":
         if len({len(values) for values in state["stacked"].values()}) != 1:
             raise StateError("The saved state is damaged: its draws are incomplete.")
-        if state["fixed"] is not None:
-            weights.overrides = weights.differing(state["fixed"])
+        live = named_tensors(weights.network)
         stacked, shared = (
             {name: value.to(live[name], copy=True) for name, value in state[part].items()}
             for part in ("stacked", "shared")
@@ -344,6 +343,20 @@ class DrawStack:
             dependent = max(shared, dependent)
         # Each group repeats the shared layers, so it may take as much memory as they do anyway.
         return max(1, max(GROUP_BYTES, shared) // dependent)
+
+
+def _saved_weights(state: dict[str, Any], network: nn.Module) -> NetworkWeights:
+    live = named_tensors(NetworkWeights(network, "*").network)
+    shapes = {name: values.shape[1:] for name, values in state["stacked"].items()}
+    shapes |= {name: value.shape for name, value in state["shared"].items()}
+    FlatLayout({n: live[n].shape for n in shapes if n in live}).check_same(FlatLayout(shapes))
+    if isinstance(network, ModelNetwork):
+        return ModelWeights(network)
+    weights = NetworkWeights(network, list(FlatLayout.from_state(state["layout"]).shapes))
+    weights.prepare_notes(state)()
+    if state["fixed"] is not None:
+        weights.overrides = weights.differing(state["fixed"])
+    return weights
 
 
 @torch.no_grad()
@@ -392,7 +405,7 @@ class PredictorModule(nn.Module):
         self.spreads = [s.tuning.spread(likelihood) for s in stacks for _ in range(len(s))]
         if likelihood.spread_name == "noise" and None in self.spreads:
             raise SWAGError(f"The module would have no variance to return. {UNKNOWN_NOISE}")
-        self.drawn = nn.ModuleList(network for stack in stacks for network in _networks(stack))
+        self.drawn = nn.ModuleList(_networks(stacks))
         self.requires_grad_(False).eval()
 
     def forward(self, x: Any = None, *more: Any, **named: Any) -> tuple[Tensor, Tensor]:
@@ -416,19 +429,24 @@ class PredictorModule(nn.Module):
 
 
 @torch.no_grad()
-def _networks(stack: DrawStack) -> list[nn.Module]:
-    stack.check_portable("made into a module")
-    first = DrawRunner(stack.weights.network, bn_data=False).copy(stack.draw(0))
-    # Not BatchNorm's counters: some versions of torch cannot export a shared tensor that is unused.
-    shared = [
-        tensor
-        for name, tensor in named_tensors(first).items()
-        if name not in stack.stacked and tensor.dim()
-    ]
-    networks = [first]
-    for number in range(1, len(stack)):
-        networks.append(copy_network(first, shared))
-        tensors = named_tensors(networks[-1])
-        for name, value in stack.own_values(number).items():
-            tensors[name].copy_(value)
-    return networks
+def _networks(stacks: Sequence[DrawStack]) -> Iterator[nn.Module]:
+    first: dict[NetworkWeights, nn.Module] = {}
+    for stack in stacks:
+        stack.check_portable("made into a module")
+        if stack.weights not in first:
+            runner = DrawRunner(stack.weights.network, bn_data=False)
+            first[stack.weights] = runner.copy(stack.draw(0))
+        # Not BatchNorm's counters: some versions of torch cannot export an unused shared tensor.
+        shared = [
+            tensor
+            for name, tensor in named_tensors(first[stack.weights]).items()
+            if name not in stack.stacked
+            and tensor.dim()
+            and _is_same(tensor, stack.shared.get(name, tensor))
+        ]
+        for number in range(len(stack)):
+            network = copy_network(first[stack.weights], shared)
+            tensors = named_tensors(network)
+            for name, value in {**stack.shared, **stack.own_values(number)}.items():
+                tensors[name].copy_(value)
+            yield network

@@ -6,7 +6,7 @@ from torch import distributions as dist
 from torch import nn
 from torch.testing import assert_close
 
-from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, Tuning, predict
+from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, Tuning, fit_swag, lift, predict
 from pyro_swag.baselines import MCDropout
 from pyro_swag.core.errors import StateError
 from pyro_swag.networks.likelihoods import Categorical, Gaussian
@@ -113,6 +113,28 @@ def test_a_mixture_is_saved_and_loaded_without_data(tmp_path):
             Predictor.load(tmp_path / "p", nets)
     with pytest.raises(StateError, match="saved by Predictor"):
         SWAG(mlp()).load(tmp_path / "p")
+
+
+def test_restarts_are_served_saved_exported_and_lifted(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), normalised())
+
+    batches = [(TRAINING, torch.arange(9) % 3)]
+    swag = fit_swag(make(), batches, nn.CrossEntropyLoss(), 6, 0.1, restarts=2, progress=False)
+    found, expected = both(swag, X, keep_draws=True)
+    assert_same(found, expected, ("mean", "variance", "draws"))
+    swag.tuning = Tuning(restart_share=1.0)
+    restarts = predict(swag, X, keep_draws=True).draws
+    assert len(restarts) == 2
+    assert_close(found.draws[-2:], restarts)
+    swag.tuning = Tuning()
+    (predictor := Predictor(swag, None, 5, None, rng())).save(tmp_path / "p")
+    assert_same(Predictor.load(tmp_path / "p", make())(X), expected)
+    module = predictor.to_module()
+    assert_close(module(X), (expected.mean, expected.variance))
+    assert len({id(drawn[0].weight) for drawn in module.drawn}) == 1
+    flats = lift(swag)[1].sample(40)["1.0.weight"]
+    assert len(flats.unique(dim=0)) == 22  # Half of the draws are the two restarts.
 
 
 def test_a_saved_predictor_keeps_its_likelihood_or_asks_for_it(tmp_path):

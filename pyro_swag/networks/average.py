@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .prediction import Average  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ..predicting.predictor import Predictor  # noqa: F401
