@@ -1,3 +1,0 @@
-"""Moved."""
-
-from ..predicting.lift import NetworkModel, lift  # noqa: F401
