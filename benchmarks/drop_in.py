@@ -4,6 +4,8 @@ import argparse
 import statistics
 import time
 import warnings
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import pyro
@@ -16,63 +18,87 @@ from sklearn.datasets import load_diabetes
 from benchmarks.markdown import markdown
 from benchmarks.posteriordb_models import POSTERIORS, load
 from examples.bayesian_network import BayesianNetwork, standardised_split
-from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning, compare
+from pyro_swag import AutoSWAG, SWAGWarning, compare
 
 GUIDES = {"AutoNormal": AutoNormal, "AutoSWAG": AutoSWAG}
+TURN, ONE_SD = 50, statistics.NormalDist().cdf(1)
 
 
-def trained(make, model, args, seed, lr, steps):
-    """The guide, and the CPU seconds that its loop took."""
+def trained(model, args, lr, steps):
+    """Both guides, and the CPU seconds of each. They take turns, so they meet the same load."""
     pyro.clear_param_store()
-    pyro.set_rng_seed(seed)
-    guide, began = make(model), time.process_time()
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": lr}), Trace_ELBO())
-    for _ in range(steps):
-        svi.step(*args)
-    return guide, time.process_time() - began
+    guides = {name: make(model) for name, make in GUIDES.items()}
+    loops = {n: SVI(model, g, pyro.optim.Adam({"lr": lr}), Trace_ELBO()) for n, g in guides.items()}
+    seconds = dict.fromkeys(guides, 0.0)
+    for done in range(0, steps, TURN):
+        for name, loop in loops.items():
+            began = time.process_time()
+            for _ in range(min(TURN, steps - done)):
+                loop.step(*args)
+            seconds[name] += time.process_time() - began
+    began = time.process_time()
+    guides["AutoSWAG"].get_posterior()  # The average and the regression are made on first use.
+    seconds["AutoSWAG"] += time.process_time() - began
+    return guides, seconds
 
 
-def conjugate_row(batch_size, steps, options):
+def five_predictors():
+    return torch.randn(500, 1) + 0.4 * torch.randn(500, 5)
+
+
+def paired_predictors(count):
+    """Each is nearly a copy of one other, so half of all directions are wide."""
+    first = torch.randn(4 * count, count // 2)
+    return torch.cat([first, first + 0.2 * torch.randn_like(first)], 1) / (3 * count) ** 0.5
+
+
+def conjugate_row(design, batch_size, steps, lr, seeds):
     def model(x, y):
-        w = pyro.sample("w", dist.Normal(torch.zeros(5), 5.0).to_event(1))
+        w = pyro.sample("w", dist.Normal(torch.zeros(x.shape[1]), 5.0).to_event(1))
         with pyro.plate("rows", len(x), subsample_size=batch_size) as rows:
-            pyro.sample("y", dist.Normal(x[rows] @ w, 1.0), obs=y[rows])
+            x, y = (x[rows], y[rows]) if batch_size else (x, y)
+            pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
-    row = {"batch": batch_size or "all 500 rows", "steps": steps}
-    for name, make in GUIDES.items():
-        shifts, ratios = [], []
-        for seed in range(options.seeds):
-            pyro.set_rng_seed(seed)
-            x = torch.randn(500, 1) + 0.4 * torch.randn(500, 5)
-            y = x @ torch.randn(5) + torch.randn(500)
-            covariance = torch.linalg.inv(x.T @ x + torch.eye(5) / 25)
-            guide, _ = trained(make, model, (x, y), seed, options.lr, steps)
-            draws = FastPredictive(model, None, guide, 20_000, ["w"])(x, y)["w"].reshape(-1, 5)
-            sd = covariance.diagonal().sqrt()
-            shifts += ((draws.mean(0) - covariance @ x.T @ y).abs() / sd).tolist()
-            ratios += (draws.std(0) / sd).tolist()
-        row[name] = f"{max(shifts):.2f} / {min(ratios):.2f}–{max(ratios):.2f}"
-    return row
+    shifts, ratios, seconds = (defaultdict(list) for _ in range(3))
+    for seed in range(seeds):
+        pyro.set_rng_seed(seed)
+        x = design()
+        y = x @ torch.randn(x.shape[1]) + torch.randn(len(x))
+        covariance = torch.linalg.inv(x.T @ x + torch.eye(x.shape[1]) / 25)
+        mean, sd = covariance @ x.T @ y, covariance.diagonal().sqrt()
+        guides, spent = trained(model, (x, y), lr, steps)
+        for name, guide in guides.items():
+            centre, one_sd_up = guide.quantiles([0.5, ONE_SD])["w"]
+            shifts[name] += ((centre - mean).abs() / sd).tolist()
+            ratios[name] += ((one_sd_up - centre) / sd).tolist()
+            seconds[name].append(spent[name])
+    cells = {n: f"{max(shifts[n]):.2f} / {min(r):.2f}–{max(r):.2f}" for n, r in ratios.items()}
+    row = {"latents": x.shape[1], "batch": batch_size or "all rows", "steps": steps}
+    return {**row, **cells, "time ratio": time_ratio(seconds)}
 
 
 def held_out_row(name, model, split, options):
-    scores, seconds, warned = ({key: [] for key in GUIDES} for _ in range(3))
+    scores, seconds, warned = defaultdict(list), defaultdict(list), 0
     for seed in range(options.seeds):
         pyro.set_rng_seed(seed)
         train, test = split()
-        for key, make in GUIDES.items():
-            guide, spent = trained(make, model, train, seed, options.lr, options.steps)
-            seconds[key].append(spent)
+        guides, spent = trained(model, train, options.lr, options.steps)
+        warned += not guides["AutoSWAG"].report.converged
+        for key, guide in guides.items():
+            seconds[key].append(spent[key])
             scores[key].append(compare([guide], *test)["log_density"].item())
-            warned[key].append(isinstance(guide, AutoSWAG) and not guide.report.converged)
-    pairs = zip(scores["AutoSWAG"], scores["AutoNormal"], strict=True)
+    gains = [a - b for a, b in zip(scores["AutoSWAG"], scores["AutoNormal"], strict=True)]
     return {
         "model": name,
         **{key: f"{statistics.mean(values):.3f}" for key, values in scores.items()},
-        "least gain": f"{min(ours - theirs for ours, theirs in pairs):+.3f}",
-        "warned": f"{sum(warned['AutoSWAG'])} of {options.seeds}",
-        "time ratio": f"{sum(seconds['AutoSWAG']) / sum(seconds['AutoNormal']):.1f}",
+        "gain by seed": f"{min(gains):+.3f} to {max(gains):+.3f}",
+        "warned": f"{warned} of {options.seeds}",
+        "time ratio": time_ratio(seconds),
     }
+
+
+def time_ratio(seconds):
+    return f"{sum(seconds['AutoSWAG']) / sum(seconds['AutoNormal']):.2f}"
 
 
 def random_split(columns):
@@ -80,31 +106,42 @@ def random_split(columns):
     return [[c[rows] for c in columns] for rows in order.tensor_split([4 * len(order) // 5])]
 
 
+def conjugate_rows(options):
+    steps, lr, seeds = options.steps, options.lr, options.seeds
+    for batch_size, length in [(None, steps), (50, steps), (50, 4 * steps)]:
+        yield conjugate_row(five_predictors, batch_size, length, lr, seeds)
+    for count, length in [(300, steps), (1000, 3 * steps)]:
+        yield conjugate_row(partial(paired_predictors, count), None, length, lr, 1)
+
+
+def held_out_rows(options):
+    nested = options.data / "posteriordb"
+    # Eight schools has a latent for each row, so it has no rows to hold out.
+    for name in (name for name in POSTERIORS if "schools" not in name):
+        posterior = load(nested if nested.is_dir() else options.data, name)
+        split = partial(random_split, posterior.args)
+        yield held_out_row(posterior.name, posterior.model, split, options)
+    x, y = load_diabetes(return_X_y=True)
+    for hidden in (8, 50):
+        model, split = BayesianNetwork(x.shape[1], hidden), partial(standardised_split, x, y)
+        yield held_out_row(f"10-{hidden}-1 network", model, split, options)
+
+
 def main():
+    tables = {"widths": conjugate_rows, "held-out": held_out_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a checkout of posteriordb")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--lr", type=float, default=0.02)
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", SWAGWarning)  # They are counted in the table.
-    loops = [(None, options.steps), (50, options.steps), (50, 4 * options.steps)]
-    print(markdown(conjugate_row(*loop, options) for loop in loops), end="\n\n", flush=True)
-
-    nested = options.data / "posteriordb"
-    rows = []
-    # Eight schools has a latent for each row, so it has no rows to hold out.
-    for name in (name for name in POSTERIORS if "schools" not in name):
-        posterior = load(nested if nested.is_dir() else options.data, name)
-        split = lambda args=posterior.args: random_split(args)  # noqa: E731
-        rows.append(held_out_row(posterior.name, posterior.model, split, options))
-    x, y = load_diabetes(return_X_y=True)
-    for hidden in (8, 50):
-        model = BayesianNetwork(x.shape[1], hidden)
-        name = f"10-{hidden}-1 network"
-        rows.append(held_out_row(name, model, lambda: standardised_split(x, y), options))
-    print(markdown(rows))
+    for name in options.tables:
+        for number, row in enumerate(tables[name](options)):
+            lines = markdown([row]).splitlines()
+            print(*(lines[-1:] if number else ["", *lines]), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
