@@ -33,6 +33,7 @@ from ..core.private import tree_flatten, tree_unflatten
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from ..networks.batches import Batch, Batches, BatchParser, Unpack
+from ..networks.draws import Draw, Tuning
 from ..networks.evaluation import differentiable_recurrence, likelihood_for
 from ..networks.likelihoods import (
     Categorical,
@@ -40,8 +41,7 @@ from ..networks.likelihoods import (
     LikelihoodLike,
     checked_noise,
 )
-from ..networks.posterior import Draw, Tuning
-from ..networks.tuning import MAX_NOISE_SCALES, SMALLEST_NOISE, Tunable
+from ..networks.posterior import MAX_NOISE_SCALES, SMALLEST_NOISE, NetworkPosterior
 from ..networks.weights import NetworkWeights
 from .network_points import copied_weights, flat_values
 
@@ -53,7 +53,7 @@ SVI_SCALE_LR_RATIO = 10.0
 SVI_FINAL_LR_RATIO = 0.1
 
 
-class _FittedGaussian(Tunable):
+class _FittedGaussian(NetworkPosterior):
     """A Gaussian with one scale for `tune` to choose. BatchNorm keeps the network's statistics."""
 
     _first_scale = 1.0

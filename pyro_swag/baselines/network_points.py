@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
 from ..core.private import Dropout
-from ..networks.mixture import Mixture
-from ..networks.posterior import Draw, Tuning
-from ..networks.tuning import Tunable
+from ..networks.draws import Draw, Tuning
+from ..networks.posterior import NetworkPosterior, PosteriorMixture
 from ..networks.weights import NetworkWeights, copy_network
 
 
@@ -31,7 +30,7 @@ def flat_values(weights: NetworkWeights) -> Tensor:
     return weights.layout.flatten(weights.tensors(), out)
 
 
-class PointEstimate(Tunable):
+class PointEstimate(NetworkPosterior):
     """A copy of the network as it is now. Once tuned, this is temperature scaling."""
 
     def __init__(self, net: nn.Module) -> None:
@@ -52,7 +51,7 @@ class PointEstimate(Tunable):
         return dist.Delta(flat_values(self.weights), event_dim=1)
 
 
-class DeepEnsemble(Mixture):
+class DeepEnsemble(PosteriorMixture):
     """Independently trained networks, equally weighted (Lakshminarayanan et al., 2017).
 
     Every member is used, whatever `num_samples` is. `tune` gives them one temperature.
