@@ -58,6 +58,11 @@ class DrawRunner:
         self._forwards: dict[nn.Module, Callable[[Batch], Any]] = {}
         self._replays: dict[tuple[NetworkWeights, Batches], _Replays] = {}
 
+    def __reduce__(self) -> tuple:
+        """A copy starts afresh, without the rows that this one has read."""
+        bn_data = False if self._bn_data is False else None
+        return DrawRunner, (None, bn_data, None, self._batch_size)
+
     @contextmanager
     def network(self, draw: "Draw") -> Iterator[nn.Module]:
         """The network under `draw`, in eval mode and with statistics of its own."""

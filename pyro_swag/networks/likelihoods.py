@@ -1,5 +1,6 @@
 """Likelihoods: from a network's outputs to a distribution over targets."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -109,6 +110,17 @@ class Likelihood:
                 f"whose support is {support}, or are not finite."
             )
         return values, None
+
+    def __deepcopy__(self, memo: dict) -> "Likelihood":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle cannot hold a lambda, so such a likelihood is asked for again."""
+        try:
+            pickle.dumps(vars(self))
+        except (pickle.PicklingError, AttributeError):
+            return Unsaved, (self.name,)
+        return super().__reduce_ex__(protocol)
 
 
 @dataclass(frozen=True)
@@ -296,6 +308,9 @@ class Unsaved(Likelihood):
     """Stands for a loaded likelihood that held a function, until the user gives it again."""
 
     name: str  # type: ignore[misc]
+
+    def select(self, outputs: Any) -> Any:
+        raise self.error()
 
     def error(self) -> SWAGError:
         return SWAGError(

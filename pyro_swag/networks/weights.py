@@ -250,11 +250,6 @@ class NetworkWeights:
 
         return commit
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle cannot hold a lambda, so such a likelihood is asked for again."""
-        known = self.likelihood and likelihood_from(*self.notes()["likelihood"], deferred=True)
-        return {**vars(self), "likelihood": known}
-
     def tensors(self) -> list[Tensor]:
         """The network's current tensors, in layout order."""
         with _SUBSTITUTION_LOCK:

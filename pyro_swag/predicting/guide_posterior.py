@@ -14,7 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..core.errors import SWAGError
+from ..core.errors import StateError, SWAGError
 from ..core.mixture import Mixture
 from ..core.validation import unvalidated
 from ..guides.flat_guide import FlatGuide
@@ -74,7 +74,7 @@ class ModelNetwork(nn.Module):
         self, model: Model, latents: Latents, params: FittedParams, serving: Serving | None
     ) -> None:
         super().__init__()
-        self.flat = nn.Parameter(latents.initial())
+        self.flat = nn.Parameter(latents.initial().to(_device_of(model)))
         self.fit = _Fit(model if serving is None else serving.wrap(model), latents, params, serving)
 
     def forward(self, *args: Any, **kwargs: Any) -> "Observed":
@@ -82,6 +82,8 @@ class ModelNetwork(nn.Module):
         values, is_exporting = fit.latents.constrain(self.flat), torch.compiler.is_compiling()
         if fit.params.values and not fit.params.live and not is_exporting:  # As after loading.
             live = live_params(trace_at(fit.model, values, call))
+            if missing := fit.params.values.keys() - live.keys():
+                raise StateError(f"The model lacks the fitted parameters {sorted(missing)}.")
             fit.params = FittedParams(live, fit.params.values)
         context = _symbolic_lengths() if is_exporting else fit.params.applied()
         with context, unvalidated(), poutine.block(), _Observing(values) as observing:
@@ -101,11 +103,15 @@ class ModelNetwork(nn.Module):
     @classmethod
     def from_state(cls, state: dict[str, Any], model: Any) -> "ModelNetwork":
         model = unblocked(model.model if isinstance(model, FlatGuide) else model)
-        held = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-        device = held[0].device if held else torch.get_default_device()
+        device = _device_of(model) or torch.get_default_device()
         latents = Latents.from_state(state["latents"], device)
         serving = state["serving"] and Serving.from_state(state["serving"])
         return cls(model, latents, FittedParams.from_state(state["params"], device), serving)
+
+
+def _device_of(model: Model) -> torch.device | None:
+    held = [*model.parameters(), *model.buffers()] if hasattr(model, "buffers") else []  # type: ignore[attr-defined]
+    return held[0].device if held else None
 
 
 @contextmanager
@@ -210,9 +216,6 @@ class ModelWeights(NetworkWeights):
 
     def parser(self, labelled: bool = False, unpack: Unpack | None = None) -> BatchParser:
         return _ArgumentParser(self.network, unpack)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
 
 
 class _ArgumentParser(BatchParser):

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -147,6 +148,9 @@ def test_a_saved_predictor_keeps_its_likelihood_or_asks_for_it(tmp_path):
     with pytest.raises(SWAGError, match="Pass the same likelihood"):
         Predictor.load(path, mlp(2))
     assert_same(Predictor.load(path, mlp(2), doubled)(X), predictor(X))
+    assert_same(copy.deepcopy(predictor)(X), predictor(X))
+    with pytest.raises(SWAGError, match="Pass the same likelihood"):
+        pickle.loads(pickle.dumps(predictor))(X)
 
 
 def test_what_cannot_leave_the_process_is_refused(tmp_path):
