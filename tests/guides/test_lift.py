@@ -80,8 +80,7 @@ def test_unknown_noise_is_refused():
 def test_the_model_returns_its_outputs_at_the_tuned_temperature(name, link):
     mean, x = collected(nn.Linear(3, 4)).variant("swa"), torch.randn(5, 3)
     mean.tuning = Tuning(temperature=0.4)
-    guide = pickle.loads(pickle.dumps(lift(mean, name)[1]))
-    model = guide.model
+    model, guide = pickle.loads(pickle.dumps(lift(mean, name)))
     returned = Predictive(model, guide=guide, num_samples=1, return_sites=["_RETURN"])(x)["_RETURN"]
     torch.testing.assert_close(link(returned[0]), predict(mean, x, name).mean)
 

@@ -103,7 +103,7 @@ def test_nothing_that_is_saved_holds_a_row(tmp_path):
         MultiSWAG([swag, collected(normalised())]), None, 4, table[:20].split(5)[0]
     )
     predictor(table[20:])
-    blobs = [pickle.dumps(each) for each in (swag, swag.state_dict(), predictor, *lift(swag)[1:])]
+    blobs = [pickle.dumps(each) for each in (swag, swag.state_dict(), predictor, lift(swag))]
     for each in (swag, predictor):
         each.save(tmp_path / "file")
         blobs.append((tmp_path / "file").read_bytes())
