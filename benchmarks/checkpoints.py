@@ -1,4 +1,4 @@
-"""SWAG from the checkpoints of ordinary AdamW runs on Fashion-MNIST, with no retraining."""
+"""SWAG from the checkpoints of ordinary AdamW runs on Fashion-MNIST."""
 
 import argparse
 import tempfile
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.markdown import markdown
 from examples.fashion_mnist import load_fashion_mnist
@@ -40,9 +41,18 @@ def losses_of_run(training, validation, test, decays, seed):
     with tempfile.TemporaryDirectory() as folder:
         last = PointEstimate(train(*training, decays, Path(folder)))
         swag = SWAG.from_checkpoints(network(), folder)
-    methods = {"Last checkpoint": last, "SWA": swag.variant("swa"), "SWAG": swag}
+        explored = SWAG.from_checkpoints(network(), folder)
+    loader = DataLoader(TensorDataset(*training), 128, shuffle=True)
+    explored.explore(loader, nn.functional.cross_entropy, EPOCHS, progress=False)
+    methods = {
+        "Last checkpoint": last,
+        "SWA": swag.variant("swa"),
+        "Published SWAG": swag.variant("swag"),
+        "`from_checkpoints`": swag,
+        "With `explore`": explored,
+    }
     for method in methods.values():
-        method.tune(validation)
+        method.tune(validation, progress=False)
     return {name: predict(method, test).nll for name, method in methods.items()}
 
 

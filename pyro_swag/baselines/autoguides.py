@@ -40,6 +40,7 @@ def new_guide(make_guide: Callable, target: Target, point: Tensor) -> Any:
                 "a plain range instead, or sample them all at once in `with pyro.plate(...)`."
             ) from error
     forget_data(guide)
+    guide.schema = target.visible.schema
     return guide
 
 

@@ -28,7 +28,7 @@ from ..fitting.monitor import Monitor
 from ..fitting.options import FitOptions
 from ..fitting.run import recipe_name
 from ..fitting.statistical import highest_mode, main_gaussian
-from ..guides.ratios import log_ratios
+from ..guides.fast_predictive import log_ratios
 from ..models.contexts import full_precision
 from ..models.params import FittedParams
 from ..models.sites import Model, init_near_prior, unblocked

@@ -15,6 +15,7 @@ from tests.integrations.launch import run_on_two_ranks
 from tests.integrations.two_ranks import BATCHES, NOISE, X, network, seeded, summary, train, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+LOOSE = {"rtol": 0, "atol": 0.01}  # Adam enlarges differences of rounding.
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,26 @@ def test_data_parallel_ranks_hold_the_posterior_of_one_process(seen):
     swag = trained(seed=9)
     swag.load_state_dict(first["state"])
     assert_same_posterior(swag, trained())
+
+
+def test_restarts_on_two_ranks_are_those_of_one_process_with_all_the_rows(seen):
+    swag = two_ranks.explored(trained(), BATCHES)
+    expected = summary(predict(swag, BATCHES, NOISE, 5, generator=seeded(0)))
+    for rank in seen["restarts"]:
+        assert_close(rank["restarts"], torch.stack(swag.collection.restarts.points), **LOOSE)
+        assert_close(rank["spread"], expected, **LOOSE)
+        assert rank["gathered"] == [2, 2]
+
+
+@pytest.mark.parametrize("case", ["normalised", "fitted"])
+def test_ranks_that_explore_together_hold_one_posterior(seen, case):
+    assert_close(*(rank[case] for rank in seen["restarts"]))
+
+
+def test_a_sharded_collector_tunes_alike_on_all_ranks_and_can_centre_on_the_last_weights(seen):
+    first, second = seen["fully_sharded"]
+    assert first["tuning"] == second["tuning"] and first["tuning"]["centre"]
+    assert_close([first["last"], second["last"]], [trained().weights.network(X).detach()] * 2)
 
 
 def test_each_rank_keeps_only_its_shard(seen):
@@ -140,6 +161,8 @@ def test_a_checkpoint_of_another_rank_overwrites_nothing(folder):
         ("fully_sharded", "joint", "needs whole weights"),
         ("fully_sharded", "tuned_apart", "different validation batches"),
         ("fully_sharded", "callback", "use pyro_swag.integrations.distributed.ShardedSWAG"),
+        ("fully_sharded", "explore", "cannot explore"),
+        ("restarts", "apart", "explored them apart"),
         ("spread_draws", "other_inputs", "different inputs"),
         ("spread_draws", "other_posterior", "different posteriors"),
         ("spread_draws", "one_bad_call", "num_samples must be"),

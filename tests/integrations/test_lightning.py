@@ -155,6 +155,16 @@ def test_a_checkpoint_predicts_as_the_run_did(finished):
     assert torch.equal(means[0], means[1]) and torch.equal(means[0], means[2])
 
 
+def test_the_collector_explores_after_training():
+    module, callback = Classifier(), SWAGCallback(start=2, lr=0.03, submodule="net")
+    trainer(callback).fit(module, LOADER)
+    swag = callback.swag.explore(LOADER, nn.functional.cross_entropy, restarts=2, progress=False)
+    alone, explored = (
+        predict(each, 10 * X).epistemic.mean() for each in (swag.variant("swag"), swag)
+    )
+    assert swag.num_restarts == 2 and explored > 3 * alone
+
+
 def test_resuming_at_another_rate_is_refused(finished):
     callback = SWAGCallback(start=2, lr=0.5, submodule="net")
     with pytest.raises(StateError, match="must not be mixed"):

@@ -1,6 +1,7 @@
 """The scenarios of test_distributed.py. Each rank saves what it saw."""
 
 import sys
+from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, predict
+from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, fit_swag, predict
 from pyro_swag.integrations.distributed import ShardedSWAG, gather_members, predict_across_ranks
 from pyro_swag.integrations.schedule import CollectionSchedule
+from pyro_swag.networks.draws import Tuning
 from pyro_swag.networks.likelihoods import Gaussian
 
 
@@ -79,6 +81,33 @@ def data_parallel(rank, folder):
     return {"state": dict(swag.state_dict())}
 
 
+def explored(swag, batches, seed=0, **options):
+    torch.manual_seed(seed)
+    return swag.explore(batches, nn.functional.mse_loss, 30, restarts=2, progress=False, **options)
+
+
+def restarts(rank, folder):
+    """The ranks have different rows and seeds."""
+    own = [(x[rank::2], y[rank::2]) for x, y in BATCHES]
+    net = nn.parallel.DistributedDataParallel(network())
+    swag = explored(train(net, SWAG(net, rank=4), rows=slice(rank, None, 2)), own, rank)
+    normalised = explored(trained(nn.BatchNorm1d), own, rank, group=dist.group.WORLD)
+    net = nn.parallel.DistributedDataParallel(network())
+    torch.manual_seed(rank)
+    fitted = fit_swag(net, own, nn.functional.mse_loss, 4, restarts=2, progress=False)
+    return {
+        "restarts": torch.stack(swag.collection.restarts.points),
+        "spread": summary(predict_across_ranks(swag, BATCHES, NOISE, 5, generator=seeded(0))),
+        "gathered": [member.num_restarts for member in gather_members(swag).members],
+        "normalised": [
+            normalised.collection.restarts.points,
+            normalised.collection.restarts.buffers,
+        ],
+        "fitted": fitted.sample(4, seeded(0)),
+        "apart": refusal(predict_across_ranks, explored(trained(), BATCHES, rank), X, NOISE),
+    }
+
+
 def fully_sharded(rank, folder):
     net, rows = sharded(network()), slice(rank, None, 2)
     swag = train(net, ShardedSWAG(net, rank=4), range(5), rows)
@@ -93,10 +122,17 @@ def fully_sharded(rank, folder):
     seen["uneven"] = refusal(predict, swag, BATCHES[rank:], NOISE, 2)
     seen["gradient"] = refusal(predict, swag, X, NOISE, 2, differentiable=True)
     seen["joint"] = refusal(swag.posterior)
+    seen["explore"] = refusal(swag.explore, BATCHES, nn.functional.mse_loss)
     seen["callback"] = refusal(CollectionSchedule(0, None, None, {}).attach, net)
     seen["tuned_apart"] = refusal(swag.tune, [BATCHES[rank]], "gaussian")
     seen["noise"] = swag.variant("swa").tune(BATCHES, "gaussian").noise
     dcp.save({"swag": swag}, checkpoint_id=folder / "from_two")
+
+    at_last = ShardedSWAG(net, rank=4)
+    at_last.load_state_dict(swag.state_dict())
+    seen["tuning"] = asdict(at_last.tune(BATCHES, "gaussian", 4))
+    at_last.tuning = Tuning(0.0, 0.0, centre="last")
+    seen["last"] = predict(at_last, X, NOISE).mean
 
     one_sided = ShardedSWAG(net, rank=4, params="3.bias")
     train(net, one_sided, range(3), rows)
@@ -173,6 +209,7 @@ def spread_members(rank, folder):
 
 SCENARIOS = (
     data_parallel,
+    restarts,
     fully_sharded,
     resharded,
     sharded_batchnorm,

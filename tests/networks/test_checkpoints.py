@@ -246,6 +246,16 @@ def test_only_batchnorm_statistics_that_training_moved_are_refreshed(watched, wa
     assert torch.equal(refreshed, states[-1]["1.running_mean"]) == was_frozen
 
 
+def test_restarts_start_from_the_checkpoints_and_not_from_the_network_that_was_passed():
+    live, states = run(params="3")
+    read = SWAG.from_checkpoints(normalised().requires_grad_(False), states, rank=3, params="3")
+    for swag in (live, read):
+        torch.manual_seed(0)
+        swag.explore([(X, Y)], nn.functional.cross_entropy, 40, restarts=2, progress=False)
+    assert read.num_restarts == 2
+    assert_close(*(predict(swag, X, generator=rng()).mean for swag in (live, read)))
+
+
 def test_a_network_frozen_for_inference_is_collected_whole(watched):
     frozen = normalised().requires_grad_(False)
     assert_same(SWAG.from_checkpoints(frozen, watched[1], rank=3), watched[0])

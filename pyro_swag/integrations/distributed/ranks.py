@@ -16,12 +16,11 @@ from ...core.hashes import checksum
 from ...core.private import tree_leaves
 from ...networks.averaging import Averager
 from ...networks.batches import Batches, Unpack
-from ...networks.collector import SWAG
+from ...networks.collector import SWAG, MultiSWAG
 from ...networks.draws import Draw
 from ...networks.evaluation import DrawRunner, likelihood_for
 from ...networks.likelihoods import LikelihoodLike
-from ...networks.mixture import Mixture, MultiSWAG
-from ...networks.posterior import NetworkPosterior
+from ...networks.posterior import NetworkPosterior, PosteriorMixture
 from ...networks.prediction import Average, Prediction
 from ...networks.weights import copy_network
 from ...predicting.predict import as_posterior, check_draws
@@ -115,7 +114,8 @@ def predict_across_ranks(
             *signature(batches),
             checksum([] if targets is None else [torch.as_tensor(targets)]),
         ]
-        probe = _probe(posterior) if split == "draws" else torch.zeros(0)
+        own_members = len(posterior.members) if isinstance(posterior, PosteriorMixture) else 1
+        probe = _probe(posterior, own_members) if split == "draws" else torch.zeros(0)
     ranks.check_same(
         (rows, num_samples, split, antithetic),
         "The ranks were given different inputs, targets or options, so their predictions cannot "
@@ -124,10 +124,10 @@ def predict_across_ranks(
     first, *others = ranks.gather(probe)
     if not all(p.shape == first.shape and p.allclose(first, 1e-4, 1e-6) for p in others):
         raise SWAGError(
-            "The ranks hold different posteriors, or tuned them differently. For one member of a "
-            "mixture on each rank, pass split='members'."
+            "The ranks hold different posteriors, or tuned or explored them apart. Pass group= to "
+            "explore(), or for one member of a mixture on each rank, pass split='members'."
         )
-    members = ranks.gather(len(posterior.members) if isinstance(posterior, Mixture) else 1)
+    members = ranks.gather(own_members)
     with ranks.failing_together():
         if split == "draws":
             every_draw = posterior.draws(num_samples, generator, antithetic)
@@ -166,13 +166,13 @@ def gather_members(swag: SWAG | Sequence[SWAG], group: ProcessGroup | None = Non
     return MultiSWAG(members)
 
 
-def _probe(posterior: NetworkPosterior) -> Tensor:
-    """A sample of a draw with fixed noise, on which equal posteriors agree up to rounding."""
+def _probe(posterior: NetworkPosterior, members: int) -> Tensor:
+    """Parts of a draw from each Gaussian and of a restart, on which equal posteriors agree."""
     noise = torch.Generator(posterior.weights.reference().device).manual_seed(0)
     values = []
-    for draw in posterior.draws(1, noise):
+    for draw in posterior.draws(2 * members, noise):
         values += draw.flat[:: len(draw.flat) // 1024 + 1].tolist()
-        spreads = tree_leaves((draw.tuning.temperature, draw.tuning.noise))
+        spreads = tree_leaves((draw.share, draw.tuning.temperature, draw.tuning.noise))
         values += [spread or 0.0 for spread in spreads]
     return torch.tensor(values, device="cpu")
 

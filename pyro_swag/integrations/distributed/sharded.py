@@ -21,8 +21,8 @@ from ...core.private import foreach_copy_
 from ...core.threads import uninterrupted
 from ...networks.batches import Unpack
 from ...networks.collector import Collector
+from ...networks.draws import Draw, Tuning
 from ...networks.likelihoods import LikelihoodLike
-from ...networks.posterior import Draw, Tuning
 from ...networks.variants import Collection, Variant
 from ...networks.weights import NetworkWeights
 from .ranks import Ranks, signature
