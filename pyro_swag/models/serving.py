@@ -134,7 +134,7 @@ class Serving:
     def _normalising(self) -> AbstractContextManager:
         if not self.statistics:
             return nullcontext()
-        return _normalising(self.refreshed, [Statistics(*pair, None) for pair in self.statistics])
+        return _normalising(self.refreshed, [Statistics(m, v, None) for m, v in self.statistics])
 
     @contextmanager
     def _refreshing(self, model: Model, given: Call) -> Iterator[None]:

@@ -243,7 +243,8 @@ class NetworkWeights:
         )
         held, likelihood = notes["held_statistics"], None
         if notes.get("likelihood"):
-            likelihood = likelihood_from(*notes["likelihood"], deferred=True)
+            name, options = notes["likelihood"]
+            likelihood = likelihood_from(name, options, deferred=True)
 
         def commit() -> None:
             self.likelihood, self.held_statistics, self.forms = likelihood, held, forms

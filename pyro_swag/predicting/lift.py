@@ -74,7 +74,7 @@ class NetworkModel:
         if self.spread is None or self.likelihood.spread_name != "temperature":
             return outputs
         is_gaussian = self.likelihood.name == "gaussian"
-        return (outputs[0], distribution.scale) if is_gaussian else outputs / self.spread
+        return (outputs[0], distribution.stddev) if is_gaussian else outputs / self.spread
 
     def _batch(self, inputs: tuple, named: dict[str, Any]) -> Batch:
         inputs = inputs[:-1] if inputs and inputs[-1] is None else inputs
