@@ -120,7 +120,9 @@ def fit_guide(
     rank = guide.rank if kind == "low_rank" else rank
     obstacle = None if kind else name
     if options := _network_options(target, recipe, recipe_options, obstacle, init_loc_fn, progress):
-        return fit_network_guide(str(kind), target, rank=rank, steps=steps, lr=lr, **options)
+        return fit_network_guide(
+            str(kind), target, FitOptions(**options), rank=rank, steps=steps, lr=lr
+        )
     with tqdm(disable=not progress) as bar, full_precision():
         monitor, generator = Monitor(bar), spawn_generator()
         training, rank = Training(name, steps, lr, monitor), min(rank, target.size)
@@ -191,7 +193,7 @@ def fit_laplace(
     target = Target.of(unblocked(model), init_loc_fn, args, kwargs)
     obstacle = None if damping == "auto" else f"damping={damping!r}"
     if options := _network_options(target, recipe, recipe_options, obstacle, init_loc_fn, progress):
-        return fit_network_guide("laplace", target, **options)
+        return fit_network_guide("laplace", target, FitOptions(**options))
     target.check_hessian_size()
     with tqdm(disable=not progress) as bar, full_precision():
         monitor, generator = Monitor(bar), spawn_generator()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from torch import Generator
 
-from ..models.architecture import is_network
 from ..models.target import Target
 from .assess import assess
 from .calibrate import calibrate
@@ -13,7 +12,6 @@ from .check import check
 from .collect import collect
 from .mode import find_mode
 from .monitor import Monitor
-from .network_recipe import NETWORK, NETWORK_PUBLISHED
 from .optimise import optimise
 from .options import FitOptions
 from .state import FitState, Info
@@ -36,8 +34,6 @@ CALIBRATION = Recipe("statistical", (calibrate, assess, check))
 
 
 def recipe_for(target: Target, options: FitOptions) -> Recipe:
-    if options.recipe == "network" or (options.recipe == "auto" and is_network(target)):
-        return Recipe("network", tuple(NETWORK if options.calibrate else NETWORK_PUBLISHED))
     return STATISTICAL if options.calibrate else PUBLISHED
 
 

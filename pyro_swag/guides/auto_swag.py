@@ -17,13 +17,13 @@ from ..core.files import PathLike, Persistent, check_writable, read_state
 from ..core.moments import RunningMoments
 from ..core.threads import one_at_a_time, uninterrupted
 from ..fitting.caveats import caveat, check_all_rows_seen
-from ..fitting.network_recipe import NETWORK, NETWORK_PUBLISHED
+from ..fitting.network_recipe import fit_network
 from ..fitting.options import INITIAL_SCALE, FitOptions
 from ..fitting.report import FitReport
 from ..fitting.result import Result
 from ..fitting.run import Run, recipe_name
 from ..fitting.state import FitState
-from ..fitting.statistical import calibration_from, fit_statistical, staged
+from ..fitting.statistical import calibration_from, fit_statistical
 from ..models.architecture import is_network
 from ..models.params import FittedParams
 from ..models.serving import Serving
@@ -180,7 +180,6 @@ class AutoSWAG(TrainableGuide, Persistent):
             twin._save_checkpoint()
 
         name = recipe_name(target, options)
-        fit_network = staged(NETWORK if options.calibrate else NETWORK_PUBLISHED)
         run = Run(name, target, options, began, checkpoint if path else None)
         outcome = run(fit_network if name == "network" else fit_statistical, earlier)
         self._finish(target, *outcome)

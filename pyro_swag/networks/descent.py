@@ -33,8 +33,8 @@ OVERHEAD_OPERATIONS = 3e6
 STEPS_PER_KICK = 300
 #: The largest kicks in turn and side by side, where there are restarts enough to risk some.
 KICK, BOLD_KICK = 1.0, 5.0
-#: A restart's first rate, as a share of its weights' size, for each unit of kick up to two.
-RESTART_RATE = 0.1
+#: A restart's first rate, as a share of its weights' size. A kick below one lowers it.
+RESTART_RATE = 0.2
 #: A restart is kept if it regains the first share of the loss that having no weights would cost.
 #: Below the second share, the next kick is smaller.
 RECOVERED, WELL_RECOVERED = 2 / 3, 0.85
@@ -222,5 +222,5 @@ class Explorer:
         # Up to a kick of one, the weights shrink so that their variance stays as it was.
         kept = (1 - 0.75 * mild.square()).sqrt() * (self.centre - sizes.means)
         starts = sizes.means + kept + 0.75**0.5 * kicks * sizes.spreads * noise
-        rates = RESTART_RATE * kicks.clamp_max(2) * sizes.units
+        rates = RESTART_RATE * mild * sizes.units
         return annealed(self.objective, starts, rates, self.steps, advance)

@@ -10,8 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning, compare, diagnose, lift
-from pyro_swag.fitting.network.windows import ladder
-from pyro_swag.fitting.options import FitOptions
 from pyro_swag.likelihoods import Gaussian
 from tests.network_models import SHORT, Regression, best_log_density, curve, mlp, with_priors
 
@@ -152,28 +150,6 @@ def test_the_optimiser_options_and_counts_are_honoured():
     assert rates == pytest.approx([0.02 / (1 + step) for step in range(50)])
     assert (guide.num_snapshots, guide.report.steps, guide.report.scales) == (10, 50, None)
     assert guide.get_posterior().cov_factor.shape[1] == 4
-
-
-def test_a_pyro_scheduler_goes_on_where_it_was_when_a_window_is_repeated():
-    steps = []
-
-    def factor(step):
-        steps.append(step)
-        return 1.0
-
-    settings = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.01}}
-    optim = pyro.optim.LambdaLR({**settings, "lr_lambda": factor})
-    options = {"warmup_steps": 20, "every": 1, "num_snapshots": 10, "progress": False}
-    AutoSWAG(Regression(), optim=optim, **options).fit(*curve())
-    assert steps.count(30) == 2 and steps[-1] == 30
-
-
-@pytest.mark.parametrize("steps", [150, 3000, 14_071])
-def test_the_windows_and_the_repeat_fill_the_budget(steps):
-    windows = ladder(FitOptions(), steps)
-    assert [w.start for w in windows[1:]] == [w.stop for w in windows[:-1]]
-    assert windows[-1].stop + windows[-1].length == steps
-    assert min(w.snapshots for w in windows) >= 20
 
 
 @pytest.mark.parametrize("stop", [90, 290])

@@ -1,1 +1,0 @@
-"""The stages of the network recipe, and what they share."""
