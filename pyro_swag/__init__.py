@@ -22,9 +22,8 @@ from .guides.corrected import CorrectedGuide
 from .guides.fast_predictive import FastPredictive
 from .guides.inference import SWAGInference
 from .guides.mixture import AutoMultiSWAG
-from .networks.collector import SWAG
+from .networks.collector import SWAG, MultiSWAG
 from .networks.draws import Tuning
-from .networks.mixture import MultiSWAG
 from .networks.prediction import Prediction
 from .networks.training import fit_swag, swa_schedule
 from .predicting.lift import lift
