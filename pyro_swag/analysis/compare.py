@@ -15,8 +15,7 @@ from ..core.errors import ModelError, SWAGError, TooLargeError, check_count, war
 from ..core.loaders import is_loader
 from ..core.threads import one_at_a_time
 from ..fitting.importance import pareto_k
-from ..guides.fast_predictive import LatentSource, served
-from ..guides.ratios import log_ratios
+from ..guides.fast_predictive import LatentSource, log_ratios, schema_of, served
 from ..models.architecture import is_network
 from ..models.calls import Arguments, Call
 from ..models.sites import Model, init_near_prior, init_to_known
@@ -25,7 +24,7 @@ from ..networks.posterior import NetworkPosterior
 from ..predicting.lift import NetworkModel
 from ..predicting.predict import predict
 from .arviz_versions import stacking_weights
-from .methods import check_fitted, describe, drawing, has_chains, model_of, samples_of, schema_of
+from .methods import check_fitted, describe, drawing, has_chains, model_of, samples_of
 from .rows import Rows, leave_one_out
 from .scores import HeldOut, score_rows, standard_error
 from .site_draws import SiteDraws

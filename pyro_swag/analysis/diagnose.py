@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.moments import RunningMoments
 from ..fitting.report import FitReport
+from ..guides.flat_guide import FixedGuide, FlatGuide
 from .arviz_versions import autocorrelation, bulk_ess, split_rhat
 from .findings import (
     Evidence,
@@ -246,7 +247,7 @@ def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
     A `MultiSWAG` is diagnosed member by member, and gets its worst member's verdict. The result is
     deterministic, and neither `source` nor any random state is changed.
     """
-    if hasattr(source, "get_posterior") and hasattr(source, "report"):
+    if isinstance(source, FlatGuide) and not isinstance(source, FixedGuide):
         return _diagnose_guide(source)
     if hasattr(source, "members"):
         return MixtureDiagnosis(tuple(map(_diagnose_collector, source.members)))
@@ -256,7 +257,7 @@ def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
 def _diagnose_collector(source: Any) -> Diagnosis:
     moments = moments_of(source)
     finding, diagnosis = _test_iterates(moments, is_network=True)
-    cures = for_collector(finding)
+    cures = for_collector(finding, has_restarts=bool(getattr(source, "num_restarts", 0)))
     if moments and diagnosis.verdict in ("gaussian", "non_gaussian"):
         assert diagnosis._evidence is not None
         measures = diagnosis._evidence.lag_one, diagnosis.coverage, diagnosis.variance_captured

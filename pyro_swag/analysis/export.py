@@ -17,6 +17,8 @@ from ..core.errors import SWAGError, TooLargeError, check_count, warn
 from ..core.linalg import working_dtype
 from ..core.memory import check_memory, format_bytes
 from ..core.threads import one_at_a_time
+from ..guides.fast_predictive import schema_of
+from ..guides.flat_guide import FlatGuide
 from ..models.calls import Arguments
 from ..models.sites import Model, is_data, is_derived, is_factor
 from ..networks.posterior import NetworkPosterior
@@ -27,10 +29,8 @@ from .methods import (
     describe,
     drawing,
     has_chains,
-    is_interrupted,
     model_of,
     samples_of,
-    schema_of,
 )
 from .rows import Rows
 from .site_draws import (
@@ -96,7 +96,7 @@ def to_arviz(
     is_model = model is None and callable(guide) and not isinstance(guide, _GUIDES)
     model = guide if is_model else model_of(guide, model)
     assert model is not None
-    is_unfitted = not getattr(guide, "is_fitted", True) and not is_interrupted(guide)
+    is_unfitted = isinstance(guide, FlatGuide) and not (guide.is_fitted or guide.result.unfinished)
     check_count("num_samples", num_samples)
     arguments = Arguments(model, args, kwargs, schema_of(guide))
     export = _Export(check_count("max_bytes", max_bytes))
@@ -112,7 +112,7 @@ def to_arviz(
             )
         export.add_prior(draws, sites, num_samples)
     else:
-        check_fitted(guide)
+        check_fitted(guide, "The guide")
         about = describe(guide)
         attrs |= {"sampling": _INDEPENDENT, "method": about.pop("estimator"), **about}
         if has_chains(guide):

@@ -307,13 +307,11 @@ _FOR_COLLECTORS = {
         "Collect for longer and less often, or raise the learning rate to move faster.",
     ),
     "decayed": (
-        "Call swag.explore(loader, loss_fn), which adds spread by short restarts, and then tune(). "
-        "Or hold the learning rate constant while collecting, with swa_schedule().",
+        "In your next run, hold the learning rate constant while collecting, with swa_schedule().",
     ),
     "drift": (
         "Call tune() on validation rows, which matters most if the network overfits.",
         "Collect later only if the validation loss was still falling while you collected.",
-        "For error bars that grow away from the data, add restarts with explore().",
     ),
     "modes": ("Lower the learning rate to stay in one mode, and cover several with MultiSWAG.",),
     "tails": ("Lower the learning rate, enlarge the batches or clip the gradients.",),
@@ -321,8 +319,10 @@ _FOR_COLLECTORS = {
 }
 
 
-def for_collector(finding: Finding) -> list[str]:
+def for_collector(finding: Finding, has_restarts: bool) -> list[str]:
     advice = list(_FOR_COLLECTORS.get(finding.fault, ()))
+    if finding.fault in ("decayed", "drift") and not has_restarts:
+        advice.append("Call explore(), whose restarts add the spread that one run cannot have.")
     start = finding.settled_from
     if start is not None and finding.fault == "drift":
         return [f"Collect later: from snapshot {start} on, no drift is found."]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core.errors import NotFittedError, SWAGError
 from ..fitting.result import ChainDraws
 from ..guides.fast_predictive import LatentSource, fitted_params_of
+from ..guides.flat_guide import FlatGuide
 from ..models.calls import Call
 from ..models.sites import Model, unblocked
 from ..networks.posterior import NetworkPosterior
@@ -33,28 +34,14 @@ def model_of(method: Any, model: Model | None) -> Model:
     return unblocked(model)
 
 
-def schema_of(method: Any) -> Any:
-    """The columns and categories that a guide of ours was fitted to, if it was given tables."""
-    parts = method.modules() if isinstance(method, nn.Module) else ()
-    found = (getattr(getattr(part, "latents", None), "schema", None) for part in parts)
-    return next(filter(None, found), None)
-
-
-def check_fitted(method: Any, name: str = "The guide") -> None:
-    """Refuse a guide that holds no posterior yet. Interrupted chains hold one, marked as such."""
+def check_fitted(method: Any, name: str) -> None:
+    """Refuse, before any work and by name, a guide that is unfitted or was interrupted."""
     for part in method.modules() if isinstance(method, nn.Module) else ():
-        if is_interrupted(part):
-            raise NotFittedError(
-                f"{name} holds an interrupted fit, which is not a posterior. Call fit() again with "
-                "the same data to finish it."
-            )
-        if not getattr(part, "is_fitted", True):
-            raise NotFittedError(f"{name} has not been fitted. Call fit(), or train it with SVI.")
-
-
-def is_interrupted(method: Any) -> bool:
-    report = getattr(method, "report", None)
-    return report is not None and report.interrupted and report.source != "chains"
+        try:
+            if isinstance(part, FlatGuide):
+                part.distribution()
+        except NotFittedError as error:
+            raise NotFittedError(f"{name} is not a posterior. {error}") from None
 
 
 def describe(method: Any) -> dict[str, str]:
@@ -62,11 +49,13 @@ def describe(method: Any) -> dict[str, str]:
     label = getattr(method, "label", None) or getattr(method, "variant_name", type(method).__name__)
     if (report := getattr(method, "report", None)) is not None:
         return {"estimator": label, "source": report.source, "check": report.verdict}
-    if isinstance(method, NetworkPosterior):
-        return {"estimator": label}
     check = "not converged" if getattr(method, "converged", None) is False else "unchecked"
-    source = {"source": "chains"} if isinstance(method, MCMC) else {}
-    return {"estimator": label, **source, "check": check}
+    about = {"estimator": label, "check": check}
+    if isinstance(method, MCMC):
+        return about | {"source": "chains"}
+    if hasattr(method, "members") or getattr(method, "num_restarts", 0):
+        return about | {"source": "mixture"}
+    return about | {"source": method.result.source} if isinstance(method, FlatGuide) else about
 
 
 def has_chains(method: Any) -> bool:

@@ -41,7 +41,7 @@ def plot_marginals(
     """
     check_count("num_samples", num_samples, 2)
     draws = {
-        name: _draws(guide, num_samples, args, kwargs)
+        name: _draws(name, guide, num_samples, args, kwargs)
         for name, guide in by_name("guides", guides).items()
     }
     panels = _panels(draws, sites, check_count("max_panels", max_panels))
@@ -65,9 +65,11 @@ def _marked(name: str, guide: Any) -> str:
     return f"{name} ({guide.report.verdict})"
 
 
-def _draws(guide: Any, count: int, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _draws(
+    name: str, guide: Any, count: int, args: tuple, kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """Draws by site, without the dimensions of length one that Pyro pads some of them with."""
-    check_fitted(guide)
+    check_fitted(guide, f"'{name}'")
     if (samples := samples_of(guide)) is None:
         if not callable(guide):
             raise SWAGError(

@@ -33,7 +33,9 @@ def uses_iterates(source: Any) -> bool:
     report = getattr(source, "report", None)
     if report is None:
         return True
-    return report.source != "chains" and report.calibration not in ("dense", "subspace")
+    if report.source == "chains" or report.recipe == "svi":
+        return False
+    return report.calibration not in ("dense", "subspace")
 
 
 def collected_moments(source: Any) -> RunningMoments:

@@ -18,6 +18,7 @@ from pyro_swag import (
     TooLargeError,
     baselines,
     compare,
+    fit_swag,
     lift,
     likelihoods,
     metrics,
@@ -82,6 +83,24 @@ def test_network_posteriors():
         metrics.nll(predict(swag.variant("swa"), x).mean, y)
     )
     assert table.loc["SWAG", "fit_seconds"] == 2 and "rmse" not in table
+
+
+def test_a_collector_with_restarts_is_scored_as_the_mixture_that_it_serves():
+    # Training says nothing of the second weight, so only the restarts disagree about it.
+    x, net = torch.randn(64, 2) * torch.tensor([1.0, 0.0]), torch.nn.Linear(2, 1, bias=False)
+    net.weight.data = torch.tensor([[1.0, 0.0]])
+    batches = list(zip(x.split(16), (x[:, :1] + 0.1 * torch.randn(64, 1)).split(16), strict=True))
+    swag = fit_swag(net, batches, torch.nn.functional.mse_loss, 30, 0.1, progress=False)
+    reach = 4 / swag.distribution().stddev[1].item()
+    far, y = torch.tensor([[0.0, reach]]).expand(9, 2), torch.linspace(-6, 6, 9)[:, None]
+    noise = likelihoods.Gaussian(1.0)
+    methods = {"collector": swag, "guide": lift(swag, noise)[1], "alone": swag.variant("swag")}
+    table = compare(methods, far, y, likelihood=noise, num_samples=600)
+    means = reach * swag.distribution().sample((600,))[:, 1]
+    expected = dist.Normal(means, 1.0).log_prob(y).exp().mean(1).log().mean().item()
+    assert table["log_density"].tolist()[:2] == pytest.approx([expected] * 2, abs=0.1)
+    assert table.loc["alone", "log_density"] < expected - 1
+    assert table["source"].tolist()[:2] == ["mixture", "mixture"]
 
 
 def test_missing_targets_are_refused():
@@ -250,7 +269,7 @@ def test_an_unfitted_or_interrupted_guide_is_not_scored():
         return 1.0
 
     data, guide = conjugate(), AutoSWAG(regression, schedule=interrupt, progress=False)
-    with pytest.raises(NotFittedError, match="'ours' has not been fitted"):
+    with pytest.raises(NotFittedError, match="'ours' is not a posterior"):
         compare({"ours": guide}, data.x, data.y)
     with warnings.catch_warnings(action="ignore"), suppress(KeyboardInterrupt):
         guide.fit(data.x, data.y)

@@ -155,7 +155,7 @@ def test_a_rate_that_decays_to_nothing_is_named(rate, snapshots):
     simulator = Simulator(0, snapshots, 30)
     diagnosis = diagnose(collect((simulator.gaussian() * rate(simulator.time * 0.95)).cumsum(0)))
     assert diagnosis.verdict == "collapsed" and "rate has decayed" in diagnosis.finding
-    assert "explore" in diagnosis.advice[0] and "%" not in "".join(diagnosis.advice)
+    assert "explore" in diagnosis.advice[-1] and "%" not in "".join(diagnosis.advice)
 
 
 def test_a_constant_rate_is_seldom_said_to_have_decayed():
