@@ -85,13 +85,15 @@ def _sampler_fault(loader: DataLoader) -> str | None:
         given, distinct = counts.total(), len(counts)
     if given > distinct:
         return (
-            "has a sampler that repeats rows, so the result would be for reweighted data in which each "
-            f"repeat counts as a new row. {_PLAIN_SAMPLER}, and put any weights in the model."
+            "has a sampler that repeats rows, so the result would be for reweighted data in which "
+            f"each repeat counts as a new row. {_PLAIN_SAMPLER}, and put any weights in the "
+            "model."
         )
     is_chosen = isinstance(sampler, data.SubsetRandomSampler | list | tuple | range | Tensor)
     if distinct < size and not is_chosen and not is_array(sampler):
         return (
             f"has a sampler that drops rows: it gives {distinct:,} of {size:,}, so the result "
-            f"would be for those alone. {_PLAIN_SAMPLER}, and choose rows with torch.utils.data.Subset."
+            f"would be for those alone. {_PLAIN_SAMPLER}, and choose rows with "
+            "torch.utils.data.Subset."
         )
     return None

@@ -17,6 +17,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from ..core.threads import one_at_a_time
 
@@ -76,6 +77,31 @@ def without_cudnn(is_needed: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = True
+
+
+class InFloat64(TorchFunctionMode):
+    """Makes every float32 operation a float64 one, whatever tensors it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # One copy of each tensor, so that what the block writes to it can be read back.
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("__get__", "__set__"):
+            return func(*args)
+        func = Tensor.double if func is Tensor.float else func
+        result = func(*self._wide(args), **{k: self._wide(v) for k, v in (kwargs or {}).items()})
+        return self._wide(result) if isinstance(result, Tensor) else result
+
+    def _wide(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._wide, value))
+        if isinstance(value, Tensor) and value.dtype == torch.float32:
+            if id(value) not in self._copies:
+                self._copies[id(value)] = value, value.double()
+            return self._copies[id(value)][1]
+        return torch.float64 if value is torch.float32 else value
 
 
 def forked_rng(device: torch.device) -> AbstractContextManager:

@@ -184,6 +184,7 @@ class LogJoint:
 
     Attributes:
         has_jacobians: If False, this is the density of the constrained latents.
+        derived: The floating-point sites that the model computes from its latents.
     """
 
     has_jacobians = True
@@ -195,6 +196,10 @@ class LogJoint:
         frames = [frame for site in sites for frame in site["cond_indep_stack"]]
         self.plate_nesting = -min((frame.dim for frame in frames if frame.vectorized), default=0)
         self.loops = {frame.name for frame in frames if not frame.vectorized}
+        derived = filter(is_derived, sites)
+        self.derived = [
+            s["name"] for s in derived if torch.as_tensor(s["value"]).is_floating_point()
+        ]
         self.is_enumerated = any(map(is_enumerated, sites))
 
     def __call__(self, flat: Tensor, call: Call) -> Tensor:

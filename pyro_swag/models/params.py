@@ -8,7 +8,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from ..core.errors import warn
+from ..core.errors import SWAGError
 from ..core.layout import FlatLayout
 from ..core.threads import one_at_a_time
 from .sites import decode_support, encode_support
@@ -91,12 +91,13 @@ class FittedParams:
         real = torch.distributions.constraints.real
         self.constraints = {name: known.get(name, real) for name in self.live}
         self.values: dict[str, Tensor] = {}
-        self.remember()
+        self.values.update({name: tensor.detach().clone() for name, tensor in self.live.items()})
         for name, value in (values or {}).items():
             self.values[name].copy_(value.detach())
 
     def remember(self) -> None:
-        self.values.update({name: tensor.detach().clone() for name, tensor in self.live.items()})
+        """Accept the values that the model holds now."""
+        self.values.update({name: t.detach().clone() for name, t in self._current().items()})
 
     def restore(self) -> None:
         """Put the remembered values back in the model."""
@@ -104,15 +105,14 @@ class FittedParams:
             tensor.data.copy_(self.values[name])
 
     def check(self) -> None:
-        """Refill a cleared store, and warn if the model now holds other values."""
+        """Refill a cleared store, and refuse to go on if the model now holds other values."""
         for name, tensor in self._current().items():
             if not torch.equal(tensor.detach(), self.values[name].to(tensor)):
-                warn(
+                raise SWAGError(
                     f"The model's parameter '{name}' has changed since this guide was fitted, "
-                    "probably by another fit. Call guide.fitted_params.restore() before "
-                    "predicting with this guide."
+                    "probably by another fit. Call guide.fitted_params.restore() to put the fitted "
+                    "values back, or guide.fitted_params.remember() to accept the present ones."
                 )
-                return
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,18 +13,19 @@ from torch import Tensor
 
 from ..core.errors import ModelError, TooLargeError, warn
 from ..core.gaussian import LowRankGaussian
-from ..core.linalg import precise
+from ..core.linalg import has_float64, precise
 from ..core.memory import format_bytes
 from ..core.tables import Schema
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
 from .calls import Arguments, Call
-from .contexts import ScratchBuffers, forked_rng, full_precision, kept_buffers, seeded
+from .contexts import InFloat64, ScratchBuffers, forked_rng, full_precision, kept_buffers, seeded
 from .data import Data
 from .evaluator import BOTH, LOSS, Evaluator, Outputs
 from .log_joint import LogJoint, trace_at
 from .params import Params, lent, live_params
 from .sites import Latents, Model, check_static, find_latents, unblocked
+from .vectorize import DrawMapper, Values
 
 #: A dense Hessian of this many latents takes 200 MB, and about a minute to factorise.
 MAX_HESSIAN_SIZE = 5000
@@ -72,7 +74,6 @@ class Target:
         args: tuple,
         kwargs: Mapping[str, Any],
         compile: bool = False,
-        *,
         schema: Schema | None = None,
     ) -> "Target":
         whole = unblocked(model)
@@ -123,6 +124,21 @@ class Target:
         log_joint = copy.copy(self.log_joint)
         log_joint.has_jacobians = False
         return self._with(self.model, log_joint)
+
+    def in_float64(self) -> "Target":
+        """The same target, for a density that float32 cannot resolve. Its points are float64."""
+        if not has_float64(self.start.device):
+            raise ModelError(
+                f"This model needs float64, which the {self.start.device.type} device lacks. Fit "
+                "it on the CPU."
+            )
+        log_joint = copy.copy(self.log_joint)
+        log_joint.model = partial(_in_float64, log_joint.model)
+        log_joint.latents = self.latents.converted(Tensor.double)
+        other = self._with(partial(_in_float64, self.model), log_joint)
+        other.latents = log_joint.latents
+        other.start, other.params = self.start.double(), self.params.double()
+        return other
 
     def current_params(self) -> Tensor:
         """The values that the model holds now."""
@@ -202,6 +218,23 @@ class Target:
         with self._running(params, call):
             return trace_at(self.log_joint.model, self.latents.constrain(point), call)
 
+    def deterministic(self, points: Tensor, params: Tensor) -> dict[str, Tensor]:
+        """The sites in `log_joint.derived` at each row of `points`, for one fixed batch of data."""
+        names = self.log_joint.derived
+        if not names:
+            return {}
+        call = next(iter(self.data.epoch))
+
+        def program(values: Values) -> Values:
+            nodes = trace_at(self.log_joint.model, values, call).nodes
+            return {name: torch.as_tensor(nodes[name]["value"]) for name in names if name in nodes}
+
+        def values(rows: Any) -> Values:
+            return self.latents.constrain(points[rows].to(self.start))
+
+        with self._running(params, call):
+            return DrawMapper(program, values(0))(len(points), values)
+
     def marginal(self, gaussian: LowRankGaussian) -> LowRankGaussian:
         """A Gaussian over all the latents, cut down to the guide's own."""
         size = self.visible.layout.size
@@ -257,6 +290,11 @@ class Target:
             # A density that is NaN or infinitely high is as much a failure as an error is.
             totals[0].nan_to_num_(math.inf, math.inf, math.inf)
         return totals
+
+
+def _in_float64(model: Model, *args: Any, **kwargs: Any) -> Any:
+    with InFloat64():
+        return model(*args, **kwargs)
 
 
 def _on_one_device(*groups: Latents) -> list[Latents]:

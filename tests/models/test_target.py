@@ -429,3 +429,34 @@ def test_vectorised_group_effects_equal_the_eager_models():
     losses, gradients = target.value_and_grad(points, NONE)
     torch.testing.assert_close(losses.float(), expected)
     torch.testing.assert_close(gradients.float(), torch.autograd.grad(expected.sum(), points)[0])
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_float64_resolves_a_density_that_float32_cannot(is_traced):
+    counts, design = torch.tensor([3e7, 3.001e7]), torch.ones(2, 1)
+
+    def model(counts):
+        z = pyro.sample("z", dist.Normal(torch.tensor([17.0]), 1.0).to_event(1))
+        rates = torch.zeros(2)
+        rates[:] = (design @ (z if is_traced or z > 0 else -z)).float().exp()
+        pyro.sample("y", dist.Poisson(rates).to_event(1), obs=counts)
+
+    target = target_of(model, counts).in_float64().wrapped(lambda model: model)
+    z = math.log(3.0005e7) + 1e-4 * torch.arange(4.0, dtype=torch.float64)[:, None]
+    expected = (2 * z.exp() - counts.double().sum() * z + (z - 17) ** 2 / 2).flatten()
+    losses, gradients = target.value_and_grad(z, target.params)
+    torch.testing.assert_close(losses - losses[0], expected - expected[0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(gradients, 2 * z.exp() - counts.double().sum() + z - 17)
+    assert (target.fallback is None) == is_traced
+
+
+def test_deterministic_sites_at_many_points():
+    def model():
+        scale = pyro.sample("scale", dist.HalfNormal(1.0))
+        pyro.deterministic("variance", scale**2)
+        pyro.deterministic("is_large", scale > 1)
+        pyro.sample("y", dist.Normal(0.0, scale), obs=torch.ones(()))
+
+    points = torch.randn(5, 1)
+    found = target_of(model).deterministic(points, NONE)
+    torch.testing.assert_close(found, {"variance": (2 * points[:, 0]).exp()})
