@@ -92,7 +92,7 @@ def _refuse_unused(kind: str, options: FitOptions, steps: int | None, lr: float 
     for field in fields(options):
         if field.name in _NOT_FOR_BASELINES and getattr(options, field.name) != field.default:
             raise SWAGError(
-                f"A baseline has no use for AutoSWAG's {field.name}. Leave it out of recipe_options."
+                f"A baseline cannot use AutoSWAG's {field.name}. Leave it out of recipe_options."
             )
     if kind in ("map", "laplace") and (steps, lr) != (None, None):
         raise SWAGError(

@@ -38,15 +38,17 @@ def test_each_baseline_serves_a_network_with_dropout_and_batchnorm(fit, options,
 
 
 @pytest.mark.parametrize("fit", [baselines.fit_normal, baselines.fit_laplace])
-def test_a_lifted_network_is_not_trained_into_its_noise(fit):
+def test_a_lifted_network_is_not_trained_into_its_noise(fit, monkeypatch):
+    monkeypatch.setattr("pyro_swag.baselines.network_guides.SVI_STOPS", (20, 200))
     x = torch.randn(1300, 10)
     y = 0.7 * x[:, 0] + 0.7 * torch.randn(1300)
     net = nn.Sequential(nn.Linear(10, 50), nn.ReLU(), nn.Linear(50, 1))
     loader = DataLoader(TensorDataset(x[:300], y[:300]), 30, shuffle=True)
     swag = fit_swag(net, loader, nn.MSELoss(), 8, restarts=0, progress=False)
     model, lifted = lift(swag, Gaussian(0.7))
-    guide = fit(model, x[:300], y[:300], **SHORT | {"recipe_options": {"epochs": 100}})
-    rmse = compare([lifted, guide], x[300:], y[300:], num_samples=50)["rmse"]
+    options = {"epochs": 100, "validation": (x[300:400], y[300:400])}
+    guide = fit(model, x[:300], y[:300], recipe_options=options, progress=False)
+    rmse = compare([lifted, guide], x[400:], y[400:], num_samples=50)["rmse"]
     assert rmse.iloc[1] < rmse.iloc[0] + 0.03
 
 
@@ -87,7 +89,7 @@ def test_svi_reaches_the_best_gaussian_of_its_family_and_leaves_the_store_alone(
     model, rows, mean, precision = linear
     target = Target.of(model, init_near_prior, rows, {})
     svi = OffsetSVI(target, mean + 0.03, torch.full([2], 0.03), rank, 0.03, torch.Generator())
-    found = [svi.run(stop, Monitor()).at(1.0) for stop in range(400, 1000, 20)]
+    found = [svi.run(stop, Monitor()).at(1.0) for stop in range(300, 700, 10)]
     expected = precision.inverse().diagonal() if rank else 1 / precision.diagonal()
     assert torch.allclose(torch.stack([g.variance for g in found]).mean(0), expected, rtol=0.3)
     assert torch.allclose(torch.stack([g.loc for g in found]).mean(0), mean, atol=0.005)

@@ -11,7 +11,7 @@ def stripes(rows):
 
 
 def test_all_three_methods_learn_and_the_last_layer_is_exported(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pyro_swag.baselines.network_guides.SVI_STEPS", 16)
+    monkeypatch.setattr("pyro_swag.baselines.network_guides.SVI_STOPS", (8, 16))
     monkeypatch.setattr("pyro_swag.baselines.network_guides.FISHER_BATCHES", 10)
     table = run(stripes(320), stripes(50), tmp_path, epochs=15)
     assert [*table.index] == ["SWAG", "SVI", "Laplace"] and (table["accuracy"] > 0.9).all()
