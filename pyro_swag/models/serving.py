@@ -52,11 +52,9 @@ class Serving:
     @classmethod
     @torch.no_grad()
     def of(
-        cls, target: Target, point: Tensor, params: Any = None, generator: Any = None
+        cls, target: Target, point: Tensor, params: Tensor, generator: torch.Generator
     ) -> "Serving | None":
         """For these latents and parameters. None if the model runs no module in train mode."""
-        if params is None:  # SHIM
-            point, params, generator = target.start, target.params, point
         data, values = target.data.in_batches(STATISTICS_BATCH), target.latents.constrain(point)
         wanted = math.ceil(data.num_batches * min(1, STATISTICS_ROWS / max(data.num_rows, 1)))
         calls = data.stream(generator)
@@ -76,9 +74,6 @@ class Serving:
         for statistics in found:
             statistics.fix()
         return cls([*target.latents.sites], refreshed, [[s.mean, s.variance] for s in found])
-
-    def at_mean(self, target, point, params):  # SHIM
-        return Serving.of(target, point, params, torch.Generator("cpu"))
 
     def wrap(self, model: Model) -> Model:
         """`model` as it should predict. Its modules are left as they were after each call."""

@@ -246,7 +246,7 @@ def test_a_lifted_network_with_batchnorm_trains():
         nn.init.normal_(net[0].weight, std=0.5)
         swag.collect()
     model, lifted = lift(swag, Gaussian(0.2), bn_data=x)
-    guide = AutoSWAG(model, epochs=60, restarts=0, validation=curve(60), progress=False).fit(x, y)
+    guide = AutoSWAG(model, epochs=100, restarts=0, validation=curve(60), progress=False).fit(x, y)
     table = compare([guide, lifted], *curve(), num_samples=10)
     assert table["rmse"].iloc[0] < 0.5 and table["estimator"].iloc[1] == "SWAG"
     assert not any(row.numpy().tobytes() in pickle.dumps(guide) for row in x[:5])

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .serving import evaluation_mode  # noqa: F401
