@@ -187,7 +187,8 @@ class Explorer:
         self.width = SIDE_BY_SIDE if is_small else 1
         self.steps = max(1, round(together if is_small else budget / IN_TURN))
         self.count = (SIDE_BY_SIDE if is_small else IN_TURN) if count is None else count
-        self.kick = min(BOLD_KICK if is_small else KICK, self.steps / STEPS_PER_KICK)
+        length = self.steps / STEPS_PER_KICK
+        self.kick = min(BOLD_KICK, 2 * length**0.5) if is_small else min(KICK, length)
 
     @property
     def total_steps(self) -> int:

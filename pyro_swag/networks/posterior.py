@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 from ..core.errors import DivergenceError, SWAGError, check_count, warn
 from ..core.memory import check_memory
 from ..core.mixture import Mixture
-from ..core.private import tree_leaves, tree_map, tree_map_only
-from .batches import Batches, Unpack
+from ..core.private import tree_leaves, tree_map_only
+from .batches import Batch, Batches, Unpack
 from .draws import Draw, Tuning, deal
 from .evaluation import DrawRunner, likelihood_for
 from .likelihoods import Likelihood, LikelihoodLike, Spread
@@ -33,10 +33,12 @@ LOG_NOISE_RANGE = (-5.0, 1.0)
 #: Where the search for a noise scale is centred if every residual is zero.
 SMALLEST_NOISE = 1e-6
 #: A temperature or noise scale is found to within this share, below its sampling error.
-SPREAD_TOLERANCE = 0.01
+SPREAD_TOLERANCE = 0.02
 #: The targets of one row, such as a sentence's tokens, are correlated, so standard errors are
 #: taken over rows. Fewer rows than this give no useful one, and then each target counts alone.
 MIN_ROWS_FOR_ERROR = 10
+#: Up to this many bytes of outputs, the calls that score a draw cost more than their arithmetic.
+SMALL_OUTPUTS = 1 << 20
 #: Draws whose variance is this much below the published one predict as their centre does.
 NO_WIDTH = 200
 
@@ -186,7 +188,7 @@ class NetworkPosterior:
         def losses(*arguments: Any) -> Tensor:
             return validation.losses(main(*arguments))[1]
 
-        centre, count = None, 2 * max(1, num_samples // 4)
+        centre, count = None, 2 * max(1, num_samples // 5)
         if len(self.centres) > 1:
             centre = choose_centre({name: losses(name, (0.0, 0.0), 1) for name in self.centres})
         scales = choose_scales(lambda scales: losses(centre, scales, count), self.default_scales)
@@ -194,7 +196,7 @@ class NetworkPosterior:
         if not self.num_restarts:
             return tuning
         gaussian = main(centre, scales, count)
-        restarts = outputs(replace(tuning, restart_share=1.0), count + 1, True)
+        restarts = outputs(replace(tuning, restart_share=1.0), num_samples // 2 or 1, True)
         share = choose_share(lambda share: validation.losses(gaussian.mixed(restarts, share))[1])
         return replace(tuning, restart_share=share)
 
@@ -328,19 +330,16 @@ class _Validation:
     ) -> None:
         self.batches, self.runner, self.likelihood = batches, runner, likelihood
         self.tunes_temperature, self.advance = tunes_temperature, advance
+        self._is_small = False
         #: For each batch, its targets and a mask of those that count.
         self.targets: list[tuple[Tensor, Tensor | None]] = []
 
     def run(self, draws: Iterable[Draw], count: int) -> _Outputs:
         found, likelihood = _Outputs([], []), self.likelihood
         for draw in draws:
-            outputs = []
             with self.runner.network(draw) as network:
-                for batch, selected in self.runner.outputs(network, self.batches, likelihood):
-                    outputs.append(tree_map_only(Tensor, torch.clone, selected))
-                    if len(self.targets) < len(outputs):
-                        distribution = likelihood.distribution(selected, 1.0)
-                        self.targets.append(likelihood.align(batch.targets, distribution))
+                pairs = self.runner.outputs(network, self.batches, likelihood)
+                outputs = self._kept(pairs)
             if not found.draws:
                 size = sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
                 what = f"Holding the outputs of num_samples={count:,} draws"
@@ -350,6 +349,27 @@ class _Validation:
             found.shares.append(draw.share)
             self.advance()
         return found
+
+    def _kept(self, pairs: Iterable[tuple[Batch, Any]]) -> list[Any]:
+        """Copies of one draw's outputs. Small ones are joined, so as to be scored together."""
+        outputs, targets, likelihood = [], [], self.likelihood
+        for batch, selected in pairs:
+            outputs.append(tree_map_only(Tensor, torch.clone, selected))
+            if not self.targets:
+                targets.append(
+                    likelihood.align(batch.targets, likelihood.distribution(selected, 1.0))
+                )
+        self.targets = self.targets or targets
+        is_plain = likelihood.name != "custom" and all(
+            isinstance(o, Tensor) and o.dim() for o in outputs
+        )
+        self._is_small = is_plain and sum(each.nbytes for each in outputs) <= SMALL_OUTPUTS
+        if not self._is_small or len({each.shape[1:] for each in outputs}) > 1:
+            return outputs
+        if targets:
+            values, masks = zip(*targets, strict=True)
+            self.targets = [(torch.cat(values), None if masks[0] is None else torch.cat(masks))]
+        return [torch.cat(outputs)]
 
     def losses(self, outputs: _Outputs) -> tuple[Spread, Tensor]:
         """The best temperature or noise, and each row's loss under it."""
@@ -383,9 +403,8 @@ class _Validation:
 
     def _log_densities(self, parts: list[Any], targets: Tensor, spread: Spread) -> Tensor:
         """Of one batch's targets under each draw's outputs, with draws first."""
-        if self.likelihood.name != "custom":
-            stacked = tree_map(lambda *each: torch.stack(each), *parts)
-            together = self.likelihood.stacked_distribution(stacked, spread, True)
+        if self._is_small:
+            together = self.likelihood.stacked_distribution(torch.stack(parts), spread, True)
             if together is not None:
                 return together.log_prob(targets)
         return torch.stack(

@@ -20,7 +20,7 @@ Scales = tuple[float, ...]
 #: In nats for each row, a gain that is too small to act on. As the width vanishes, a gain and its
 #: standard error vanish together, so their ratio alone would not do.
 NEGLIGIBLE_GAIN = 1e-4
-#: How many widths are tried. Each takes half the draws of a prediction.
+#: How many widths are tried. Each takes under half the draws of a prediction.
 MOST_TRIALS = 10
 #: Factors on all the scales. Widths that are far too large all predict equally badly, which would
 #: strand a local search.
@@ -117,14 +117,3 @@ def minimise(
         lambda at: min(loss(at), largest), bounds=bounds, options={"xatol": tolerance}
     )
     return float(found.x)
-
-
-def __getattr__(name):  # SHIM
-    from . import posterior
-
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(posterior, {"Tunable": "NetworkPosterior"}.get(name, name))
-
-
-MAX_NOISE_SCALES, SMALLEST_NOISE = 64, 1e-6  # SHIM

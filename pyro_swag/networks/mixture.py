@@ -1,4 +1,0 @@
-"""SHIM"""
-
-from .collector import MultiSWAG  # noqa: F401
-from .posterior import PosteriorMixture as Mixture  # noqa: F401
