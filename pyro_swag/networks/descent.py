@@ -33,6 +33,8 @@ OVERHEAD_OPERATIONS = 3e6
 STEPS_PER_KICK = 300
 #: The largest kicks in turn and side by side, where there are restarts enough to risk some.
 KICK, BOLD_KICK = 1.0, 5.0
+#: Side by side, the largest kick is this many times the smallest.
+KICK_RANGE = 3.0
 #: A restart's first rate, as a share of its weights' size. A kick below one lowers it.
 RESTART_RATE = 0.2
 #: A restart is kept if it regains the first share of the loss that having no weights would cost.
@@ -203,7 +205,7 @@ class Explorer:
         for done in range(0, self.count, self.width):
             # Side by side there is no learning from the last kick, so they span a range.
             number = min(self.width, self.count - done)
-            kicks = [self.kick * 3 ** (-n / number) for n in range(number)]
+            kicks = [self.kick * KICK_RANGE ** (-n / number) for n in range(number)]
             points = self._trained(self.centre.new_tensor(kicks)[:, None], generator, advance)
             buffers, losses = objective.statistics(), objective.losses(points).tolist()
             shares = [1 - (loss - best) / max(worst - best, 1e-30) for loss in losses]
