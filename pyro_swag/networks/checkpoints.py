@@ -294,7 +294,7 @@ class _Reader:
         digest, sample = hashlib.sha256(), []
         for name, indices in zip(self.collected, self.sampled, strict=True):
             flat = values[name].detach().cpu().reshape(-1).contiguous()
-            digest.update(flat.view(torch.uint8).numpy())
+            digest.update(flat.view(torch.uint8).numpy().data)
             sample.append(flat[torch.from_numpy(indices)].float())
         recorded = {key: source[key] for key in _COUNTERS if isinstance(source.get(key), int)}
         return _Checkpoint(label, recorded, digest.digest(), torch.cat(sample).numpy()), values
