@@ -9,6 +9,7 @@ one of several replicas.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -24,7 +25,7 @@ from ..core.linalg import converted, precise
 from ..core.memory import check_memory
 from ..core.moments import RunningMoments
 from .options import FitOptions
-from .regression import MOST_LATENTS, GradientLog, regress
+from .regression import MOST_LATENTS, GradientLog, checked, regress
 from .report import FitReport
 from .result import Result
 
@@ -37,18 +38,19 @@ _FEWEST_STEPS = 16
 _TREND_SHARE = 1 / 4
 #: Iterates on a trend may yet go this many times as far as they have come.
 _FURTHER = 3.0
-#: Beyond that, the regression may differ from the iterates by this many sds in the mean, and by
-#: this logarithm in the conditional sds. Both are root mean squares.
-_MEAN_TOLERANCE, _WIDTH_TOLERANCE = 0.1, 0.25
+#: Beyond that, the regression's mean may lie this many sds from theirs, and its conditional sds may
+#: differ by this logarithm. Both are root mean squares.
+_MEAN_TOLERANCE, _WIDTH_TOLERANCE = 0.1, 0.5
+#: After a steep start, Adam narrows a width ever more slowly. One whose logarithm fell by this much
+#: has any way yet to go.
+_NARROWING = 0.1
 #: Snapshots taken while the run doubles in length. The guide reports the last two doublings.
 _SNAPSHOTS = 16
-#: The weight of the newest gradient in the baseline that the width's gradient is measured from.
-_BASELINE_RATE = 0.3
 #: A factor of zero is a saddle, which noisy steps are slow to leave. So it starts
 #: with orthogonal columns of this length, in units of the scale.
 _FIRST_STRETCH = 2.0
 #: The columns share this multiple of the learning rate, because each adds its noise to a variance.
-_FACTOR_RATE = 8.0
+_FACTOR_RATE = 4.0
 
 
 @dataclass(frozen=True)
@@ -130,16 +132,14 @@ class Loop:
         self.gradients = GradientLog() if self.layout.size <= MOST_LATENTS else None
         self.snapshots = [self._no_snapshots(), self._no_snapshots()]
         self._last = self._position()
-        self.baseline: Tensor | None = None
 
-    def notice_step(self) -> bool:
+    def notice_step(self) -> None:
         """Add the present iterate, if the optimiser has moved it. Only the values can tell."""
         if torch.jit.is_tracing() or torch.equal(position := self._position(), self._last):
-            return False
+            return
         with torch.inference_mode(False), torch.no_grad():
-            self._last = position.clone()
+            self._last = position
             self.add_iterate()
-        return True
 
     def add_iterate(self) -> None:
         self.steps += 1
@@ -160,6 +160,28 @@ class Loop:
         if steps == last_doubling >= 2 * _SNAPSHOTS:
             self.snapshots = [self.snapshots[1], self._no_snapshots()]
 
+    def listen(
+        self,
+        groups: "Groups | None",
+        is_compiled: bool,
+        draws: Tensor,
+        of_draws: Tensor,
+        of_density: Tensor,
+    ) -> None:
+        """Take note of a loss's gradients at some draws and at their density.
+
+        An ELBO weighs the model's loss at a draw as it weighs the draw's density, whether for
+        particles, for the size of the data or for mixed precision. So the ratio of their gradients
+        is free of that weight.
+        """
+        if is_compiled:  # Then the guide's own code runs only once.
+            self.notice_step()
+        if self.gradients is not None:
+            draws = draws.reshape(-1, self.layout.size)
+            weights = of_density.reshape(len(draws), -1)
+            weights = weights[:, groups.index] if groups else weights
+            self.gradients.add(draws, of_draws.reshape(draws.shape) / weights)
+
     def distribution(self, values: Sequence[Tensor], groups: "Groups | None") -> "_Trained":
         """The Gaussian of these `values` of the parameters, as the loss is to see it."""
         return _Trained(self, *self._parts(*values), groups, groups.shape if groups else ())
@@ -177,9 +199,9 @@ class Loop:
         centre, width = (self._settled(windows, weights) for weights in (of_mean, of_width))
         gaussian = self._gaussian(torch.cat([centre.mean[:size], width.mean[size:]]))
         is_settled = min(centre.count, width.count) >= max(self.steps / 3, 4 * _FEWEST_STEPS)
-        has_all_correlations = len(gaussian.rows) >= size - 1
-        is_converged = is_settled and has_all_correlations
-        if sharper := windows and self._sharpened(gaussian, windows[-1], of_mean, of_width):
+        # A factor can creep too slowly to show a trend, so only the regression vouches for it.
+        is_converged = is_settled and size == 1
+        if sharper := windows and self._sharpened(gaussian, windows, of_mean):
             gaussian, is_converged = sharper[0], sharper[1] or is_converged
         moments = self.snapshots[0]
         report = FitReport(
@@ -202,7 +224,6 @@ class Loop:
             "parameters": {name: tensor.detach() for name, tensor in self.parameters.items()},
             "base": self.base and self.base.state(),
             "steps": self.steps,
-            "baseline": self.baseline,
             "stretches": [[first, dict(vars(s))] for first, s in self.stretches.items()],
             "gradients": self.gradients.state() if self.gradients else [],
             "snapshots": [moments.state() for moments in self.snapshots],
@@ -213,19 +234,14 @@ class Loop:
         """Take over a state in place, so that an optimiser which holds the parameters goes on."""
         like = self.parameters["loc"].detach()
         for name, parameter in self.parameters.items():
-            saved = state["parameters"][name]
-            if saved.shape != parameter.shape or not saved.isfinite().all():
-                raise StateError(f"The saved state is damaged: its '{name}' is impossible.")
-            parameter.copy_(saved)
+            parameter.copy_(checked(state["parameters"][name], like, *parameter.shape))
         self.forget()
         self.base = state["base"] and LowRankGaussian.from_state(state["base"]).to(like)
         self.steps = int(state["steps"])
-        if state["baseline"] is not None:
-            self.baseline = state["baseline"].to(like).reshape(like.shape)
         tracked = 3 * len(like)
         lengths = {"mean": len(self._last), "squares": tracked, "with_time": tracked}
         for first, saved in state["stretches"]:
-            sums = {key: saved[key].to(like).reshape(length) for key, length in lengths.items()}
+            sums = {key: checked(saved[key], like, length) for key, length in lengths.items()}
             self.stretches[int(first)] = Stretch(int(saved["count"]), **sums)
         self.gradients = self.gradients and GradientLog.from_state(state["gradients"], like)
         self.snapshots = [RunningMoments.from_state(saved) for saved in state["snapshots"]]
@@ -241,10 +257,13 @@ class Loop:
         gradients = [[seen - end, block] for end, block in zip(ends, blocks, strict=True)]
         return {**state, "steps": steps, "gradients": gradients, "snapshots": old["snapshots"]}
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def _position(self) -> Tensor:
         """The parameters as one vector, with the variance that the factor adds to each latent."""
-        loc, scale, factor = (tensor.detach() for tensor in self.parameters.values())
-        return torch.cat([loc, scale, factor.square().sum(1) * self._gain**2, factor.flatten()])
+        loc, scale, factor = self.parameters.values()
+        spread = torch.linalg.vecdot(factor, factor).mul_(self._gain**2)
+        return torch.cat([loc, scale, spread, factor.flatten()])
 
     def _parts(self, loc: Tensor, scale: Tensor, factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean m, the scale s and the factor W of N(m, diag(s) (I + WWᵀ) diag(s))."""
@@ -276,34 +295,36 @@ class Loop:
         return Stretch(1, self._last, weights, weights)
 
     def _sharpened(
-        self, averaged: LowRankGaussian, run: Stretch, of_mean: Tensor, of_width: Tensor
+        self, averaged: LowRankGaussian, windows: list[Stretch], of_mean: Tensor
     ) -> tuple[LowRankGaussian, bool] | None:
-        """The regression's Gaussian and whether it is sure, if the iterates in `run` agree."""
+        """The regression's Gaussian and whether it is sure, if the iterates bear it out."""
         moments = self.gradients and self.gradients.moments()
         if not moments or not (regression := regress(moments, averaged)):
             return None
-        found, size = regression.gaussian, self.layout.size
-
-        def distances(first: LowRankGaussian, second: LowRankGaussian) -> list[float]:
-            shift = found.whiten(first.loc) - found.whiten(second.loc)
-            gaps = shift, (first.curvature / second.curvature).log() / 2
-            return [gap.square().mean().sqrt().item() for gap in gaps]
-
-        further = run.travel * _FURTHER
-        further[:size] *= run.trend_share(of_mean)
-        further[size:] *= run.trend_share(of_width)
-        here = self._gaussian(run.mean)
-        ahead = self._gaussian(run.mean + pad(further, (0, len(run.mean) - len(further))))
-        (shift, change), (may_shift, may_change) = distances(here, found), distances(here, ahead)
-        noise = 2 / math.sqrt(run.count)  # The draws' own mean is this far from the iterates'.
-        if shift > may_shift + _MEAN_TOLERANCE + noise or change > may_change + _WIDTH_TOLERANCE:
+        found, size, run = regression.gaussian, self.layout.size, windows[-1]
+        shift = found.whiten(moments.mean[:size])
+        further = precise(run.travel[:size]) * (_FURTHER * run.trend_share(of_mean))
+        further = self.base.offsets(further) if self.base else further
+        spread = _rms((found.curvature * moments.covariance.diagonal()[:size]).sqrt())
+        noise = 2 * max(spread, 1) / math.sqrt(run.count)  # Two standard errors of the draws' mean.
+        slack = _rms(found.whiten(found.loc + further)) + noise
+        ends = next(iter(self.stretches.values())), windows[min(1, len(windows) - 1)]
+        early, late = (self._gaussian(end.mean).curvature.log() / 2 for end in ends)
+        narrower, narrowed = found.curvature.log() / 2 - late, late - early
+        is_on_its_way = narrower.mean() > 0 and narrowed.mean() > _NARROWING
+        is_near = _rms(narrower) < _WIDTH_TOLERANCE + _FURTHER * _rms(narrowed)
+        if not (_rms(shift) < _MEAN_TOLERANCE + slack and (is_near or is_on_its_way)):
             return None
-        if regression.is_trusted and found.whiten(here.loc).abs().max() < regression.reach:
+        if regression.is_trusted and shift.abs().max() < regression.reach:
             return found, True
         return found.centred_at(averaged.loc), False
 
     def _no_snapshots(self) -> RunningMoments:
         return RunningMoments(self.layout, self.rank, sketch=self.sketch)
+
+
+def _rms(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()
 
 
 @dataclass(frozen=True)
@@ -356,7 +377,8 @@ class _Trained(TorchDistribution):
             noise, mixing = (self.loc.new_empty(*shape, n).normal_() for n in (size, rank))
             unit = noise + mixing @ self.factor.T
             density = self._density(unit)
-        self._drawn = _Draw.apply(self.loc, self.scale * unit, density, self.loop, self.groups)
+        listen = partial(self.loop.listen, self.groups, torch.jit.is_tracing())
+        self._drawn = _Overheard.apply(self.loc.addcmul(self.scale, unit), density, listen)
         return self._drawn[0]
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -369,9 +391,10 @@ class _Trained(TorchDistribution):
         factor, exact = precise(self.factor), precise(unit)
         identity = torch.eye(factor.shape[1], dtype=factor.dtype, device=factor.device)
         root = torch.linalg.cholesky_ex(torch.addmm(identity, factor.T, factor)).L
-        pulls = (exact @ factor)[..., None]
-        pulls = torch.linalg.solve_triangular(root, pulls, upper=False).squeeze(-1)
-        joint = (exact.square().sum(-1) - pulls.square().sum(-1)) / -2 - root.diagonal().log().sum()
+        rows = exact.reshape(-1, len(factor))
+        pulls = torch.linalg.solve_triangular(root.T, rows @ factor, upper=True, left=False)
+        distance = (rows * rows).sum(1) - (pulls * pulls).sum(1)
+        joint = (distance / -2 - root.diagonal().log().sum()).reshape(unit.shape[:-1])
         own = -math.log(2 * math.pi) / 2 - self.scale.log()
         if self.groups is None:
             return converted(joint, unit) + own.sum()
@@ -384,35 +407,15 @@ class _Trained(TorchDistribution):
         return shares.reshape(*unit.shape[: -1 - len(shape)], *shape)
 
 
-class _Draw(torch.autograd.Function):
-    """A draw z = mean + offset and its density log q, whose gradients the loop gets to read.
-
-    An ELBO weighs the model's loss at z as it weighs log q, whether for particles, for the size of
-    the data or for mixed precision. So the ratio of their gradients is free of that weight.
-
-    The offset's gradient is measured from a baseline of earlier ones, which leaves its expectation
-    as it is. Otherwise the steep way to the posterior would fill Adam's memory, and stall the width
-    for thousands of steps.
-    """
+class _Overheard(torch.autograd.Function):
+    """The identity on draws and their density, which shows their gradients to `Loop.listen`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, mean: Tensor, offset: Tensor, density: Tensor, loop: Loop, groups: Groups | None
-    ) -> tuple[Tensor, Tensor]:
-        draws = mean + offset
-        ctx.loop, ctx.groups, ctx.draws = loop, groups, draws.detach()
-        return draws, density.clone()
+    def forward(ctx: Any, draws: Tensor, density: Tensor, listen: Any) -> tuple:
+        ctx.listen, ctx.draws = listen, draws.detach()
+        return draws.clone(), density.clone()
 
     @staticmethod
     def backward(ctx: Any, of_draws: Tensor, of_density: Tensor) -> tuple:
-        loop, size = ctx.loop, of_draws.shape[-1]
-        loop.notice_step()  # A compiled loss runs no other Python.
-        gradients = of_draws.detach().reshape(-1, size)
-        if loop.gradients is not None:
-            weights = of_density.detach().reshape(len(gradients), -1)
-            weights = weights[:, ctx.groups.index] if ctx.groups else weights
-            loop.gradients.add(ctx.draws.reshape(-1, size), gradients / weights)
-        latest = gradients.mean(0).nan_to_num(0, 0, 0)
-        baseline = latest if loop.baseline is None else loop.baseline
-        of_offset, loop.baseline = of_draws - baseline, baseline.lerp(latest, _BASELINE_RATE)
-        return of_draws.sum_to_size(size), of_offset, of_density, None, None
+        ctx.listen(ctx.draws, of_draws.detach(), of_density.detach())
+        return of_draws, of_density, None

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.errors import StateError
 from ..core.gaussian import LowRankGaussian
-from ..core.linalg import precise
+from ..core.linalg import converted, precise
 
 #: The most latents for which gradients are kept. Their moments then take about 100 MiB.
 MOST_LATENTS = 1200
@@ -50,6 +51,13 @@ class Moments:
         return Moments(count, self.mean.add(gap, alpha=share), covariance)
 
 
+def checked(saved: Tensor, like: Tensor, *shape: int) -> Tensor:
+    """A copy of a saved tensor of a loop, with the device and dtype of `like`."""
+    if saved.shape != shape or not saved.isfinite().all():
+        raise StateError("The saved state is damaged: its loop holds NaN, or sizes that differ.")
+    return converted(saved, like).clone()
+
+
 class GradientLog:
     """The moments of the draws and gradients in the later part of a loop.
 
@@ -83,8 +91,8 @@ class GradientLog:
             {
                 int(start): Moments(
                     int(saved["count"]),
-                    saved["mean"].to(like).reshape(size),
-                    saved["covariance"].to(like).reshape(size, size),
+                    checked(saved["mean"], like, size),
+                    checked(saved["covariance"], like, size, size),
                 )
                 for start, saved in state
             }

@@ -65,8 +65,8 @@ class LatentSource:
 def schema_of(guide: Any) -> Any:
     """The columns and categories that `guide`, or a part of it, was fitted to."""
     parts = guide.modules() if isinstance(guide, nn.Module) else ()
-    known = (part.latents for part in parts if isinstance(part, FlatGuide) and part.latents)
-    return next((latents.schema for latents in known), None)
+    holders = (part.latents if isinstance(part, FlatGuide) else part for part in parts)
+    return next(filter(None, (getattr(holder, "schema", None) for holder in holders)), None)
 
 
 def draw_latents(guide: Any, num_samples: int, *args: Any, **kwargs: Any) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from ..core.private import handler_stack
 from ..core.threads import one_at_a_time
 from ..fitting.loop import Groups, Loop
 from ..fitting.options import FitOptions
+from ..fitting.regression import checked
 from ..fitting.result import Result
 from ..models.params import FittedParams, live_params
 from ..models.sites import (
@@ -284,12 +285,12 @@ class TrainableGuide(FlatGuide):
         self._groups = _shared_plates(latents)
 
     def _hold(self, result: Result) -> None:
-        self._result, self._published = result, None
+        self._result, self._published, self._last_warning = result, None, ""
 
     def _replace_result(self, result: Result) -> None:
         """Hold `result`, and end any loop that would go on from the last one."""
         self._hold(result)
-        self.iterate, self._is_looping, self._last_warning = None, False, ""
+        self.iterate, self._is_looping = None, False
 
     def _warn_once(self, message: str) -> None:
         if self._last_warning != message:
@@ -317,7 +318,7 @@ class TrainableGuide(FlatGuide):
         if saved := state["iterate"]:
             empty = RunningMoments(latents.layout, options.rank, sketch=options.sketch)
             moments = result.moments if saved.get("has_snapshots", True) else None
-            point = saved["point"].reshape(latents.layout.size)
+            point = checked(saved["point"], saved["point"], latents.layout.size)
             iterate = Iterate(point, moments or empty, saved["steps"])
         if state.get("loop") or state.get("learner"):
             loop = Loop(latents.layout, latents.initial(), options)

@@ -1,14 +1,16 @@
+"""`SWAGInference`, and global latents beside an amortised guide for the local ones."""
+
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO, config_enumerate
+from pyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO, config_enumerate
 from pyro.infer.autoguide import AutoGuideList, AutoNormal, init_to_value
 
 from pyro_swag import AutoSWAG, SWAGError, SWAGInference
 from tests.guides.test_pyro_interface import two_blocks
-from tests.scenarios import conjugate, regression
+from tests.scenarios import conjugate, fitted, regression
 
 
 def run(svi, steps, *args, **kwargs):
@@ -41,8 +43,10 @@ def test_one_call_calibrates_after_a_minibatch_loop():
     data, guide = conjugate(), AutoSWAG(regression, progress=False)
     svi = SWAGInference(regression, guide, pyro.optim.Adam({"lr": 0.05}), start=40, every=2)
     run(svi, 60, data.x, data.y, batch_size=20)
-    with pytest.raises(SWAGError, match="calibrate"):
-        guide.get_posterior()
+    for read in (guide.get_posterior, guide.sample, guide.summary, lambda: guide(data.x)):
+        with pytest.raises(SWAGError, match="calibrate"):
+            read()
+    assert torch.equal(guide.median()["w"], guide.variant("swag").loc)
     assert svi.calibrate(data.x, data.y, batch_size=20) is guide
     data.check(guide.get_posterior())
 
@@ -128,6 +132,72 @@ def test_too_few_or_identical_snapshots_are_refused():
             guide.get_posterior()
 
 
+def test_a_finished_fit_stands_until_the_first_snapshot(tmp_path):
+    data, guide = conjugate(), fitted()
+    svi = SWAGInference(regression, guide, pyro.optim.Adam({"lr": 0.1}), start=5)
+    before = guide.state_dict()
+    svi.evaluate_loss(data.x, data.y)
+    torch.testing.assert_close(guide.state_dict(), before, rtol=0, atol=0)
+    run(svi, 4, data.x, data.y)
+    guide.save(tmp_path / "guide")
+    data.check(guide.load(tmp_path / "guide").get_posterior())
+    svi.step(data.x, data.y)
+    assert guide.num_snapshots == 1
+
+
 def test_another_guide_is_refused():
     with pytest.raises(SWAGError, match="needs an AutoSWAG"):
         SWAGInference(regression, AutoNormal(regression), pyro.optim.Adam({}))
+
+
+ROWS = 60
+Y = 1.5 + 2**0.5 * torch.randn(ROWS, generator=torch.Generator().manual_seed(0))
+#: With z summed out, each y is N(centre, 2).
+PRECISION = ROWS / 2 + 1 / 25
+MEAN, SD = Y.sum().item() / 2 / PRECISION, PRECISION**-0.5
+
+
+def with_locals(y):
+    centre = pyro.sample("centre", dist.Normal(0.0, 5.0))
+    with pyro.plate("rows", ROWS, subsample_size=20) as rows:
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(centre, 1.0)), 1.0), obs=y[rows])
+
+
+def guide_with(part):
+    def guide(y):
+        centre = part(y)["centre"]
+        with pyro.plate("rows", ROWS, subsample_size=20) as rows:
+            # The exact conditional, so that the best global guide is the exact marginal.
+            pyro.sample("z", dist.Normal((centre + y[rows]) / 2, 0.5**0.5))
+
+    return guide
+
+
+def global_part():
+    return AutoSWAG(poutine.block(with_locals, expose=["centre"]), progress=False)
+
+
+def test_swag_inference_calibrates_through_the_local_guide():
+    part = global_part()
+    svi = SWAGInference(with_locals, guide_with(part), pyro.optim.Adam({"lr": 0.1}), start=30, every=2)
+    for _ in range(60):
+        svi.step(Y)
+    with pytest.raises(SWAGError, match="SWAGInference, whose calibrate"):
+        part.calibrate(Y)
+    svi.calibrate(Y)
+    assert part.loc.item() == pytest.approx(MEAN, abs=0.02 * SD)
+    assert part.get_posterior().stddev.item() == pytest.approx(SD, rel=0.02)
+
+
+def test_stock_svi_needs_no_calibration():
+    part = global_part()
+    svi = SVI(with_locals, guide_with(part), pyro.optim.Adam({"lr": 0.05}), Trace_ELBO())
+    for _ in range(400):
+        svi.step(Y)
+    assert part.loc.item() == pytest.approx(MEAN, abs=0.3 * SD)
+    assert part.get_posterior().stddev.item() == pytest.approx(SD, rel=0.15)
+
+
+def test_a_function_that_calls_no_swag_guide_is_refused():
+    with pytest.raises(SWAGError, match="needs an AutoSWAG"):
+        SWAGInference(with_locals, lambda y: None, pyro.optim.Adam({})).step(Y)

@@ -13,7 +13,7 @@ from pyro.infer.reparam import NeuTraReparam
 from pyro.nn import PyroModule, PyroSample
 from scipy import stats
 
-from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning
+from pyro_swag import AutoSWAG, FastPredictive, SWAGError, SWAGWarning
 from tests.scenarios import (
     NOISE,
     PRIOR,
@@ -154,7 +154,7 @@ def test_model_parameters_survive_a_cleared_store_and_a_second_fit():
         abs(FastPredictive(with_offset, guide=first, num_samples=99)(origin)["y"].mean() - 5) < 0.4
     )
     assert pyro.param("offset").item() == pytest.approx(-5, abs=0.2)
-    with pytest.warns(SWAGWarning, match="restore"):
+    with pytest.raises(SWAGError, match="restore"):
         first(origin)
     first.fitted_params.restore()
     assert pyro.param("offset").item() == pytest.approx(5, abs=0.2)

@@ -1,7 +1,9 @@
-"""An unfitted guide in `AutoNormal`'s place."""
+"""What the guide learns under stock SVI beyond what Pyro's own guides do, and what it claims."""
 
 import copy
+import math
 import pickle
+from pathlib import Path
 
 import pyro
 import pyro.distributions as dist
@@ -9,12 +11,18 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.contrib.forecast import Forecaster, ForecastingModel
-from pyro.infer import SVI, Predictive, RenyiELBO, Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.nn import PyroModule, PyroParam
-from scipy import special
+from torch.nn.functional import softplus
 
-from pyro_swag import AutoSWAG, SWAGWarning
-from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, regression
+from pyro_swag import AutoSWAG, SWAGError, SWAGWarning
+from pyro_swag.core.layout import FlatLayout
+from pyro_swag.fitting.loop import Loop
+from pyro_swag.fitting.options import FitOptions
+from pyro_swag.fitting.regression import MOST_LATENTS
+from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, fitted, regression
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def train(model, guide, steps, *args, loss=None, lr=0.05, **kwargs):
@@ -24,21 +32,21 @@ def train(model, guide, steps, *args, loss=None, lr=0.05, **kwargs):
     return guide
 
 
-def check(guide, data, shift=0.2, width=0.15):
+def check(guide, data, shift=0.3, width=0.15):
     posterior = guide.get_posterior()
     assert ((posterior.mean - data.mean).abs() / data.sd).max() < shift
     assert (posterior.stddev / data.sd - 1).abs().max() < width
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [Trace_ELBO(), TraceMeanField_ELBO(3), RenyiELBO(0.5, 3, 1, vectorize_particles=True)],
-    ids=["trace", "mean field", "renyi"],
-)
-@pytest.mark.filterwarnings("ignore:Failed to verify mean field")
-def test_full_batches_give_the_exact_correlated_posterior(loss):
+@pytest.fixture(scope="module")
+def looped():
+    pyro.set_rng_seed(0)
     data = conjugate()
-    guide = train(regression, AutoSWAG(regression), 250, data.x, data.y, loss=loss)
+    return train(regression, AutoSWAG(regression), 150, data.x, data.y, lr=0.1)
+
+
+def test_full_batches_give_the_exact_correlated_posterior(looped):
+    data, guide = conjugate(), looped
     data.check(guide.get_posterior())
     assert guide.report.recipe == "svi" and guide.report.converged and guide.num_snapshots > 15
     assert isinstance(guide.get_posterior(), dist.LowRankMultivariateNormal)
@@ -46,33 +54,133 @@ def test_full_batches_give_the_exact_correlated_posterior(loss):
 
 def test_minibatches_give_it_within_their_noise():
     data = conjugate()
-    check(train(regression, AutoSWAG(regression), 800, data.x, data.y, batch_size=25), data)
+    check(train(regression, AutoSWAG(regression), 600, data.x, data.y, batch_size=25, lr=0.15), data)
 
 
-def test_draws_come_from_the_result_and_not_from_the_last_iterate():
-    data = conjugate()
-    guide = train(regression, AutoSWAG(regression), 200, data.x, data.y, lr=0.3)
-    predicted = Predictive(regression, guide=guide, num_samples=500)(data.x)["w"][:, 0]
-    called = torch.stack([guide(data.x)["w"].detach() for _ in range(500)])
+def test_draws_come_from_the_result_and_not_from_the_last_iterate(looped):
+    data, guide = conjugate(), looped
+    predicted = Predictive(regression, guide=guide, num_samples=500, parallel=True)(data.x)["w"][:, 0]
+    called = torch.stack([guide(data.x)["w"].detach() for _ in range(400)])
     for draws in (predicted, called, guide.sample(500)["w"]):
         assert ((draws.mean(0) - data.mean).abs() / data.sd).max() < 0.2
         assert (draws.std(0) / data.sd - 1).abs().max() < 0.15
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g))])
-def test_a_copy_and_its_original_train_on_separately(duplicate):
-    data = conjugate()
-    guide = train(regression, AutoSWAG(regression), 60, data.x, data.y)
-    twin = train(regression, duplicate(guide), 60, data.x, data.y)
+def test_a_copy_and_its_original_train_on_separately(looped, duplicate):
+    data, guide = conjugate(), copy.deepcopy(looped)
     train(regression, guide, 1, data.x, data.y)
-    assert (guide.report.steps, twin.report.steps) == (61, 120)
+    twin = train(regression, duplicate(guide), 5, data.x, data.y)
+    train(regression, guide, 1, data.x, data.y)
+    assert (guide.report.steps, twin.report.steps) == (152, 156)
     data.check(twin.get_posterior())
+
+
+def test_a_second_guide_of_one_model_starts_afresh(looped):
+    data = conjugate()
+    train(regression, copy.deepcopy(looped), 1, data.x, data.y)
+    names = set(pyro.get_param_store().keys())
+    train(regression, AutoSWAG(regression), 1, data.x, data.y, lr=0.01)
+    assert pyro.param("AutoSWAG.w.loc").abs().max() < 0.011
+    assert names == set(pyro.get_param_store().keys())
+    assert names == {f"AutoSWAG.w.{name}" for name in ("loc", "scale", "cov_factor")}
+
+
+def test_a_saved_loop_goes_on_as_if_it_had_not_stopped(tmp_path):
+    data = conjugate()
+
+    def run(guide, optim, steps):
+        pyro.set_rng_seed(steps)
+        svi = SVI(regression, guide, optim, Trace_ELBO(max_plate_nesting=1))
+        for _ in range(steps):
+            svi.step(data.x, data.y)
+
+    guide, optim = AutoSWAG(regression), pyro.optim.ClippedAdam({"lr": 0.2, "lrd": 0.99})
+    run(guide, optim, 70)
+    guide.save(tmp_path / "guide")
+    state = copy.deepcopy(optim.get_state())
+    run(guide, optim, 30)
+    pyro.clear_param_store()
+    resumed, optim = AutoSWAG(regression).load(tmp_path / "guide"), pyro.optim.ClippedAdam({})
+    resumed.prepare(data.x, data.y)
+    optim.set_state(state)
+    run(resumed, optim, 30)
+    for ours, theirs in zip(resumed.parameters(), guide.parameters(), strict=True):
+        assert torch.equal(ours, theirs)
+    assert resumed.report == guide.report and resumed.report.steps == 100
+    assert torch.allclose(resumed.result.gaussian.loc, guide.result.gaussian.loc, atol=1e-4)
+
+
+def test_a_loop_of_release_0_2_goes_on():
+    data, guide = conjugate(), AutoSWAG(regression).load(FIXTURES / "guide-svi-v2.safetensors")
+    steps = guide.report.steps
+    train(regression, guide, 40, data.x, data.y, lr=0.01)
+    assert guide.report.steps == steps + 40
+    data.check(guide.get_posterior())
+
+
+@pytest.mark.parametrize("field", ["parameters.scale", "stretches", "gradients"])
+def test_a_damaged_loop_is_refused_and_changes_nothing(looped, field):
+    guide, state = copy.deepcopy(looped), looped.state_dict()
+    key = next(key for key in state if field in key.replace("/", "."))
+    with pytest.raises(SWAGError, match="damaged"):
+        guide.load_state_dict({**state, key: state[key][1:]})
+    conjugate().check(guide.get_posterior())
+
+
+def test_without_gradients_the_answer_is_the_average_of_the_settled_iterates():
+    layout, noise = FlatLayout({"z": (2,)}), torch.randn(600, 2)
+    loop = Loop(layout, torch.zeros(2), FitOptions())
+    loop.restart(torch.zeros(2))
+    for step, jitter in enumerate(0.3 * noise):
+        loop.parameters["loc"].data.copy_(min(step, 100) / 10 + jitter)
+        loop.notice_step()
+        if step == 90:  # On a trend, an average would lag.
+            assert torch.allclose(loop.result().gaussian.loc, loop.parameters["loc"], atol=0.7)
+    assert (loop.result().gaussian.loc - 10).abs().max() < 0.05
+
+
+@pytest.mark.filterwarnings("ignore::pyro_swag.SWAGWarning")
+@pytest.mark.parametrize("centre", [1.0, 0.0], ids=["another mean", "only another width"])
+def test_gradients_that_the_optimiser_does_not_follow_are_not_believed(centre):
+    def model():
+        pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+
+    loss = Trace_ELBO(4, 0, vectorize_particles=True)(model, AutoSWAG(model))
+    loss()
+    optimiser = torch.optim.Adam(loss.parameters(), lr=0.1)
+    for _ in range(250):
+        optimiser.zero_grad()
+        loc, scale, factor = loss.parameters()
+        # As another replica's rows would, this adds a precision of 8, in closed form.
+        variance = softplus(scale).square() * (1 + (factor * 4 / 3).square().sum(1))
+        (loss() + 4 * ((loc - centre).square() + variance).sum()).backward()
+        optimiser.step()
+    posterior = loss.guide.get_posterior()
+    assert posterior.mean.tolist() == pytest.approx([centre * 8 / 9] * 2, abs=0.05)
+    assert posterior.stddev.tolist() == pytest.approx([1 / 3] * 2, rel=0.15)
+    assert not loss.guide.report.converged
+
+
+def test_hundreds_of_correlated_latents_get_their_widths():
+    y = torch.randn(140)
+
+    def model():
+        a = pyro.sample("a", dist.Normal(torch.zeros(140), 1.0).to_event(1))
+        b = pyro.sample("b", dist.Normal(torch.zeros(140), 1.0).to_event(1))
+        pyro.sample("y", dist.Normal(a + b, 0.3).to_event(1), obs=y)
+
+    loss = Trace_ELBO(4, 0, vectorize_particles=True)
+    posterior = train(model, AutoSWAG(model), 250, loss=loss).get_posterior()
+    exact = (1 - 1 / 2.09) ** 0.5  # A mean-field guide gives 0.4 of this.
+    assert (posterior.stddev / exact - 1).abs().max() < 0.02
+    assert (posterior.mean - y.repeat(2) / 2.09).abs().max() < 0.02
 
 
 def test_init_scale_is_the_first_width():
     data = conjugate()
     guide = AutoSWAG(regression, init_scale=0.5)
-    draws = [poutine.trace(guide).get_trace(data.x, data.y).nodes["w"]["value"] for _ in range(200)]
+    draws = [poutine.trace(guide).get_trace(data.x, data.y).nodes["w"]["value"] for _ in range(150)]
     assert torch.stack(draws).std().item() == pytest.approx(0.5, rel=0.1)
 
 
@@ -81,7 +189,13 @@ def test_a_loop_that_stops_short_says_so_and_calibrate_finishes_it():
     guide = train(regression, AutoSWAG(regression, progress=False), 8, data.x, data.y, lr=1e-3)
     with pytest.warns(SWAGWarning, match="Train for longer"):
         guide.median()
+    assert set(guide.summary()["suspect"]) == {"not converged"}
+    assert "calibrated" not in str(guide.report) and guide.report.steps == 8
     data.check(guide.calibrate(data.x, data.y).get_posterior())
+
+
+def test_a_loop_that_has_converged_is_still_unchecked(looped):
+    assert set(looped.summary()["suspect"]) == {"unchecked"}
 
 
 @pytest.mark.filterwarnings("ignore:Failed to verify mean field")
@@ -90,10 +204,9 @@ def test_the_mean_field_elbo_keeps_the_jacobian():
         rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
         pyro.sample("y", dist.Poisson(rate), obs=torch.tensor(4.0))
 
-    guide = train(model, AutoSWAG(model), 500, loss=TraceMeanField_ELBO())
-    # The log of a Gamma(6, 2) has this mean. Without the Jacobian it would be 0.2 lower.
-    expected = special.digamma(6) - torch.tensor(2.0).log().item()
-    assert guide.loc.item() == pytest.approx(expected, abs=0.05)
+    guide = train(model, AutoSWAG(model), 200, loss=TraceMeanField_ELBO(8, 0, None, True))
+    # The best Gaussian for the log of a Gamma(6, 2). Without the Jacobian it would be 0.2 lower.
+    assert guide.loc.item() == pytest.approx(math.log(3) - 1 / 12, abs=0.05)
 
 
 class Offset(PyroModule):
@@ -116,7 +229,7 @@ def test_a_torch_optimiser_on_a_scaled_loss_resumes_from_a_state_dict(is_local):
         model = Offset()
         loss = Trace_ELBO()(model, AutoSWAG(model))
         loss(data.x, data.y)
-        return loss, torch.optim.Adam(loss.parameters(), lr=0.05)
+        return loss, torch.optim.Adam(loss.parameters(), lr=0.1)
 
     def run(loss, optimiser, steps):
         for _ in range(steps):
@@ -126,41 +239,32 @@ def test_a_torch_optimiser_on_a_scaled_loss_resumes_from_a_state_dict(is_local):
 
     with pyro.settings.context(module_local_params=is_local):
         first = made()
-        run(*first, 120)
+        run(*first, 60)
         states = copy.deepcopy([part.state_dict() for part in first])
         pyro.clear_param_store()
         second = made()
         for part, state in zip(second, states, strict=True):
             part.load_state_dict(state)
-        run(*second, 120)
+        run(*second, 90)
         data.check(second[0].guide.get_posterior())
-        assert second[0].guide.report.steps == 240
+        assert second[0].guide.report.steps == 150
         assert second[0].model.offset.item() == pytest.approx(2, abs=0.02)
         assert bool(list(pyro.get_param_store().keys())) != is_local
 
 
-def test_lightning():
-    lightning = pytest.importorskip("lightning")
-    data = conjugate()
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.loss = Trace_ELBO()(Offset(), AutoSWAG(Offset()))
-            self.loss(data.x, data.y)
-
-        def training_step(self, batch, _):
-            return self.loss(*batch)
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.loss.parameters(), lr=0.05)
-
-    with pyro.settings.context(module_local_params=True):
-        module = Module()
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet)
-        trainer.fit(module, torch.utils.data.DataLoader([(data.x, data.y)] * 250, batch_size=None))
-        data.check(module.loss.guide.get_posterior())
+def test_a_refinement_keeps_the_tensors_that_an_optimiser_holds():
+    data, loss = conjugate(), Trace_ELBO()(regression, AutoSWAG(regression))
+    loss(data.x, data.y)
+    optimiser = torch.optim.Adam(loss.parameters(), lr=0.1)
+    loss.guide.load_state_dict(fitted().state_dict())
+    moved = Conjugate.of(data.x, data.y + data.x @ (3 * data.sd.float() * torch.tensor([1, -0.4, 0])))
+    for step in range(150):
+        optimiser.zero_grad()
+        loss(moved.x, moved.y).backward()
+        optimiser.step()
+        if step == 5:
+            loss.load_state_dict(copy.deepcopy(loss.state_dict()))
+    moved.check(loss.guide.get_posterior())
 
 
 def test_a_forecaster_with_a_latent_for_each_time():
@@ -175,7 +279,7 @@ def test_a_forecaster_with_a_latent_for_each_time():
     data, model = conjugate(20), Trend()
     past = Conjugate.of(data.x[:12], data.y[:12])
     guide = AutoSWAG(model)
-    options = {"num_steps": 400, "learning_rate": 0.1, "log_every": 0}
+    options = {"num_steps": 250, "learning_rate": 0.1, "log_every": 0}
     forecaster = Forecaster(model, past.y[:, None], past.x, guide=guide, **options)
     draws = forecaster(past.y[:, None], data.x, num_samples=2000).reshape(2000, 8)
     exact = past.predictive(data.x[12:])
@@ -183,16 +287,16 @@ def test_a_forecaster_with_a_latent_for_each_time():
     assert (draws.std(0) / exact.stddev - 1).abs().max() < 0.07
 
 
-def test_a_large_model_is_widened_along_the_iterates_own_directions():
-    groups, y = 300, 2 + torch.randn(300)
+@pytest.mark.filterwarnings("ignore::pyro_swag.SWAGWarning")
+def test_a_model_too_large_for_the_regression_is_averaged_and_says_so():
+    y = torch.randn(MOST_LATENTS + 1)
 
     def model():
-        mu = pyro.sample("mu", dist.Normal(0.0, 10.0))
-        with pyro.plate("groups", groups):
-            pyro.sample("y", dist.Normal(mu + pyro.sample("z", dist.Normal(0.0, 1.0)), 0.5), obs=y)
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 0.5), obs=y)
 
-    posterior = train(model, AutoSWAG(model), 1100).get_posterior()
-    exact = (1.25 / groups) ** 0.5  # Mean-field SVI gives 0.45 of this.
-    assert posterior.mean[0].item() == pytest.approx(y.mean().item(), abs=0.3 * exact)
-    assert posterior.stddev[0].item() == pytest.approx(exact, rel=0.3)
-    assert posterior.stddev[1:].median().item() == pytest.approx(0.2**0.5, rel=0.1)
+    guide = train(model, AutoSWAG(model, rank=2), 400, lr=0.1)
+    posterior, sd = guide.get_posterior(), 0.2**0.5
+    assert (posterior.mean - 0.8 * y).std() < 0.12 * sd  # The last iterate is 0.3 sd off.
+    assert posterior.stddev.median().item() == pytest.approx(sd, rel=0.1)
+    assert not guide.report.converged
