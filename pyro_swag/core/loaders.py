@@ -1,8 +1,8 @@
-"""What counts as a loader, and whether its sampler gives every row once."""
+"""What counts as a loader, whether it gives every row once, and leaving some of its rows out."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -28,6 +28,46 @@ def is_loader(value: Any, holds_batches: Callable[[Any], bool]) -> bool:
     if isinstance(value, Tensor | Mapping | PackedSequence | str) or is_array(value):
         return False
     return isinstance(value, Iterable) and holds_batches(value)
+
+
+def is_collated(loader: Any) -> bool:
+    """Whether torch stacks the loader's rows, so that each tensor is new and has them first."""
+    return isinstance(loader, DataLoader) and loader.collate_fn is data.default_collate
+
+
+def shuffles(loader: Any) -> bool:
+    kinds = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
+    return isinstance(getattr(loader, "sampler", None), kinds)
+
+
+def with_batches(loader: DataLoader, batches: Iterable[list]) -> DataLoader:
+    """A loader like this one, over other batches of its data set's keys."""
+    shared = (
+        "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context "
+        "generator prefetch_factor persistent_workers"
+    )
+    options = {name: getattr(loader, name) for name in shared.split()}
+    return DataLoader(loader.dataset, batch_sampler=batches, **options)
+
+
+class WithoutKeys:
+    """A loader's batches of keys without some keys, refilled if the batches have a fixed size."""
+
+    def __init__(self, loader: DataLoader, held: set) -> None:
+        self._batcher: Any = loader.batch_sampler
+        self._held = held
+
+    def __iter__(self) -> Iterator[list]:
+        if type(self._batcher) is not data.BatchSampler:
+            return filter(None, map(self._kept, self._batcher))
+        keys, size = self._kept(self._batcher.sampler), self._batcher.batch_size
+        # One row is never left alone, because BatchNorm refuses it.
+        ends = [0, *range(size, len(keys) - (size > 1), size), len(keys)]
+        return (keys[start:stop] for start, stop in pairwise(ends))
+
+    def _kept(self, keys: Iterable) -> list:
+        plain = (key.item() if isinstance(key, Tensor) else key for key in keys)
+        return [key for key in plain if key not in self._held]
 
 
 def misstatement(loader: Any) -> str | None:

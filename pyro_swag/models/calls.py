@@ -11,10 +11,9 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn, strided
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, default_collate
 
 from ..core.errors import SWAGError, check_reiterable
-from ..core.loaders import check_sampler, is_loader
+from ..core.loaders import is_collated, is_loader
 from ..core.private import tree_leaves, tree_map, tree_map_only
 from ..core.tables import Schema, as_tensor, empty_cells, is_array, is_labelled, is_table
 from ..core.threads import one_at_a_time
@@ -53,9 +52,18 @@ class Call:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Call":
-        """This call with other tensors, in the order of `tensors()`."""
         given = iter(tensors)
         args, kwargs = tree_map_only(Tensor, lambda _: next(given), (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def arrays(self) -> list[Any]:
+        """The tensors, and the arrays and tables that the model takes as they are."""
+        return [*filter(_is_numeric, self.leaves())]
+
+    def with_arrays(self, arrays: Iterable[Any]) -> "Call":
+        """This call with other arrays, in the order of `arrays()`."""
+        given, parts = iter(arrays), (self.args, self.kwargs)
+        args, kwargs = tree_map(lambda leaf: next(given) if _is_numeric(leaf) else leaf, parts)
         return replace(self, args=args, kwargs=kwargs)
 
     @property
@@ -84,7 +92,6 @@ class Arguments:
         self.loader: Any = args[0] if self.is_loader else None
         if self.is_loader:
             check_reiterable("The loader", self.loader)
-            check_sampler("The loader", self.loader)
 
     @property
     def schema(self) -> Schema:
@@ -112,10 +119,12 @@ class Arguments:
         if is_empty:
             raise SWAGError("The loader is empty: it gave no batches.")
 
-    def batch_tensors(self, call: Call) -> range:
-        """The positions in `call.tensors()` that came from the loader, and not from a keyword."""
+    def batch_arrays(self, call: Call) -> range:
+        """The places in `call.arrays()` that came from the loader, and not from a keyword."""
         shared = Call((), {name: call.kwargs[name] for name in self._kwargs})
-        return range(len(call.tensors()) - len(shared.tensors()))
+        return range(len(call.arrays()) - len(shared.arrays()))
+
+    batch_tensors = batch_arrays
 
     def _call(self, args: tuple, kwargs: Mapping[str, Any]) -> Call:
         own = {name: value for name, value in kwargs.items() if name not in self._kwargs}
@@ -159,11 +168,6 @@ class Arguments:
                 "make each a tuple of all the arguments, as in list(zip(xs, ys))."
             ) from error
         return True
-
-
-def is_collated(loader: Any) -> bool:
-    """Whether torch stacks the loader's rows, so that each tensor is new and has them first."""
-    return isinstance(loader, DataLoader) and loader.collate_fn is default_collate
 
 
 def _is_numeric(value: Any) -> bool:

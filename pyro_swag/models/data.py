@@ -3,23 +3,23 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..core.errors import check_count, warn
+from ..core.errors import ModelError, check_count, warn
+from ..core.loaders import misstatement
 from .calls import Arguments, Call
-from .log_joint import LogJoint
-from .plates import drawn_plates
-from .probing import Probe
-from .sites import check_observations
-from .sources.loaded import Loaded
-from .sources.source import Reread, Source, check_finite
-from .sources.subsampled import Subsampled
-from .sources.tensors import Tensors
+from .contexts import kept_buffers
+from .loaded import Loaded
+from .log_joint import LogJoint, declared_scale
+from .rows import Probe
+from .sites import Model, check_observations
+from .sources import Parts, Reread, Source, Subsampled, Tensors
 
 #: An exact pass over a random model averages this many runs for each minibatch that it takes to
 #: cover the rows, which leaves an error of about a fifth of a posterior sd.
@@ -35,7 +35,7 @@ class Data:
         self.log_joint, self.arguments = log_joint, arguments
         start = log_joint.latents.initial()
         probe = Probe(log_joint.model, log_joint.latents.constrain(start), start.device)
-        self._source = _source(probe, arguments)
+        self._source = _source(probe, arguments, check=True)
 
     @property
     def num_rows(self) -> int:
@@ -54,11 +54,22 @@ class Data:
     @cached_property
     def is_random(self) -> bool:
         """Whether the model has randomness of its own, so that `epoch` is approximate."""
-        return bool(self._source.probe.noisy_sites(self._source.example(), at_rest=False))
+        return self._source.run.has_dropout or self._source.is_noisy
 
-    @cached_property
+    @property
     def epoch(self) -> Sequence[Call]:
         """Calls whose weighted log densities sum to that of all the data.
+
+        Raises:
+            ModelError: If the batches misstate the data, so that no posterior could be right.
+        """
+        if self._source.misstatement:
+            raise ModelError(self._source.misstatement)
+        return self.covering
+
+    @cached_property
+    def covering(self) -> Sequence[Call]:
+        """Weighted calls that cover the batches once, whether or not those misstate the data.
 
         Small batches are joined where the model allows it, and a large loader is read each time.
         """
@@ -74,14 +85,14 @@ class Data:
 
     def fingerprint(self) -> list[float]:
         """Tells a resumed fit whether these are the data that it began with."""
-        return self._source.fingerprint()
+        return [float(self._source.fingerprint())]
 
     def share_seen(self) -> float:
         """The share that `epoch` holds of the rows that the model's plates declare."""
         return 1.0 if self.is_random and self.num_batches == 1 else self._source.share_seen
 
     def in_batches(self, size: int) -> "Data":
-        """Whole tensors in minibatches, if the model shows which arguments hold the rows.
+        """Whole tensors in minibatches, if the model scores each row on its own.
 
         A plate's or a loader's own batches are kept.
         """
@@ -106,7 +117,7 @@ class Data:
             return self
         other = copy.copy(self)
         other._source = source
-        vars(other).pop("epoch", None)
+        vars(other).pop("covering", None)
         return other
 
     def _seeded(self, calls: Sequence[Call]) -> Sequence[Call]:
@@ -115,7 +126,9 @@ class Data:
             "gradients are averaged over a few dozen runs, and the posterior is less exact. Turn "
             "off dropout with eval(), or let pyro.plate(subsample_size=...) draw the rows."
         )
-        batches = max(term.factor for term in self._source.probe.run(calls[0]).terms.values())
+        batches = max(
+            _largest_factor(site) for site in self._source.probe.run(calls[0]).sites.values()
+        )
         runs = min(max(RUNS_PER_BATCH * batches, FEWEST_RUNS), MOST_RUNS)
         repeats = math.ceil(runs / len(calls))
 
@@ -126,21 +139,54 @@ class Data:
         return Reread(make, repeats * len(calls)) if isinstance(calls, Reread) else list(make())
 
 
-def _source(probe: Probe, arguments: Arguments) -> Source:
+def all_rows(
+    model: Model, arguments: Arguments, example: Mapping[str, Tensor], cuts_whole: bool = False
+) -> Parts:
+    """Calls that give every row once, in order, and the axis along which each site's parts join.
+
+    The axis is None where only a site's entries can be joined. Any padding is in `Call.masks`.
+
+    Args:
+        example: One draw of the latents. Those that it lacks are drawn from the prior.
+        cuts_whole: Also cut tensors that were passed all at once, if that changes no score.
+            Deterministic sites are not checked.
+    """
+    tensors = (*example.values(), *arguments.first().tensors())
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    with kept_buffers():
+        source = _source(Probe(model, example, device), arguments, check=False)
+        if source.misstatement:
+            raise ModelError(source.misstatement)
+        return source.parts(cuts_whole)
+
+
+def _source(probe: Probe, arguments: Arguments, check: bool) -> Source:
     calls = iter(arguments)
-    leading = list(itertools.islice(calls, 2))
-    run = probe.run(leading[0], at_rest=False, check=True)
-    check_observations(run.trace)
-    check_finite(run)
-    if len(leading) > 1:
-        return Loaded(probe, arguments, itertools.chain(leading, calls))
-    plates, call = drawn_plates(probe, leading[0], run.trace)
-    if not plates:
-        return Tensors(probe, call, run, keeps_batch=arguments.is_loader)
-    source = Subsampled(probe, call, run, list(plates.values()))
-    for part in source.exact():
-        check_finite(probe.run(part, at_rest=False, check=True))
+    first, second = next(calls), next(calls, None)
+    run = probe.run(first, check=check)
+    if check:
+        check_observations(run.trace)
+        run.check_finite()
+    if second is not None:
+        source: Source = Loaded(
+            probe, arguments, first, run, itertools.chain([second], calls), check
+        )
+    else:
+        drawn, call = probe.drawn_plates(first, run)
+        source = (
+            Subsampled(probe, call, drawn)
+            if drawn
+            else Tensors(probe, call, run, arguments.is_loader)
+        )
+    if fault := misstatement(arguments.loader):
+        source.misstatement = f"The loader {fault}"
+    for part in source.exact() if check and isinstance(source, Subsampled) else ():
+        probe.run(part, check=True).check_finite()
     return source
+
+
+def _largest_factor(site: dict) -> float:
+    return declared_scale(site) if getattr(site["scale"], "ndim", 0) else float(site["scale"])
 
 
 def _numpy_generator(generator: torch.Generator | None) -> np.random.Generator:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pyro import poutine
 
 from pyro_swag import to_arviz
-from pyro_swag.models import probing as probing_module
+from pyro_swag.models import rows as rows_module
 from tests.models.potentials import POINTS, assert_close, loader, losses, target_of, weights
 
 
@@ -75,7 +75,7 @@ def test_a_loader_gives_the_potential_and_the_export_of_the_whole_tensors(
         + dist.Normal(POINTS[:, :1], 1.0).log_prob(side_y).sum(1)
         + dist.Normal(0.0, 2.0).log_prob(POINTS).sum(1)
     ).double()
-    before, probing_module.MERGED_BYTES = probing_module.MERGED_BYTES, merged_bytes
+    before, rows_module.MERGED_BYTES = rows_module.MERGED_BYTES, merged_bytes
     try:
         assert_close(losses(target_of(model, *whole).data), expected)
         assert_close(losses(target_of(model, batches).data), expected)
@@ -83,7 +83,7 @@ def test_a_loader_gives_the_potential_and_the_export_of_the_whole_tensors(
             to_arviz(guide, *args, model=model, num_samples=2) for args in (whole, [batches])
         ]
     finally:
-        probing_module.MERGED_BYTES = before
+        rows_module.MERGED_BYTES = before
     for group in ("posterior", "posterior_predictive", "log_likelihood", "observed_data"):
         ours, theirs = (export[group] for export in exports)
         assert set(ours.data_vars) == set(theirs.data_vars)

@@ -5,10 +5,10 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Trace_ELBO
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from pyro_swag import AutoSWAG, SWAGError, SWAGInference, SWAGWarning
-from tests.scenarios import QUICK, Conjugate, conjugate, regression
+from pyro_swag import AutoSWAG, SWAGError, SWAGInference, SWAGWarning, baselines
+from tests.scenarios import QUICK, conjugate, regression
 
 Y = 2 + torch.randn(100, generator=torch.Generator().manual_seed(0))
 BATCHES = [(part,) for part in Y.split(20)]
@@ -66,9 +66,24 @@ def test_calibrating_on_only_some_scaled_batches_gets_a_warning():
     assert guide.median()["w"].item() == pytest.approx(Y.mean().item(), abs=1e-3)
 
 
-def test_rows_that_a_loader_drops_get_a_warning():
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda data: AutoSWAG(regression, **QUICK).fit(data),
+        lambda data: AutoSWAG(regression, calibrate=False, **QUICK).fit(data),
+        lambda data: baselines.fit_normal(regression, data, steps=5, progress=False),
+        lambda data: baselines.fit_laplace(regression, data, progress=False),
+    ],
+)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 40, "drop_last": True}, "last 20 rows.*drop_last=False"),
+        ({"batch_size": 70, "drop_last": True}, "last 30 rows.*drop_last=False"),
+        ({"batch_size": 50, "sampler": WeightedRandomSampler(Y.abs(), 100)}, "repeats rows"),
+    ],
+)
+def test_a_loader_that_misstates_the_data_is_refused(fit, options, message):
     data = conjugate()
-    loader = DataLoader(TensorDataset(data.x, data.y), batch_size=40, drop_last=True)
-    with pytest.warns(SWAGWarning, match="last 20 rows.*drop_last=False"):
-        guide = AutoSWAG(regression, **QUICK).fit(loader)
-    Conjugate.of(data.x[:80], data.y[:80]).check(guide.get_posterior())
+    with pytest.raises(SWAGError, match=message):
+        fit(DataLoader(TensorDataset(data.x, data.y), **options))

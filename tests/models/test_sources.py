@@ -13,11 +13,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from pyro_swag import SWAGWarning
 from pyro_swag.models import data as data_module
-from pyro_swag.models.calls import Call
-from pyro_swag.models.cuts import survives_shuffling
 from pyro_swag.models.log_joint import trace_at
 from pyro_swag.models.observations import counted, held_out_terms
-from pyro_swag.models.probing import Probe
 from tests.models.potentials import (
     POINTS,
     assert_close,
@@ -153,23 +150,21 @@ def test_a_fingerprint_ignores_the_order_of_the_rows():
     assert first == second
 
 
-@pytest.mark.parametrize("is_noisy", [False, True])
-def test_tensors_that_are_as_long_as_the_rows_by_chance_are_not_cut(is_noisy):
-    def model(table, codes, y):
-        linear(table[codes] + 1e-3 * is_noisy * torch.randn(2), y)
-
+def test_a_table_that_is_as_long_as_the_rows_by_chance_is_not_cut():
     codes = torch.randint(3, (60,))
-    data = target_of(model, X, codes, Y).data.in_batches(20)
-    calls = list(islice(data.stream(), 3))
-    assert [len(tensor) for tensor in calls[0].tensors()] == [60, 20, 20]
-    assert torch.allclose(losses(data, calls), linear_losses(X[codes], Y), rtol=1e-2)
+    data = target_of(lambda table, codes, y: linear(table[codes], y), X, codes, Y).data
+    assert data.in_batches(20) is data
 
 
-def test_rows_that_are_indexed_are_found_without_an_index_out_of_range():
-    neighbours = torch.randperm(60)
-    for model, expected in [(linear, True), (lambda x, y: linear(x + x[neighbours], y), False)]:
-        probe, call = Probe(model, {"w": POINTS[0]}, X.device), Call((X, Y), {})
-        assert survives_shuffling(probe, call, probe.run(call), {0: 0, 1: 0}) == expected
+def test_rows_that_are_indexed_never_meet_an_index_out_of_range():
+    neighbours, lengths = torch.randperm(60), set()
+
+    def model(x, y):
+        lengths.add(len(x))
+        linear(x + x[neighbours], y)
+
+    data = target_of(model, X, Y).data
+    assert data.in_batches(20) is data and lengths == {60}
 
 
 def test_rows_along_the_last_axis_are_cut_there():
@@ -185,7 +180,7 @@ def test_rows_that_depend_on_each_other_are_not_cut():
 
 @pytest.mark.parametrize("merged_bytes", [1, 1500, 1 << 22])
 def test_an_exact_pass_takes_as_many_rows_at_a_time_as_it_can_afford(merged_bytes, monkeypatch):
-    monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", merged_bytes)
+    monkeypatch.setattr("pyro_swag.models.rows.MERGED_BYTES", merged_bytes)
     for given in [(subsampled, X, Y), (linear, loader(X, Y, size=4))]:
         data = target_of(*given).data
         assert_close(losses(data), linear_losses(X, Y))
@@ -207,7 +202,7 @@ def test_nested_and_sequential_subsampled_plates(merged_bytes, monkeypatch):
             part = slice(12 * group, 12 * group + 12)
             pyro.sample(f"y{group}", dist.Normal(x[part] @ w, 1.0).to_event(1), obs=y[part])
 
-    monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", merged_bytes)
+    monkeypatch.setattr("pyro_swag.models.rows.MERGED_BYTES", merged_bytes)
     for model in (nested, sequential):
         assert_close(losses(target_of(model, X, Y).data), linear_losses(X, Y))
 

@@ -8,10 +8,12 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import init_to_value
 from pyro.infer.reparam import ConjugateReparam
 from torch.utils.data import IterableDataset
 
-from pyro_swag import SWAGError, SWAGWarning
+from pyro_swag import SWAGError
+from pyro_swag.models.target import Target
 from tests.models.potentials import (
     POINTS,
     assert_close,
@@ -79,14 +81,10 @@ def test_a_fixed_factor_too_small_to_be_the_batch_scale_is_a_weight(factor):
     assert_close(losses(data), linear_losses(X, Y, factor))
 
 
-def test_a_fixed_factor_that_could_be_either_is_never_taken_silently():
-    with pytest.warns(SWAGWarning, match="taken to be the batch scale"):
-        data = target_of(scaled(lambda x: 60 / 16), loader(X, Y)).data
-    assert_close(losses(data), linear_losses(X, Y))
-    with pytest.raises(SWAGError, match="could be a weight.*pyro.plate"):
-        target_of(scaled(lambda x: 9.0), loader(X, Y))
-    with pytest.raises(SWAGError, match="Normalise any row weights"):
-        target_of(scaled(lambda x: x[:, 0].softmax(0)), loader(X, Y))
+@pytest.mark.parametrize("factor", [60 / 16, 4, 9.0])
+def test_a_fixed_factor_that_could_be_the_batch_scale_is_refused(factor):
+    with pytest.raises(SWAGError, match="could be a weight.*If it is N/B, remove it"):
+        target_of(scaled(lambda x: factor), loader(X, Y))
 
 
 @pytest.mark.parametrize("inner", [linear, declared])
@@ -134,11 +132,74 @@ def test_a_plate_that_subsamples_a_batch_is_refused():
         target_of(model, loader(X, Y))
 
 
-def test_statistics_of_a_batch_get_a_warning_and_a_series_does_not():
-    with pytest.warns(SWAGWarning, match="other rows in its batch"):
-        target_of(lambda x, y: linear(x - x.mean(0), y), loader(X, Y))
-    data = target_of(lambda x, y: linear(x.cumsum(0), y), loader(X, Y)).data
-    assert_close(losses(data), linear_losses(torch.cat([x.cumsum(0) for x in X.split(16)]), Y))
+def subsampling(features):
+    def model(x, y):
+        w = weights()
+        with pyro.plate("rows", len(x), subsample_size=15) as chosen:
+            pyro.sample("y", dist.Normal(features(x[chosen]) @ w, 1.0), obs=y[chosen])
+
+    return model
+
+
+def through_numpy(x, y):
+    linear(torch.from_numpy(x - x.mean(0)), torch.from_numpy(y))
+
+
+RARE = torch.stack([X[:, 0], torch.arange(60.0) % 15 == 3], 1)
+COUPLED = {
+    "centred": (lambda x, y: linear(x - x.mean(0), y), loader(X, Y, shuffle=True)),
+    "standardised targets": (lambda x, y: linear(x, y / y.std()), loader(X, Y)),
+    "a rare dummy": (lambda x, y: linear(x - x.mean(0) * torch.eye(2)[1], y), loader(RARE, Y)),
+    "large targets": (lambda x, y: linear(x - x.mean(0), y), loader(X, Y + 1e5)),
+    "one row a batch": (lambda x, y: linear(x - x.mean(0), y), loader(X, Y, size=1)),
+    "a fixed length": (lambda x, y: fixed_length(x - x.mean(0), y), loader(X, Y, size=15)),
+    "a series": (lambda x, y: linear(x.cumsum(0), y), list(loader(X, Y))),
+    "a trend": (lambda x, y: linear(x + torch.arange(len(x))[:, None], y), loader(X, Y)),
+    "normalised weights": (scaled(lambda x: x[:, 0].softmax(0)), loader(X, Y)),
+    "arrays": (through_numpy, [(x.numpy(), y.numpy()) for x, y in loader(X, Y)]),
+    "a plate": (subsampling(lambda x: x - x.mean(0)), X, Y),
+}
+
+
+@pytest.mark.parametrize("case", COUPLED)
+def test_a_statistic_of_the_batch_can_be_trained_on_but_has_no_exact_pass(case):
+    model, *args = COUPLED[case]
+    data = Target.of(model, init_to_value(values={"w": torch.zeros(2)}), (*args,), {}).data
+    assert losses(data, list(islice(data.stream(), 2))).isfinite().all()
+    with pytest.raises(SWAGError, match="'y'.*other rows in its batch.*all the rows at once"):
+        losses(data)
+
+
+def test_a_statistic_of_all_the_rows_is_no_fault():
+    def model(x, y):
+        subsampling(lambda x: x)(x - x.mean(0), y)
+
+    assert_close(losses(target_of(model, X, Y).data), linear_losses(X - X.mean(0), Y))
+
+
+@pytest.mark.parametrize("size", [15, 16])
+def test_rows_along_the_second_axis(size):
+    def model(x, y):
+        w = weights()
+        with pyro.plate("rows", x.shape[1]), poutine.scale(scale=60 / x.shape[1]):
+            pyro.sample("y", dist.Normal(w @ x, 1.0), obs=y[0])
+
+    data = target_of(model, [(x.T, y[None]) for x, y in loader(X, Y, size=size)]).data
+    assert data.num_rows == 60
+    assert_close(losses(data), linear_losses(X, Y))
+
+
+def test_one_subject_a_batch_on_a_shared_grid_of_times():
+    def model(times, y, subject):
+        linear(times, y - subject)
+
+    batches = [(X[:12], y + n, n) for n, y in enumerate(Y.split(12))]
+    assert_close(losses(target_of(model, batches).data), linear_losses(X[:12].repeat(5, 1), Y))
+
+
+def test_a_loader_with_more_rows_than_the_plate_declares_is_refused():
+    with pytest.raises(SWAGError, match="2 times as many rows"):
+        losses(target_of(declared, 2 * list(loader(X, Y))).data)
 
 
 def test_batches_from_a_reused_buffer_are_copied():
@@ -165,7 +226,7 @@ def test_a_loader_too_large_to_keep_is_read_for_each_pass(monkeypatch):
             self.passes += 1
             return ((X[part], Y[part]) for part in torch.randperm(self.rows).split(8))
 
-    monkeypatch.setattr("pyro_swag.models.sources.source.CACHE_BYTES", 100)
+    monkeypatch.setattr("pyro_swag.models.sources.CACHE_BYTES", 100)
     source = Counted()
     data = target_of(linear, source).data
     before = source.passes
@@ -236,17 +297,12 @@ def test_a_list_argument_to_a_model_whose_prior_cannot_be_sampled():
     assert_close(losses(target_of(model, [X, Y]).data), expected)
 
 
-@pytest.mark.parametrize("total", [60, 100])
-def test_a_scale_that_cannot_be_tried_out_must_add_up(total):
+def test_a_model_that_takes_arrays_and_scales_them_itself():
     def model(x, y):
-        scaled(lambda x: total / len(x))(torch.from_numpy(x), torch.from_numpy(y))
+        scaled(lambda x: 60 / len(x))(torch.from_numpy(x), torch.from_numpy(y))
 
     batches = [(x.numpy(), y.numpy()) for x, y in loader(X, Y)]
-    if total == 60:
-        assert_close(losses(target_of(model, batches).data), linear_losses(X, Y))
-    else:
-        with pytest.raises(SWAGError, match="changes with the batch"):
-            target_of(model, batches)
+    assert_close(losses(target_of(model, batches).data), linear_losses(X, Y))
 
 
 def test_a_plate_whose_size_is_a_multiple_of_the_batch():
