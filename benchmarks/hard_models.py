@@ -1,14 +1,17 @@
-"""Hierarchical and skewed posteriors, written once for Pyro and for NumPyro.
+"""Hierarchical, skewed and recurrent posteriors, written once for Pyro and for NumPyro.
 
 A builder takes a backend `b` and the data, and returns a model of no arguments. The model returns
 the quantities to score. `centred` changes the parameterisation, never the posterior.
 
-Each model reads `hard/NAME.json`, which holds `data`, and under `reference` the `mean` and `sd` of
-each quantity. The data of `horseshoe` (diabetes; Efron et al., 2004) and `separation` (Wisconsin
+Each model reads `hard/NAME.json` or `loops/NAME.json`, which holds `data`, and under `reference`
+the `mean` and `sd` of each quantity.
+
+The data of `horseshoe` (diabetes; Efron et al., 2004) and `separation` (Wisconsin
 breast cancer; Wolberg et al., 1995) come from scikit-learn, and the rest from posteriordb.
 """
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +20,6 @@ import pyro
 import torch
 
 from benchmarks.timed_fit import worst
-from pyro_swag.guides.fast_predictive import draw_latents
 
 
 class Backend:
@@ -39,6 +41,14 @@ class Backend:
     def observe(self, likelihood, y, name="y"):
         with self.ppl.plate(f"{name}_rows", len(y)):
             self.sample(name, likelihood, obs=y)
+
+    def scan(self, step, state, rows):
+        """The states that `step(state, row)` goes through: a Python loop, or JAX's own."""
+        if self.xp is torch:
+            return torch.stack([state := step(state, row) for row in rows])
+        import jax
+
+        return jax.lax.scan(lambda state, row: (step(state, row),) * 2, state, rows)[1]
 
     def floats(self, d, *keys):
         return [self.array(d[key], float) for key in keys]
@@ -170,6 +180,50 @@ def gp_poisson(b, d):
     return model
 
 
+def arma(b, d):
+    (y,) = b.floats(d, "y")
+
+    def model():
+        mu = b.sample("mu", b.dist.Normal(0.0, 10.0))
+        sigma = b.sample("sigma", b.dist.HalfCauchy(2.5))
+        phi, theta = (b.sample(name, b.dist.Normal(0.0, 2.0)) for name in ("phi", "theta"))
+        first = mu + phi * mu
+        later = b.scan(lambda mean, seen: mu + phi * seen + theta * (seen - mean), first, y[:-1])
+        b.observe(b.dist.Normal(b.xp.concatenate([first[None], later]), sigma), y)
+        return {"mu": mu, "phi": phi, "theta": theta, "sigma": sigma}
+
+    return model
+
+
+def lotka_volterra(b, d):
+    (y,), h = b.floats(d, "y"), 0.5
+    prior = b.dist.Normal(b.array([1.0, 0.05] * 2, float), b.array([0.5, 0.05] * 2, float))
+
+    def model():
+        theta = b.sample("theta", b.dist.FoldedDistribution(prior).to_event(1))
+        start = b.vector("z_init", b.dist.LogNormal(math.log(10), 1.0), 2)
+        sigma = b.vector("sigma", b.dist.LogNormal(-1.0, 1.0), 2)
+
+        def slope(z):
+            prey, predators = theta[0] - theta[1] * z[1], theta[3] * z[0] - theta[2]
+            return b.xp.stack([prey * z[0], predators * z[1]])
+
+        def year(z, _):
+            for _ in range(2):
+                k1 = slope(z)
+                k2 = slope(z + h / 2 * k1)
+                k3 = slope(z + h / 2 * k2)
+                z = z + h / 6 * (k1 + 2 * k2 + 2 * k3 + slope(z + h * k3))
+            return z
+
+        path = b.xp.concatenate([start[None], b.scan(year, start, y[1:])])
+        b.observe(b.dist.LogNormal(b.xp.log(path), sigma).to_event(1), y)
+        return {"theta": theta, "z_init": start, "sigma": sigma}
+
+    return model
+
+
+LOOPS = (arma, lotka_volterra)
 HIERARCHIES = (eight_schools, radon, seeds, irt, rats, horseshoe)
 #: Each case's builder, and whether its effects are centred.
 CASES = {
@@ -178,7 +232,7 @@ CASES = {
         for builder in HIERARCHIES
         for form in ("centred", "non-centred")
     },
-    **{builder.__name__: (builder, False) for builder in (separation, gp_poisson)},
+    **{builder.__name__: (builder, False) for builder in (separation, gp_poisson, *LOOPS)},
 }
 
 
@@ -222,12 +276,12 @@ class Case:
 
     def guide_errors(self, guide, count=10_000):
         """The worst of `errors` over all quantities, for draws from any guide."""
-        return worst(self.errors(self.quantities(draw_latents(guide, count))).values())
+        return worst(self.errors(self.quantities(guide.sample(count))).values())
 
 
 def load(folder: Path, name: str) -> Case:
-    """The case `name`, from a `--data` folder that is or holds `hard`."""
+    """The case `name`, from a `--data` folder that holds `hard` and `loops`."""
     builder, centred = CASES[name]
-    folder = folder / "hard" if (folder / "hard").is_dir() else folder
+    folder = folder / ("loops" if builder in LOOPS else "hard")
     content = json.loads((folder / f"{builder.__name__}.json").read_text())
     return Case(name, builder, centred, content["data"], content["reference"])

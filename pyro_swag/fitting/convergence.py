@@ -1,24 +1,19 @@
-"""Whether Markov chains have converged, and what to say if they have not."""
+"""Whether Markov chains have converged, by the definitions of Vehtari et al. (2021) and ArviZ.
+
+ArviZ itself takes the latents one at a time, which would cost more than the chains do.
+"""
 
 import math
 from typing import NamedTuple
 
 import torch
-from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
-
-from ..core.linalg import precise
-from .report import CorrectionReport  # noqa: F401
 
 #: Split R-hat is about 1 + 1 / (effective draws in a chain) even when all is well. So this bound
 #: also asks each chain for 20 of them.
 R_HAT = 1.05
-#: Divergences hide about their own share of the posterior. A tail of more than this share would
-#: move a standard deviation by a tenth.
-DIVERGENT_SHARE = 0.02
 
-_FEWEST_DRAWS = 4  # Split R-hat needs two draws in each half.
-_BLOCK_ELEMENTS = 1 << 22
+_BLOCK_ELEMENTS = 1 << 20
 
 
 class Mixing(NamedTuple):
@@ -33,22 +28,49 @@ class Mixing(NamedTuple):
 
 
 def mixing_of(points: Tensor) -> Mixing:
-    """For (chains, draws, size), in the bulk and in the tails (Vehtari et al., 2021)."""
+    """For (chains, draws, size), in the bulk and in the tails."""
     chains, draws, _ = points.shape
-    if draws < _FEWEST_DRAWS:
+    half = draws // 2
+    if half < 4:
         return Mixing(0.0, math.inf, 0)
-    levels = precise(torch.arange(chains * draws, device=points.device)).add(0.5) / (chains * draws)
-    normal = torch.special.ndtri(levels).float()
-    sizes, r_hats = [], []
-    # Pyro's effective_sample_size holds a square of half the draws for each coordinate.
-    for block in points.split(max(1, _BLOCK_ELEMENTS // (draws * max(draws, chains))), 2):
-        order = block.flatten(0, 1).T.contiguous().argsort().to(normal.device)
-        scores = normal.new_empty(order.shape).scatter_(1, order, normal.expand(order.shape))
-        both = torch.stack([scores, scores.abs()]).unflatten(2, (chains, draws))
-        sizes.append(effective_sample_size(both, 2, 3).abs().amin(0))
-        r_hats.append(split_gelman_rubin(both, 2, 3).amax(0))
+    count, sizes, r_hats = 2 * chains * half, [], []
+    normal = torch.special.ndtri((torch.arange(count, device="cpu") + 5 / 8) / (count + 1 / 4))
+
+    def scores(order: Tensor) -> Tensor:
+        ranked = normal.new_empty(order.shape).scatter_(1, order, normal.expand(order.shape))
+        return ranked.view(-1, 2 * chains, half)
+
+    split = torch.cat([points[:, :half], points[:, -half:]]).cpu()
+    for block in split.split(max(1, _BLOCK_ELEMENTS // count), 2):
+        values = block.flatten(0, 1).T.contiguous()
+        ordered, order = values.sort(stable=True)
+        bulk = scores(order)
+        folded = scores((values - ordered[:, count // 2, None]).abs().argsort(stable=True))
+        tails = [(values <= ordered[:, int(p * (count - 1)), None]) for p in (0.05, 0.95)]
+        series = torch.stack([bulk, *(tail.view_as(bulk).to(bulk) for tail in tails)])
+        sizes.append(_effective_size(series).amin(0))
+        r_hats.append(torch.maximum(_r_hat(bulk), _r_hat(folded)))
     r_hat, slowest = torch.cat(r_hats).max(0)
     return Mixing(float(torch.cat(sizes).min()), float(r_hat), int(slowest))
+
+
+def _r_hat(series: Tensor) -> Tensor:
+    between = series.mean(-1).var(-1) / series.var(-1).mean(-1)
+    return (between + 1 - 1 / series.shape[-1]).sqrt().nan_to_num(math.inf)
+
+
+def _effective_size(series: Tensor) -> Tensor:
+    """For (..., chains, draws), by Geyer's (1992) initial monotone sequence."""
+    chains, draws = series.shape[-2:]
+    means = series.mean(-1, keepdim=True)
+    spectra = torch.view_as_real(torch.fft.rfft(series - means, 2 * draws))
+    covariances = torch.fft.irfft(spectra.square().mean(-3).sum(-1))[..., :draws] / draws
+    within = covariances[..., :1] * draws / (draws - 1)
+    correlations = 1 - (within - covariances) / (covariances[..., :1] + means.var(-2))
+    correlations[..., 0] = 1
+    pairs = correlations[..., : draws // 2 * 2].unflatten(-1, (-1, 2)).sum(-1)
+    time = 2 * pairs.cummin(-1).values.clamp_min(0).sum(-1) - 1
+    return (chains * draws / time.clamp_min(1 / math.log10(chains * draws))).nan_to_num(0.0)
 
 
 def spread_ess(values: Tensor) -> float:
@@ -56,7 +78,7 @@ def spread_ess(values: Tensor) -> float:
 
     They are shaped (chains, draws, ...). The error comes from the differences between chains.
     """
-    values = precise(values)
+    values = values.cpu().double()
     variances = (values - values.mean((0, 1))).square().mean(1)
     doubts = (variances / variances.mean(0)).nan_to_num(1.0).var(0) / len(variances)
     return float(2 / doubts.max())

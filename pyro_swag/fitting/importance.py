@@ -1,44 +1,62 @@
-"""How well a Gaussian stands in for the posterior: its ELBO and Pareto k̂."""
+"""Importance ratios of the posterior to a guide, and what they tell: the ELBO, k̂ and the mass."""
 
 import math
+from typing import Any
 
 import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian, noise_like
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..models.target import Target
-
-#: k̂ needs about a thousand draws. Where draws times rows and latents would exceed this work, it
-#: gets fewer, but not under the second figure.
-IMPORTANCE_DRAWS, FEWEST_IMPORTANCE_DRAWS, IMPORTANCE_WORK = 1000, 200, 20_000_000
-#: If the whole tail lies above this share of the largest ratio, it is rounding error.
-FLAT_TAIL = 0.95
 
 _BLOCK_ELEMENTS = 1 << 20
 
 
 def affordable_draws(target: Target) -> int:
-    """How many draws to spend on the ELBO and k̂, which is fewer where each is costly."""
-    affordable = IMPORTANCE_WORK // (target.data.num_rows + target.size)
-    return min(max(affordable, FEWEST_IMPORTANCE_DRAWS), IMPORTANCE_DRAWS)
+    """k̂ needs about a thousand draws, and gets fewer where each is costly."""
+    return min(max(20_000_000 // (target.data.num_rows + target.size), 200), 1000)
+
+
+def log_ratios_at(target: Target, points: Tensor, log_density: Tensor, params: Tensor) -> Tensor:
+    """log p(z, data) − log q(z) at rows z, on the CPU. Where the model fails, minus infinity."""
+    losses = target.value(points, params)
+    ratios = -losses - precise(log_density).to(losses)
+    return ratios.nan_to_num(-math.inf, -math.inf, -math.inf).cpu()
 
 
 def log_weights(
-    target: Target, gaussian: LowRankGaussian, params: Tensor, count: int, generator: Generator
+    target: Target, posterior: Any, params: Tensor, count: int, generator: Generator | None
 ) -> Tensor:
-    """log p(z, data) − log q(z) at `count` draws from q. Their mean estimates the ELBO."""
+    """The log ratios at `count` draws from a Gaussian or a mixture. Their mean is the ELBO."""
     block, parts = max(1, _BLOCK_ELEMENTS // target.size), []
     for start in range(0, count, block):
-        noise = noise_like(
-            gaussian.axes.scale, min(block, count - start), target.size, generator=generator
-        )
-        # The model sees the draws rounded to its own precision, so the Gaussian must too.
-        draws = gaussian.colour(noise).to(target.start)
-        losses = target.value(draws, params)
-        parts.append(-losses - precise(gaussian.log_prob(draws)))
-    return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf).cpu()
+        # The model sees the draws rounded to its own precision, so the density must too.
+        draws = posterior.draw(min(block, count - start), generator).to(target.start)
+        parts.append(log_ratios_at(target, draws, posterior.log_prob(draws), params))
+    return torch.cat(parts)
+
+
+def log_mean(weights: Tensor) -> float:
+    """The logarithm of the mean ratio, which estimates that of the posterior's mass."""
+    return float(weights.logsumexp(0)) - math.log(len(weights))
+
+
+def bridged_log_mass(
+    target: Target, gaussian: LowRankGaussian, params: Tensor, draws: Tensor, generator: Generator
+) -> float:
+    """The log mass of the mode that chains gave `draws` of, by Meng and Wong's (1996) bridge.
+
+    Unlike `log_mean`, it stays accurate where the mode's tails are heavier than the Gaussian's.
+    """
+    draws = draws[:: math.ceil(len(draws) / 2000)].to(target.start)
+    at_draws = log_ratios_at(target, draws, gaussian.log_prob(draws), params)
+    at_gaussian = log_weights(target, gaussian, params, len(draws), generator)
+    mass, log_share = float(at_draws.median()), torch.nn.functional.logsigmoid
+    for _ in range(20):
+        mass += log_mean(log_share(at_gaussian - mass)) - log_mean(log_share(mass - at_draws))
+    return mass
 
 
 def effective_share(weights: Tensor) -> float:
@@ -52,7 +70,7 @@ def pareto_k(weights: Tensor) -> float:
     tail = (weights.sort().values[-length - 1 :] - weights.max()).exp()
     if not tail.isfinite().all() or tail[0] == 0:
         return math.inf
-    if tail[0] > FLAT_TAIL:
+    if tail[0] > 0.95:
         return 0.0  # The ratios are all but equal, and their tail is rounding error.
     excess = tail[1:] - tail[0]
     with excess.device:  # Pyro makes its grid on the default device.

@@ -24,8 +24,7 @@ from ..networks.objective import COMPARED_BATCHES
 from ..networks.tuning import beats, mean_loss
 from .held_out import HeldOut, validation_calls
 from .monitor import Monitor
-from .options import FitOptions
-from .steppers import UserOptimizer
+from .options import FitOptions, UserOptimizer
 
 #: The default budget is this many passes over the rows, and at least this many steps.
 EPOCHS, LEAST_STEPS = 20, 3000

@@ -1,10 +1,12 @@
-"""The settings of a fit."""
+"""The settings of a fit, and the optimiser that the user may give among them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pyro.optim import PyroOptim
+import torch
+from pyro.optim import PyroLRScheduler, PyroOptim
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.errors import SWAGError, check_choice, check_count, check_positive
@@ -85,3 +87,27 @@ class FitOptions:
             raise SWAGError(
                 "A Pyro optimiser carries its own rate and schedule. Leave out lr and schedule."
             )
+
+
+class UserOptimizer:
+    """A Pyro optimiser or scheduler, or a factory of torch optimisers."""
+
+    def __init__(self, optim: Any, point: Tensor, lr: float | None) -> None:
+        self.optim = optim
+        self.parameter = torch.nn.Parameter(point.clone())
+        if not isinstance(optim, PyroOptim):
+            self.optim = optim([self.parameter])
+            self.rates = [lr or group["lr"] for group in self.optim.param_groups]
+
+    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
+        self.parameter.data.copy_(point)
+        self.parameter.grad = gradient.clone()
+        if isinstance(self.optim, PyroOptim):
+            self.optim([self.parameter])
+            if isinstance(self.optim, PyroLRScheduler):
+                self.optim.optim_objs[self.parameter].step()
+        else:
+            for group, rate in zip(self.optim.param_groups, self.rates, strict=True):
+                group["lr"] = rate * factor
+            self.optim.step()
+        point.copy_(self.parameter.data)

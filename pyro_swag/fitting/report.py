@@ -140,14 +140,16 @@ class FitReport:
     Attributes:
         converged: Whether the last stage converged: the chains if they ran, and else calibration.
             Without calibration, whether the warm-up reached a mode. For a network, whether
-            training ran to its end.
+            held-out rows stopped its training, or its snapshots no longer travel in one direction.
         source: What the guide's draws come from: ``"gaussian"``, ``"mixture"`` or ``"chains"``.
         reached_mode: Whether the warm-up reached a mode. None if it did not look for one.
         calibration: Where the Gaussian's width comes from. It is ``"dense"`` or ``"subspace"`` for
             gradients, ``"held_out"`` for a network's held-out rows, and ``"none"`` for the
             iterates alone.
+        calibration_converged: Whether calibration stopped changing the Gaussian.
         mode_weights: The share of the posterior's mass in each mode that is served.
         relabellings: How many modes were left out because they only relabel one that is served.
+        has_more_modes: Whether the search found more modes than a guide keeps.
         elbo: The evidence lower bound of the Gaussian, or of the mixture.
         log_evidence: The log marginal likelihood, estimated by importance sampling from the same.
         pareto_k: The tail shape k̂ of those importance ratios.
@@ -173,9 +175,11 @@ class FitReport:
     converged: bool
     reached_mode: bool | None = None
     calibration: str = "none"
+    calibration_converged: bool = True
     source: str = "gaussian"
     mode_weights: list[float] = field(default_factory=list)
     relabellings: int = 0
+    has_more_modes: bool = False
     elbo: float | None = None
     log_evidence: float | None = None
     pareto_k: float | None = None
@@ -216,19 +220,25 @@ class FitReport:
         """
         if self.interrupted:
             return "interrupted"
+        if self.has_more_modes:
+            return "suspect"
         if self.chains is not None:
             return self.chains.verdict
         if self.suspect_sites:
             return "suspect"
-        return "passed" if self.checked else "unchecked"
+        if not self.checked:
+            return "unchecked"
+        return "passed" if self.converged else "not converged"
 
     def suspect(self, site: str) -> bool | str:
         """Whether the error bars that the guide serves for `site` are in doubt, or "unchecked"."""
+        if self.has_more_modes:
+            return True
         if self.chains is not None:
             return self.chains.suspect(site)
         if not self.checked or (self.suspect_sites and site not in self.site_errors):
             return "unchecked"
-        return site in self.suspect_sites
+        return site in self.suspect_sites or not self.converged
 
     @property
     def trusted(self) -> bool | None:
@@ -251,6 +261,13 @@ class FitReport:
         if self.interrupted:
             said = f"The fit was interrupted after {self.num_snapshots} snapshots, which are kept."
             return False, said, ("Call fit() again with the same data to continue.",)
+        if self.has_more_modes:
+            said = "The posterior has more modes than the guide keeps, so some mass is missing."
+            return (
+                False,
+                said,
+                ("Use priors or constraints that rule out the modes you do not mean.",),
+            )
         if self.chains is not None:
             return self.chains.trusted, self.chains.explanation, self.chains.advice
         if self.recipe == "network":
@@ -263,7 +280,7 @@ class FitReport:
         if self.suspect_sites:
             said = f"Short Markov chains found wrong error bars: {self._findings()}."
             return False, f"{said} The true errors may be larger.", (correct,)
-        if self.checked:
+        if self.checked and self.converged:
             return True, "Short Markov chains found no site whose mean or width is off.", ()
         if self.recipe == "svi":
             return None, "Your SVI loop did the fit, and nothing has checked it.", (calibrate,)
@@ -319,6 +336,7 @@ class FitReport:
         scores = ", ".join(f"{name} {score:.3f}" for name, score in self.held_out.items())
         kick = "" if self.kick is None else f", with a kick of {self.kick:.3g}"
         return {
+            "converged": "yes" if self.converged else "NO",
             "width": mix + _WIDTHS[self.calibration],
             "restarts": f"{self.restarts}{kick}" * bool(self.restarts),
             "held out": scores and f"log density of an observation: {scores}",
@@ -329,8 +347,10 @@ class FitReport:
         said = {
             "passed": "passed the check",
             "converged": "from chains that converged",
-            "suspect": f"SUSPECT for {sites}",
-            "not converged": "from chains that have NOT CONVERGED",
+            "suspect": "SUSPECT, with modes left out"
+            if self.has_more_modes
+            else f"SUSPECT for {sites}",
+            "not converged": "NOT CONVERGED",
         }
         modes = ", ".join(f"{weight:.3f}" for weight in self.mode_weights)
         rows: dict[str, str | None] = {

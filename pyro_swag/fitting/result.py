@@ -104,7 +104,8 @@ class Result:
 
     @property
     def is_finished(self) -> bool:
-        return not self.is_empty and self.unfinished is None
+        is_interrupted = self.report is not None and self.report.verdict == "interrupted"
+        return not self.is_empty and self.unfinished is None and not is_interrupted
 
     def to(self, like: Tensor) -> "Result":
         """The result on the device of `like`, and in its dtype."""

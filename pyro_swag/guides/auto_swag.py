@@ -1,47 +1,44 @@
 """SWAG as a Pyro autoguide."""
 
 import copy
-import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ..core.errors import NotFittedError, SWAGError, warn
+from ..core.errors import NotFittedError, warn
 from ..core.estimators import LABELS, best_gaussian
-from ..core.files import PathLike, Persistent, check_writable, read_state
+from ..core.files import PathLike, Persistent, check_writable, read_state, write_state
 from ..core.moments import RunningMoments
 from ..core.threads import one_at_a_time, uninterrupted
-from ..fitting.caveats import caveat, check_all_rows_seen
 from ..fitting.network_recipe import fit_network
 from ..fitting.options import INITIAL_SCALE, FitOptions
 from ..fitting.report import FitReport
 from ..fitting.result import Result
 from ..fitting.run import Run, recipe_name
-from ..fitting.state import FitState
-from ..fitting.statistical import calibration_from, fit_statistical
-from ..models.architecture import is_network
+from ..fitting.statistical import finish_from, fit_statistical
 from ..models.params import FittedParams
 from ..models.serving import Serving
-from ..models.sites import Model, init_near_prior, init_to_known, is_users_choice, unblocked
+from ..models.sites import Latents, Model, init_near_prior, is_users_choice, unblocked
 from ..models.target import Target
-from .corrected import CorrectedGuide
-from .migration import upgraded
+from .corrected import CorrectedGuide, fitted_target
 from .trainable import TrainableGuide
 
 _SAVED_OPTIONS = ("rank", "calibrate", "variant", "scale", "sketch")
 
 
 class AutoSWAG(TrainableGuide, Persistent):
-    """A Gaussian guide fitted to the iterates of SGD, with a calibrated width.
+    """A guide fitted by trajectories of SGD, which checks and corrects its own error bars.
 
     ``AutoSWAG(model).fit(*args)`` needs no options. The guide also learns under stock `SVI`, in
-    place of `AutoNormal`. Its posterior is a `LowRankMultivariateNormal` over the flat
-    unconstrained latents.
+    place of `AutoNormal`. `get_posterior` gives its main `LowRankMultivariateNormal`, over the flat
+    unconstrained latents. Its draws come from that, from a weighted mixture or from Markov chains,
+    as ``report.source`` says.
 
     Args:
         model: A Pyro model with continuous latents of fixed shapes.
@@ -62,12 +59,16 @@ class AutoSWAG(TrainableGuide, Persistent):
         schedule: Maps the step number, warm-up included, to a factor on the learning rate.
         precondition: Whether the statistical recipe has a rate for each whitened coordinate, or
             a single rate for the latents as they are.
-        warmup_steps: SGD steps before collection; 500 in the statistical recipe.
+        warmup_steps: SGD steps before collection. The statistical recipe takes 150, or 500 if
+            you steer it with `lr`, `optim`, `schedule` or ``calibrate=False``.
         find_mode: Whether the statistical recipe ends its warm-up with L-BFGS on all the data.
         num_snapshots: How many snapshots to collect; 200 in the statistical recipe.
         every: Steps between snapshots; 5 to 25 in the statistical recipe.
         calibration_passes: The most passes that calibration may take to converge.
         check: Whether the statistical recipe checks its error bars with short Markov chains.
+        correct: Whether it goes on to long chains, and serves their draws, if that check fails.
+        restarts: How many trajectories to run beside the first; up to 31 in the statistical
+            recipe. With 0 there is one trajectory, and so one mode.
         epochs: The network recipe's budget, in passes over the training rows.
         batch_size: The rows in each minibatch that the network recipe cuts from whole tensors.
         validation: The model's arguments as a tuple, or a loader of them, on which the network
@@ -116,6 +117,7 @@ class AutoSWAG(TrainableGuide, Persistent):
         given = {**locals(), "keeps_start": is_users_choice(init_loc_fn)}
         options = FitOptions(**{field.name: given[field.name] for field in fields(FitOptions)})
         super().__init__(model, init_loc_fn, options)
+        self._interrupted: Result | None = None
 
     @property
     def moments(self) -> RunningMoments | None:
@@ -124,11 +126,6 @@ class AutoSWAG(TrainableGuide, Persistent):
     @property
     def num_snapshots(self) -> int:
         return self.result.num_snapshots
-
-    @property
-    def report(self) -> FitReport | None:
-        """What the last `fit`, `calibrate` or SVI loop did; None before any."""
-        return self.result.report
 
     @property
     def serving(self) -> Serving | None:
@@ -150,130 +147,131 @@ class AutoSWAG(TrainableGuide, Persistent):
     @property
     def label(self) -> str:
         """The estimator's name in tables."""
-        if self.report and self.report.calibration != "none":
+        report = self.report
+        if report and report.recipe == "svi":
+            return "SWAG (SVI)" if report.converged else "SWAG (SVI, not converged)"
+        if report and report.chains:
+            return "SWAG (chains)"
+        if report and report.calibration != "none":
             return "SWAG (calibrated)"
         return f"{LABELS[self.options.variant]} (uncalibrated)"
 
     @one_at_a_time()
     def fit(self, *args: Any, **kwargs: Any) -> Self:
-        """Warm up, collect snapshots, set the width and check it. Returns the guide.
+        """Find the posterior, check its error bars and correct them if need be. Returns the guide.
 
         Takes the model's arguments, or one loader or list of them. If the model treats each of
         a loader's batches as all the data, its likelihood is scaled up to the loader's size.
 
-        Ctrl-C keeps the snapshots so far, and the next call continues from them. An error leaves
-        the guide as it was.
+        After Ctrl-C, the next call continues from the snapshots so far. Neither that nor an error
+        replaces a finished result, in the guide or in its checkpoint.
         """
-        began, options, earlier = time.perf_counter(), self.options, self.result
-        if (path := options.checkpoint) is not None:
-            check_writable(path)
-            if os.path.exists(path):
-                saved = upgraded(read_state(path, self._kind))
-                earlier = Result.from_state(saved) if saved.get("unfinished") else earlier
-        model, init = self._source
+        began, (model, init) = time.perf_counter(), self._source
+        checkpoint = self.options.checkpoint and _Checkpoint(self.options.checkpoint, self._kind)
+        earlier = (checkpoint and checkpoint.unfinished) or self._interrupted or self.result
         target = Target.of(model, init, args, kwargs)
+        name = recipe_name(target, self.options)
+        options = self._options_for(name)
 
-        def checkpoint(result: Result, params: Tensor) -> None:
+        def save(result: Result, params: Tensor) -> None:
             twin = AutoSWAG(model)
             twin.options = options
             twin._take(target, result, params)
-            twin._save_checkpoint()
+            if checkpoint:
+                checkpoint.write(twin._state(), result.is_finished)
 
-        name = recipe_name(target, options)
-        run = Run(name, target, options, began, checkpoint if path else None)
-        outcome = run(fit_network if name == "network" else fit_statistical, earlier)
-        self._finish(target, *outcome)
-        self._remember(args, kwargs)
-        self._save_checkpoint()
-        self._warn_of_result(options)
+        run = Run(name, target, options, began, save if checkpoint else None)
+        result, params = run(fit_network if name == "network" else fit_statistical, earlier)
+        is_kept = self.result.is_finished and not result.is_finished
+        self._interrupted = result if is_kept else None
+        if not is_kept:
+            self._finish(target, result, params, args, kwargs)
+        if checkpoint:
+            save(result, params)
+        if is_kept:
+            warn("The fit was interrupted, and the guide keeps its last result. Call fit() again.")
+        else:
+            _warn_of(result, target, options)
         return self
 
     def calibrate(self, *args: Any, **kwargs: Any) -> Self:
-        """Set the mean and width from gradients, starting from what a loop has learnt.
+        """Go on from what a loop has learnt, as `fit` does from its snapshots.
 
         Takes what `fit` takes, and needs all the data. Returns the guide.
         """
         return self._calibrate(self._source[0], args, kwargs, self.options.check)
 
     def correct(self, *args: Any, **kwargs: Any) -> CorrectedGuide:
-        """A new guide over draws from the exact posterior, by Markov chains that start here.
+        """A new guide over the draws of Markov chains that start in each of this one's modes.
 
         Takes what `fit` takes, and leaves this guide unchanged. It runs until the effective
         sample size is 400 and the chains agree, or for 30,000 gradients in each chain, and warns
-        if they have not converged. Ctrl-C keeps the draws so far.
+        if they have not converged.
         """
         corrected = CorrectedGuide(self._source[0], progress=self.options.progress)
         return corrected.run(self, *args, **kwargs)
 
     def variant(self, name: str, scale: float = 1.0) -> "AutoSWAG":
-        """A new guide that reads the same snapshots as a published estimator, uncalibrated."""
-        if self.moments is None:
-            raise NotFittedError("There are no snapshots yet. Call fit() first.")
-        options = replace(self.options, calibrate=False, variant=name, scale=scale, checkpoint=None)
-        twin = copy.deepcopy(self)
-        twin.options = options
-        report = self.report and FitReport(
-            bool(self.report.reached_mode) or self.report.recipe != "statistical",
-            self.report.reached_mode,
-            num_snapshots=self.num_snapshots,
-            steps=self.report.steps,
-            seconds=self.report.collection_seconds or self.report.seconds,
-            recipe=self.report.recipe,
-            epochs=self.report.epochs,
-        )
-        twin._replace_result(Result(twin.moments, report=report, serving=twin.serving))
+        """A new guide that reads the same fit in another way.
+
+        ``"gaussian"`` is the main Gaussian alone, without other modes, restarts or chains. Any other
+        name is that of a published estimator of the snapshots, uncalibrated.
+        """
+        result, options = self.result, replace(self.options, checkpoint=None)
+        if name == "gaussian" and scale == 1:
+            self.distribution()  # Refuses a guide that is not fitted.
+            report = result.report and _of_gaussian(result.report)
+            result = replace(result, report=report, mixture=None, chains=None)
+        else:
+            options = replace(options, calibrate=False, variant=name, scale=scale)
+            if result.moments is None:
+                raise NotFittedError("There are no snapshots yet. Call fit() first.")
+            report = result.report and _of_snapshots(result.report)
+            result = Result(result.moments, report=report, serving=result.serving)
+        twin, result = copy.deepcopy((self, result))
+        twin.options, twin._interrupted = options, None
+        twin._replace_result(result)
         return twin
 
     def potential(self, *args: Any, **kwargs: Any) -> Callable[[Tensor], Tensor]:
         """The negative log joint on these data, as a function of the flat unconstrained latents."""
-        target = self._target(self._source[0], args, kwargs)
+        target = fitted_target(self, self._source[0], args, kwargs)
         rest = target.start[target.visible.layout.size :]
         return lambda point: target.differentiable(torch.cat([point.to(rest), rest]), target.params)
 
+    def _options_for(self, recipe: str) -> FitOptions:
+        return self.options
+
     @one_at_a_time()
     def _calibrate(self, model: Model, args: tuple, kwargs: dict[str, Any], check: bool) -> Self:
-        began, earlier = time.perf_counter(), self.result
-        if earlier.is_empty or self.latents is None:
+        began, earlier = time.perf_counter() - (self.fit_seconds or 0.0), self.result
+        if (earlier.gaussian is None and not earlier.num_snapshots) or self.latents is None:
             raise NotFittedError(
                 "There is nothing to calibrate yet. Call fit(), or first train the guide with SVI "
                 "or SWAGInference."
             )
         start = best_gaussian(earlier.gaussian, earlier.moments)
-        target = self._target(model, args, kwargs)
+        target = fitted_target(self, model, args, kwargs)
         target.visible.layout.check_same(self.latents.layout)
-        check_all_rows_seen(target)
-        if self.options.recipe != "statistical" and is_network(target):
-            check = False
+        options = replace(self.options, calibrate=True, variant="swag", scale=1.0, check=check)
+        if recipe_name(target, options) == "network":
+            options = replace(options, check=False, restarts=0)
             warn(
                 "The model is a network, and calibrate() sets the width by the ELBO, which is slow "
                 "there and can predict badly. fit() chooses a network's width on held-out rows."
             )
-        options = replace(self.options, calibrate=True, variant="swag", scale=1.0, check=check)
-        steps = self.iterate.steps if self.iterate else earlier.report and earlier.report.steps
-        state = FitState(target.start, target.params, steps or 0, gaussian=target.widened(start))
-        began -= self.fit_seconds or 0.0
-        result, params = Run("statistical", target, options, began)(calibration_from(state))
-        assert result.report is not None
-        if result.report.interrupted:
+        run = Run("statistical", target, options, began)
+        result, params = run(partial(finish_from, target.widened(start)))
+        if not result.is_finished:
             raise KeyboardInterrupt  # The guide is as it was, and there is nothing to resume.
-        report = replace(result.report, num_snapshots=earlier.num_snapshots)
-        result = replace(earlier, gaussian=result.gaussian, report=report, unfinished=None)
-        self._finish(target, result, params)
-        self._remember(args, kwargs)
-        self._warn_of_result(options)
+        assert result.report is not None
+        result.report.num_snapshots = earlier.num_snapshots
+        last = self.iterate or earlier.report
+        result.report.steps = last.steps if last else 0
+        result = replace(result, moments=earlier.moments, serving=earlier.serving)
+        self._finish(target, result, params, args, kwargs)
+        _warn_of(result, target, options)
         return self
-
-    def _target(self, model: Model, args: tuple, kwargs: dict[str, Any]) -> Target:
-        """With the other parts of an `AutoGuideList` starting at their medians."""
-        if self._is_unchecked:
-            self._meet(args, kwargs)  # A loaded guide puts its parameters in the model.
-        values: dict[str, Tensor] = {}
-        master: Any = self.master
-        for part in master() if master is not None else ():
-            if part is not self and part.prototype_trace is not None and hasattr(part, "median"):
-                with suppress(NotImplementedError, TypeError, SWAGError):
-                    values.update(part.median())
-        return Target.of(model, init_to_known(values, self._source[1]), args, kwargs)
 
     def _take(self, target: Target, result: Result, params: Tensor) -> None:
         self._adopt(target.visible)
@@ -281,29 +279,17 @@ class AutoSWAG(TrainableGuide, Persistent):
         self._is_unchecked = False
         self._replace_result(result)
 
-    def _finish(self, target: Target, result: Result, params: Tensor) -> None:
+    def _finish(
+        self, target: Target, result: Result, params: Tensor, args: tuple, kwargs: dict[str, Any]
+    ) -> None:
         """Hold the result, and leave the model with what training would have left in it."""
         with uninterrupted():
             self._take(target, result, params)
+            self._remember(args, kwargs)
             self.fitted_params.restore()
             if result.serving is not None:
-                result.serving.install(unblocked(self._source[0]))
-
-    def _warn_of_result(self, options: FitOptions) -> None:
-        assert self.latents is not None
-        if (message := caveat(self._result, options, self.latents.layout)) is not None:
-            warn(message)
-
-    def _save_checkpoint(self) -> None:
-        if (path := self.options.checkpoint) is None:
-            return
-        try:
-            self.save(path)
-        except OSError as error:
-            warn(
-                f"The checkpoint could not be written ({error}). The fit is not lost: when it has "
-                "ended, free some space or choose another path, and call guide.save()."
-            )
+                call = next(target.data.stream(torch.Generator("cpu")))
+                result.serving.install(unblocked(self._source[0]), call.args, call.kwargs)
 
     def _state(self) -> dict[str, Any]:
         if self.latents is None:
@@ -319,23 +305,120 @@ class AutoSWAG(TrainableGuide, Persistent):
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         if state["latents"] is None:
             return lambda: self._replace_result(Result())
-        state = upgraded(state)
+        state = _upgraded(state)
         commit_latents = self._load_latents(state, torch.device("cpu"))
         result, options = Result.from_state(state), replace(self.options, **state["options"])
+        result.check_size(Latents.from_state(state["latents"], torch.device("cpu")).layout.size)
         commit_loop = self._prepare_loop(state, result, options)
         if result.unfinished is not None:
             warn(
                 f"This is the checkpoint of an unfinished fit, with {result.num_snapshots} "
-                "snapshots, so do not trust its error bars. Call fit() on the same data to finish."
+                "snapshots and no posterior yet. Call fit() on the same data to finish it."
             )
+        elif result.report and result.report.chains and not result.report.trusted:
+            warn(result.report.explanation)
 
         def commit() -> None:
             commit_latents()
             commit_loop()
+            self._interrupted = None
 
         return commit
 
     def _check_loaded(self, args: tuple, kwargs: dict[str, Any]) -> None:
         super()._check_loaded(args, kwargs)
         if self.serving is not None:
-            self.serving.install(unblocked(self._source[0]))
+            call = self._call(args, kwargs)
+            self.serving.install(unblocked(self._source[0]), call.args, call.kwargs)
+
+
+class _Checkpoint:
+    """A fit's file. While that holds a finished fit, an unfinished one goes in a file beside it."""
+
+    def __init__(self, path: PathLike, kind: str) -> None:
+        check_writable(path)
+        self.path, self.kind, self.beside = Path(path), kind, Path(f"{path}.unfinished")
+        saved = [self._read(each) for each in (self.path, self.beside)]
+        self.holds_finished = saved[0].is_finished
+        self.unfinished = next((result for result in saved if result.unfinished), None)
+
+    def write(self, state: dict[str, Any], is_finished: bool) -> None:
+        path = self.beside if self.holds_finished and not is_finished else self.path
+        try:
+            write_state(path, self.kind, state)
+            if is_finished:
+                self.beside.unlink(missing_ok=True)
+        except OSError as error:
+            warn(
+                f"The checkpoint could not be written ({error}). The fit is not lost: when it has "
+                "ended, free some space or choose another path, and call guide.save()."
+            )
+
+    def _read(self, path: Path) -> Result:
+        if not path.exists():
+            return Result()
+        state = read_state(path, self.kind)
+        return Result.from_state(_upgraded(state.get("members", [state])[0]))
+
+
+def _warn_of(result: Result, target: Target, options: FitOptions) -> None:
+    """The one warning that a fit ends with, if there is a reason to doubt what was asked for."""
+    report = result.report
+    assert report is not None
+    is_statistical = report.recipe == "statistical" and not report.interrupted
+    if is_statistical and not options.calibrate:
+        if report.reached_mode is False:
+            warn(
+                "The fit reached no mode. Raise warmup_steps, and check that the posterior is proper."
+            )
+        return
+    # A random model has had its warning already.
+    is_undecided = is_statistical and options.check and not target.data.is_random
+    if report.trusted is False or (is_undecided and not report.trusted):
+        warn(" ".join([report.explanation, *report.advice]))
+
+
+def _of_gaussian(report: FitReport) -> FitReport:
+    """The report of a fit as it stood before any chains, for its main Gaussian alone."""
+    if report.chains is not None:
+        seconds, converged = report.seconds - report.chains.seconds, report.calibration_converged
+        report = replace(report, chains=None, seconds=seconds, converged=converged)
+    if len(report.mode_weights) > 1:
+        figures: dict[str, Any] = dict.fromkeys(("elbo", "log_evidence", "pareto_k"))
+        report = replace(report, **figures, mode_weights=[1.0], has_more_modes=True)
+    return replace(report, source="gaussian", restarts=0, kick=None)
+
+
+def _of_snapshots(report: FitReport) -> FitReport:
+    return FitReport(
+        bool(report.reached_mode) or report.recipe != "statistical",
+        report.reached_mode,
+        num_snapshots=report.num_snapshots,
+        steps=report.steps,
+        seconds=report.collection_seconds or report.seconds,
+        recipe=report.recipe,
+        epochs=report.epochs,
+    )
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """A saved state with the fields of format 2 at least. Only version 1 has the field ``progress``."""
+    if "progress" not in state:
+        return state
+    state = dict(state)
+    progress, point, steps = (state.pop(key) for key in ("progress", "iterate", "steps"))
+    unfinished = None
+    if progress is not None:
+        size = len(progress["point"]) - sum(entry["value"].numel() for entry in state["params"])
+        is_collecting = progress["moments"]["count"] > 0
+        fit = {
+            "point": progress["point"][:size],
+            "params": progress["point"][size:],
+            "step": progress["step"],
+            "moments": progress["moments"] if is_collecting else None,
+            "reached_mode": progress["reached_mode"],
+            "memo": {"rule": progress["rule"]},
+        }
+        unfinished = {"state": fit, "fingerprint": progress["fingerprint"]}
+    iterate = None if point is None else {"point": point, "steps": steps}
+    return {**state, "unfinished": unfinished, "serving": None, "iterate": iterate, "learner": None}

@@ -1,141 +1,182 @@
 """MultiSWAG as a Pyro guide."""
 
+import copy
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, Self
 
-from torch import Tensor
-
-from ..core.errors import SWAGError, check_count
-from ..core.files import Persistent
+from ..core.errors import SWAGError, TooLargeError, check_count
 from ..core.mixture import Mixture
+from ..fitting.options import FitOptions
+from ..fitting.report import FitReport
 from ..fitting.result import Result
-from ..models.sites import Model, init_dispersed
+from ..fitting.search import TRAJECTORIES
+from ..models.sites import Model
 from .auto_swag import AutoSWAG
-from .flat_guide import FlatGuide
+
+MOST_MEMBERS = 10_000
 
 
-class AutoMultiSWAG(FlatGuide, Persistent):
-    """An equal mixture of independent `AutoSWAG` runs (Wilson and Izmailov, 2020).
+class AutoMultiSWAG(AutoSWAG):
+    """A weighted mixture of SWAG runs (Wilson and Izmailov, 2020).
 
-    Runs that start in different basins keep different modes. Each run has the same weight, so a
-    mode's weight is the share of runs that found it, not its posterior mass.
+    With a number of members it is `AutoSWAG`, which mixes many trajectories already.
 
     Args:
-        members: How many runs to make, or guides that are already made, fitted or not.
-        options: Passed to each new `AutoSWAG`. By default, runs start far apart, in pairs on
-            opposite sides of the prior's centre.
+        members: The least number of trajectories, or guides of the same data that are already
+            made, fitted or not. Their modes are weighted by mass, and networks equally.
+        options: As for `AutoSWAG`.
     """
 
     _kind = "AutoMultiSWAG"
 
     def __init__(self, model: Model, members: int | Sequence[AutoSWAG] = 4, **options: Any) -> None:
-        super().__init__(model)
+        super().__init__(model, **options)
+        # A tuple, so that they are not submodules: each stays a guide in its own right.
+        self._given: tuple[AutoSWAG, ...] = ()
+        self._are_equal, self._count = False, 1
         if not isinstance(members, Sequence):
-            members = _new_members(model, check_count("members", members), options)
+            self._count = check_count("members", members)
+            if self._count > MOST_MEMBERS:
+                raise TooLargeError(f"members={members:,} is over the limit of {MOST_MEMBERS:,}.")
         elif options or not members or not all(isinstance(m, AutoSWAG) for m in members):
             raise SWAGError("Give a number of members with options, or a list of AutoSWAG guides.")
-        # A tuple, so that they are not submodules: each stays a guide in its own right.
-        self.members = tuple(members)
-        if all(member.latents is not None for member in self.members):
-            self._adopt_members()
+        elif all(member.result.is_finished for member in members):
+            self._mix(_checked(members))
+        else:
+            self._given = tuple(members)
 
     @property
-    def fit_seconds(self) -> float | None:
-        times = [member.fit_seconds for member in self.members]
-        return None if None in times else sum(time or 0.0 for time in times)
-
-    @property
-    def model(self) -> Model:
-        """The model, as the first member serves it."""
-        return self.members[0].model
-
-    @property
-    def is_fitted(self) -> bool:
-        return all(member.is_fitted for member in self.members)
+    def members(self) -> tuple[AutoSWAG, ...]:
+        """The guides that were given, or else one for the Gaussian of each mode."""
+        result = self.result
+        if self._given or not result.is_finished:
+            return self._given
+        if result.mixture is None or self.report.recipe == "network":
+            return (self.variant("gaussian"),)
+        guides = [self.variant("gaussian") for _ in result.mixture.components]
+        parts = zip(guides, result.mixture.components, self.report.mode_weights, strict=True)
+        for guide, gaussian, weight in parts:
+            report = replace(guide.report, log_evidence=self.report.log_evidence + math.log(weight))
+            guide._replace_result(Result(gaussian=gaussian, report=report))
+        return tuple(guides)
 
     @property
     def label(self) -> str:
-        return f"Multi{self.members[0].label}"
+        return f"Multi{self._given[0].label if self._given else super().label}"
 
     def fit(self, *args: Any, **kwargs: Any) -> Self:
-        """Fit each member in turn, as `AutoSWAG.fit` does. Returns the guide."""
-        for member in self.members:
-            report = member.fit(*args, **kwargs).report
-            if report is not None and report.interrupted:
+        """As `AutoSWAG.fit`. Members that were given are fitted in turn."""
+        if not (members := self._given):
+            return super().fit(*args, **kwargs)
+        for member in members:
+            if not member.fit(*args, **kwargs).result.is_finished or member._interrupted:
                 return self
-            _check_no_params(member)
-        self._adopt_members()
+        self._mix(_checked(members))
+        self._remember(args, kwargs)
         return self
 
-    @property
-    def result(self) -> Result:
-        if not self.is_fitted:
-            return Result()
-        return Result(mixture=Mixture([member.distribution() for member in self.members]))
+    def _options_for(self, recipe: str) -> FitOptions:
+        if self.options.restarts is not None:
+            return self.options
+        if recipe == "network":
+            return replace(self.options, restarts=self._count - 1)
+        restarts = self._count - 1 if self._count > TRAJECTORIES else None
+        return replace(self.options, restarts=restarts)
 
-    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        for member in self.members:
-            member._meet(args, kwargs)
-        self._adopt_members()
+    def _mix(self, members: Sequence[AutoSWAG], are_equal: bool = False) -> None:
+        are_equal |= any(not m.report or m.report.log_evidence is None for m in members)
+        parts = [member.distribution() for member in members]
+        mixture = Mixture(parts) if are_equal else _by_mass(members)
+        main = max(members, key=lambda member: 0 if are_equal else member.report.log_evidence)
+        assert main.latents is not None
+        self._adopt(main.latents)
+        self._is_unchecked = any(member._is_unchecked for member in members)
+        report = _joint_report(members, mixture, are_equal)
+        result = Result(gaussian=main.get_posterior(), report=report, serving=main.serving)
+        self._replace_result(replace(result, mixture=mixture))
+        self._given, self._are_equal = tuple(members), are_equal
 
-    def _check_loaded(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._setup_prototype(*args, **kwargs)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for member in self.members:
-            member._apply(fn)
-        return super()._apply(fn)
-
-    def _adopt_members(self) -> None:
-        first = self.members[0].latents
-        for member in self.members:
-            _check_no_params(member)
-            if (
-                first is None
-                or member.latents is None
-                or member.latents.layout.state() != first.layout.state()
-            ):
-                raise SWAGError("The members have different latents. Fit them all to one model.")
-        assert first is not None
-        self._adopt(first)
-        self._is_unchecked = any(member._is_unchecked for member in self.members)
+    def _replace_result(self, result: Result) -> None:
+        super()._replace_result(result)
+        self._given = ()
 
     def _state(self) -> dict[str, Any]:
-        return {"members": [member._state() for member in self.members]}
+        if not self._given:
+            return super()._state()
+        return {"members": [member._state() for member in self._given], "equal": self._are_equal}
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
-        members = self.members
-        if len(members) != len(state["members"]):
-            members = tuple(AutoSWAG(self._source[0]) for _ in state["members"])
-        commits = [
-            m._prepare_load(saved) for m, saved in zip(members, state["members"], strict=True)
-        ]
+        if "members" not in state:
+            return super()._prepare_load(state)
+        members = [AutoSWAG(self._source[0]) for _ in state["members"]]
+        for member, saved in zip(members, state["members"], strict=True):
+            member._prepare_load(saved)()
+        is_fitted = all(member.result.is_finished for member in members)
+        if is_fitted:
+            _check_same_latents([*members, self] if self.latents else members)
 
         def commit() -> None:
-            for commit_member in commits:
-                commit_member()
-            self.members = members
-            if all(member.latents is not None for member in members):
-                self._adopt_members()
+            if is_fitted:
+                self._mix(members, state.get("equal", True))  # Formats 1 and 2 had equal weights.
+            else:
+                self._replace_result(Result())
+                self._given = tuple(members)
 
         return commit
 
 
-def _new_members(model: Model, count: int, options: dict[str, Any]) -> list[AutoSWAG]:
-    members = []
-    offsets: dict[tuple[int, str], Tensor] = {}
-    for number in range(count):
-        own = {"init_loc_fn": partial(init_dispersed, offsets, number), **options}
-        if options.get("checkpoint") is not None:
-            own["checkpoint"] = f"{options['checkpoint']}.{number}"
-        members.append(AutoSWAG(model, **own))
+def _checked(members: Sequence[AutoSWAG]) -> Sequence[AutoSWAG]:
+    _check_same_latents(members)
+    for member in members:
+        if member.fitted_params.values:
+            raise SWAGError(
+                f"The model has its own parameter, '{next(iter(member.fitted_params.values))}', "
+                "and each member would need a different value of it. Give it a prior, or fix it."
+            )
+        if member.serving is not None and member.serving.statistics:
+            raise SWAGError(
+                "BatchNorm's statistics belong to one run, so such guides cannot be mixed. Use "
+                "AutoSWAG, whose restarts share them."
+            )
     return members
 
 
-def _check_no_params(member: AutoSWAG) -> None:
-    if member.fitted_params.values:
-        raise SWAGError(
-            f"The model has its own parameter, '{next(iter(member.fitted_params.values))}', and "
-            "each run would need a different value of it. Give it a prior, or fix it."
-        )
+def _check_same_latents(guides: Sequence[AutoSWAG]) -> None:
+    layouts = [guide.latents and guide.latents.layout.state() for guide in guides]
+    if any(layout != layouts[0] for layout in layouts):
+        raise SWAGError("The members have different latents. Fit them all to one model.")
+
+
+def _by_mass(members: Sequence[AutoSWAG]) -> Mixture:
+    """Every mode of every member. Those that found the same mode share its mass."""
+    parts, masses = [], []
+    for member in members:
+        whole = member.distribution()
+        is_mixed = isinstance(whole, Mixture) and member.result.source != "gaussian"
+        modes = whole if is_mixed else Mixture([whole])
+        parts += modes.components
+        masses += [member.report.log_evidence + math.log(weight) for weight in modes.weights]
+
+    def coincide(first: Any, second: Any) -> bool:
+        return bool(((first.mean - second.mean).abs() <= first.stddev + second.stddev).all())
+
+    weights = [
+        math.exp(mass - max(masses)) / sum(coincide(part, other) for other in parts)
+        for part, mass in zip(parts, masses, strict=True)
+    ]
+    kept = [number for number, weight in enumerate(weights) if weight > 0]
+    return Mixture([parts[number] for number in kept], [weights[number] for number in kept])
+
+
+def _joint_report(members: Sequence[AutoSWAG], mixture: Mixture, are_equal: bool) -> FitReport:
+    """The least trusted member's report, since the mixture is no better. Equal weights are a guess."""
+    reports = [member.report or FitReport(False) for member in members]
+    report = copy.deepcopy(min(reports, key=lambda each: (False, None, True).index(each.trusted)))
+    if report.trusted:
+        report.chains, report.suspect_sites, report.checked = None, [], not are_equal
+    report.source, report.mode_weights = "mixture", mixture.weights
+    report.seconds = sum(each.seconds for each in reports)
+    report.elbo = report.pareto_k = report.log_evidence = None
+    return report

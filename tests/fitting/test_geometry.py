@@ -3,9 +3,10 @@ import math
 import pytest
 import torch
 
+from pyro_swag.core.errors import import_arviz
 from pyro_swag.core.gaussian import LowRankGaussian
 from pyro_swag.fitting.convergence import mixing_of, spread_ess
-from pyro_swag.fitting.geometry import best_centring, fitted_axes, widest_spread
+from pyro_swag.fitting.geometry import best_centring, fitted_axes, fitted_taper, widest_spread
 from pyro_swag.models.noncentring import Elements
 
 
@@ -34,7 +35,7 @@ def test_each_element_is_centred_as_far_as_its_own_data_pin_it():
     curvature = precision + (-2 * log_scale).exp()
     x = torch.randn_like(curvature) / curvature.sqrt()
     elements = Elements(torch.zeros_like(x), log_scale, x / log_scale.exp())
-    centring = best_centring(elements, torch.ones_like(precision), curvature * x)
+    centring = best_centring(elements, torch.ones_like(precision), curvature * x, precision < 0)
     assert torch.allclose(centring, precision / (1 + precision), atol=0.11)
 
 
@@ -57,3 +58,43 @@ def test_heavy_tails_leave_an_sd_less_sure():
     laplace = torch.distributions.Laplace(0.0, 1.0).sample((400, 100))
     both = torch.stack([normal, laplace, torch.ones_like(normal)], 2)
     assert spread_ess(both) == pytest.approx(16_000, rel=0.2)
+
+
+def test_mixing_is_arvizs_where_only_one_tail_is_sticky():
+    import xarray
+
+    points = torch.randn(8, 301, 1)
+    for number in range(1, 301):
+        stays = (points[:, number - 1] < -1.8) & (torch.rand(8, 1) < 0.8)
+        points[:, number] = (points[:, number - 1] - 1e-4).where(stays, points[:, number])
+    arviz, draws = (
+        import_arviz(),
+        xarray.Dataset({"x": (("chain", "draw"), points[..., 0].numpy())}),
+    )
+    tail = float(arviz.ess(draws, method="tail", prob=(0.05, 0.95))["x"])
+    assert tail < 0.8 * float(arviz.ess(draws, method="bulk")["x"])
+    assert mixing_of(points).ess == pytest.approx(tail, rel=0.03)
+    assert mixing_of(points).r_hat == pytest.approx(float(arviz.rhat(draws)["x"]), abs=1e-3)
+
+
+def test_a_taper_recovers_a_conjugate_latents_mean_and_width():
+    log_noise = torch.randn(1000, 1, dtype=torch.float64)
+
+    def loss(points):
+        """x ~ N(0, 1) is observed as 2, with this noise."""
+        points = points.detach().requires_grad_()
+        s, x = points.T
+        losses = s + (x**2 + (x - 2) ** 2 * (-2 * s).exp()) / 2
+        return losses.detach(), torch.autograd.grad(losses.sum(), points)[0]
+
+    variance = (2 * log_noise).sigmoid()
+    points = torch.cat([log_noise, 2 * (1 - variance) + variance.sqrt() * torch.randn(1000, 1)], 1)
+    taper, _ = fitted_taper(points, loss(points)[1], torch.tensor([True, False]))
+    found = [float(part.flatten()[1]) for part in taper[1:]]
+    assert found == pytest.approx([1, 0, 2, -2], abs=0.15)
+    z = taper.inverse(points[:5]).requires_grad_()
+    torch.testing.assert_close(taper(z), points[:5])
+    losses, gradients = taper.pulled_back(loss)(z.detach())
+    for column, step in enumerate(1e-6 * torch.eye(2, dtype=torch.float64)):
+        slopes = (taper.pulled_back(loss)(z.detach() + step)[0] - losses) / 1e-6
+        torch.testing.assert_close(slopes, gradients[:, column], atol=1e-3, rtol=1e-3)

@@ -69,7 +69,7 @@ def test_it_serves_like_any_autoguide(guides):
     assert RATE.cdf(exact.quantiles([0.1, 0.9])["rate"]) == pytest.approx([0.1, 0.9], abs=0.04)
     table = exact.summary()
     assert table.loc["rate", "sd"] == pytest.approx(RATE.std(), rel=0.1)
-    assert not table["suspect"].any() and "32 chains" in str(exact.report)
+    assert not table["suspect"].any() and "32 of" in str(exact.report)
     with pytest.raises(SWAGError, match="no density"):
         Trace_ELBO().loss(poisson, exact, COUNTS)
 
@@ -79,7 +79,7 @@ def test_arviz_gets_the_chains_and_their_statistics(guides):
     data, chains = to_arviz(exact, COUNTS), exact.get_samples(group_by_chain=True)
     assert (data.posterior["rate"].values == chains["rate"].numpy()).all()
     assert data.sample_stats["diverging"].shape == chains["rate"].shape
-    assert float(data.sample_stats["acceptance_rate"].mean()) == pytest.approx(0.85, abs=0.12)
+    assert float(data.sample_stats["acceptance_rate"].mean()) == pytest.approx(0.88, abs=0.11)
 
 
 def test_it_survives_saving_pickling_and_copying(guides, tmp_path):
@@ -98,7 +98,7 @@ def test_it_survives_saving_pickling_and_copying(guides, tmp_path):
 def test_a_spent_budget_warns_and_so_does_its_file(guides, tmp_path, capsys):
     with pytest.warns(SWAGWarning, match="not converged after 60 gradients"):
         short = CorrectedGuide(poisson, max_gradients=60, num_chains=4).run(guides[0], COUNTS)
-    assert len(short.draws) == 4 and "Warming up" in capsys.readouterr().err
+    assert len(short.draws) == 4 and "warming up" in capsys.readouterr().err
     short.save(tmp_path / "short")
     with pytest.warns(SWAGWarning, match="not converged"):
         assert not CorrectedGuide(poisson).load(tmp_path / "short").report.converged
@@ -149,7 +149,7 @@ def test_a_blocked_guide_gives_the_marginal_of_its_own_sites():
     assert_moments(draws["spare"], RATE.mean(), (1 + RATE.var()) ** 0.5)
 
 
-def test_what_cannot_be_exact_is_refused(monkeypatch):
+def test_what_chains_cannot_sample_is_refused(monkeypatch):
     layer = torch.nn.Dropout().eval()
 
     def model(y, size=None):
@@ -168,7 +168,7 @@ def test_what_cannot_be_exact_is_refused(monkeypatch):
     layer.train()
     with pytest.raises(ModelError, match="dropout"):
         guide.correct(y)
-    monkeypatch.setattr("pyro_swag.guides.corrected.MOST_LATENTS", 0)
+    monkeypatch.setattr("pyro_swag.fitting.chains.MOST_LATENTS", 0)
     with pytest.raises(TooLargeError, match="too large"):
         guide.correct(y)
 
@@ -184,3 +184,17 @@ def test_a_large_network_is_refused():
     guide = AutoSWAG(network, progress=False, calibrate=False, epochs=40).fit(x, y)
     with pytest.raises(TooLargeError, match="network with 630 weights"):
         guide.correct(x, y)
+
+
+def test_absurd_numbers_of_chains_are_refused(guides):
+    with pytest.raises(TooLargeError, match="num_chains"):
+        CorrectedGuide(poisson, num_chains=10**12, progress=False).run(guides[0], COUNTS)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda d: d[..., 1:], lambda d: d[1:], lambda d: d[0], lambda d: d / 0]
+)
+def test_damaged_draws_are_refused(guides, damage):
+    state = guides[1].state_dict()
+    with pytest.raises(StateError, match="damaged"):
+        CorrectedGuide(poisson).load_state_dict({**state, "draws": damage(state["draws"])})

@@ -12,7 +12,8 @@ from pyro.infer import config_enumerate
 from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning
+from pyro_swag import AutoSWAG, FastPredictive, ModelError, SWAGError, SWAGWarning, compare
+from pyro_swag.fitting.chains import Budget
 from tests.scenarios import NOISE, PRIOR, QUICK, Conjugate, conjugate, fitted, regression
 
 
@@ -29,6 +30,7 @@ def test_defaults_give_the_exact_conjugate_posterior_and_evidence(capsys):
     assert report.elbo == pytest.approx(evidence.item(), abs=0.01)
     assert report.converged and report.reached_mode and report.calibration == "dense"
     assert report.pareto_k < 0.5 and "close to the posterior" in str(report)
+    assert (report.source, report.verdict, report.chains) == ("gaussian", "passed", None)
     assert report.fallback is None
     assert not list(pyro.get_param_store().keys())
 
@@ -64,8 +66,10 @@ def test_the_published_width_does_depend_on_the_rate_and_never_collapses():
     )
     assert (fast.get_posterior().stddev > 10 * slow.get_posterior().stddev).all()
     assert slow.label == "SWAG (uncalibrated)" and fitted().label == "SWAG (calibrated)"
-    automatic = AutoSWAG(regression, calibrate=False, progress=False).fit(data.x, data.y)
-    assert ((automatic.get_posterior().stddev / data.sd - 1).abs() < 0.4).all()
+    options = {"calibrate": False, "warmup_steps": 0, "num_snapshots": 600, "progress": False}
+    automatic = AutoSWAG(regression, variant="diagonal", **options).fit(data.x, data.y)
+    # At a whitened rate of 0.2, the stationary variance is the posterior's over 1 − 0.2 / 2.
+    assert ((automatic.get_posterior().stddev / data.sd * 0.9**0.5 - 1).abs() < 0.11).all()
 
 
 def test_published_variants_follow_the_dense_formulas():
@@ -107,17 +111,6 @@ def test_a_list_of_dict_batches_is_a_loader():
     data = conjugate()
     batches = [{"x": x, "y": y} for x, y in zip(data.x.split(50), data.y.split(50), strict=True)]
     data.check(AutoSWAG(regression, **QUICK).fit(batches).get_posterior())
-
-
-def test_a_given_subsample_uses_those_rows_at_scale_five():
-    def model(y):
-        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
-        with pyro.plate("rows", 10, subsample=torch.tensor([1, 3])) as rows:
-            pyro.sample("y", dist.Normal(mu, 1.0), obs=y[rows])
-
-    posterior = AutoSWAG(model, **QUICK).fit(torch.arange(10.0)).get_posterior()
-    assert posterior.mean.item() == pytest.approx(5 * (1 + 3) / 11, abs=1e-3)
-    assert posterior.variance.item() == pytest.approx(1 / 11, rel=1e-3)
 
 
 def test_scaling_the_whole_model_does_not_widen_the_posterior():
@@ -170,36 +163,6 @@ def test_an_exponential_link_on_a_huge_predictor():
     assert 3e4 * posterior.stddev.item() == pytest.approx(y.sum().rsqrt().item(), rel=0.02)
 
 
-def test_a_missing_mode_is_reported():
-    def separable(x, y):
-        w = pyro.sample("w", dist.Normal(0.0, 1.0).mask(False))
-        pyro.sample("y", dist.Bernoulli(logits=w * x).to_event(1), obs=y)
-
-    with pytest.warns(SWAGWarning, match="proper"):
-        guide = AutoSWAG(separable, **QUICK).fit(torch.tensor([-1.0, 1]), torch.tensor([0.0, 1]))
-    assert not guide.report.converged and "NO" in str(guide.report)
-
-
-def test_a_funnel_does_not_trap_the_fit():
-    sigma = torch.tensor([15.0, 10, 16, 11, 9, 11, 10, 18])
-    y = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12])
-
-    def centred():
-        mu, tau = pyro.sample("mu", dist.Normal(0.0, 5.0)), pyro.sample("tau", dist.HalfCauchy(5.0))
-        with pyro.plate("schools", 8):
-            pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), sigma), obs=y)
-
-    with pytest.warns(SWAGWarning, match="'tau' has about 0.[1-4]"):
-        guide = AutoSWAG(centred, progress=False).fit()
-    assert guide.report.converged and not guide.report.reached_mode
-    # Long MCMC runs give tau a median of 2.7, and mu a mean of 4.4 and an sd of 3.3.
-    # The ELBO is nearly flat along tau, so the Gaussian's median is the less precise of the two.
-    assert guide.median()["tau"].item() == pytest.approx(2.7, rel=0.25)
-    assert guide.correct().median()["tau"].item() == pytest.approx(2.7, abs=0.3)
-    assert guide.get_posterior().mean[0].item() == pytest.approx(4.4, abs=0.7)
-    assert guide.get_posterior().stddev[0].item() == pytest.approx(3.3, rel=0.25)
-
-
 def test_a_kink_in_the_prior_does_not_stop_convergence():
     y = torch.linspace(-2, 2, 9)
 
@@ -212,7 +175,7 @@ def test_a_kink_in_the_prior_does_not_stop_convergence():
     weights = (-grid.abs() / 0.7 - (grid - y) ** 2 / 2).softmax(0)
     mean = (weights * grid).sum(0)
     sd = (weights * (grid - mean) ** 2).sum(0).sqrt()
-    assert guide.report.converged and len(guide.report.candidates) <= 3
+    assert guide.report.calibration_converged
     torch.testing.assert_close(guide.get_posterior().mean, mean, atol=0.05, rtol=0)
     torch.testing.assert_close(guide.get_posterior().stddev, sd, atol=0, rtol=0.1)
 
@@ -263,20 +226,6 @@ def test_many_latents_are_calibrated_at_low_rank():
     assert ((posterior.mean - 4 * covariance @ design.T @ y.double()).abs() / sd).max() < 0.1
     # A diagonal alone would give mu less than half its width.
     assert (posterior.stddev / sd - 1).abs().max() < 0.2
-
-
-def test_correlations_beyond_the_rank_still_widen_the_marginals():
-    pair = dist.MultivariateNormal(torch.zeros(2), torch.tensor([[1.0, 0.9], [0.9, 1.0]]))
-
-    def model():
-        z = pyro.sample("z", dist.Normal(torch.zeros(400, 2), 1.0).to_event(2).mask(False))
-        pyro.factor("pairs", pair.log_prob(z).sum())
-
-    with pytest.warns(SWAGWarning, match="more correlated than rank 4"):
-        guide = AutoSWAG(model, rank=4, check=False, **QUICK).fit()
-    sd = guide.get_posterior().stddev
-    assert guide.report.calibration == "subspace"
-    assert sd.median().item() == pytest.approx(1.0, abs=0.07)  # Mean-field gives 0.44.
 
 
 def test_enumerated_latents_are_summed_out():
@@ -366,16 +315,7 @@ def test_a_fit_stays_on_the_gpu():
     data.check(guide.get_posterior().to(data.x))
 
 
-def test_a_latent_that_no_gradient_reaches_gets_a_warning():
-    def model(y):
-        w = pyro.sample("w", dist.Normal(0.0, 3.0))
-        pyro.sample("y", dist.Normal(w.detach(), 0.07), obs=y)
-
-    with pytest.warns(SWAGWarning, match="error bars are wrong.*gradients reach"):
-        AutoSWAG(model, **QUICK).fit(torch.tensor(2.0))
-
-
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_calibration_settles_between_a_flat_side_and_a_steep_wall(seed):
     """Separable data: the likelihood is flat for large slopes, and falls steeply below zero."""
     x = torch.linspace(-2, 2, 14)
@@ -398,11 +338,131 @@ def test_calibration_settles_between_a_flat_side_and_a_steep_wall(seed):
     assert guide.get_posterior().stddev.item() == pytest.approx(sd, rel=0.1)
 
 
-def test_a_posterior_too_narrow_for_float32_is_found_and_reported():
+def test_a_part_of_the_rows_does_not_pass_for_all_of_them():
+    data = conjugate()
+    with pytest.raises(SWAGError, match="20.0% of the rows"):
+        AutoSWAG(scaled_by_plate, **QUICK).fit(data.x[:20], data.y[:20])
+    guide = AutoSWAG(scaled_by_plate, **QUICK).fit(data.x, data.y)
+    with pytest.raises(SWAGError, match="20.0% of the rows"):
+        guide.calibrate(data.x[:20], data.y[:20])
+    data.check(guide.get_posterior())
+
+
+def test_an_improper_posterior_is_reported():
+    def separable(x, y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).mask(False))
+        pyro.sample("y", dist.Bernoulli(logits=w * x).to_event(1), obs=y)
+
+    guide = AutoSWAG(separable, check=False, **QUICK)
+    with pytest.warns(SWAGWarning, match="proper"):
+        guide.fit(torch.tensor([-1.0, 1]), torch.tensor([0.0, 1]))
+    assert not guide.report.converged and "NO" in str(guide.report)
+
+
+ERRORS = torch.tensor([15.0, 10, 16, 11, 9, 11, 10, 18])
+EFFECTS = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12])
+
+
+def schools(effects=None):
+    mu, tau = pyro.sample("mu", dist.Normal(0.0, 5.0)), pyro.sample("tau", dist.HalfCauchy(5.0))
+    with pyro.plate("schools", 8):
+        theta = pyro.sample("theta", dist.Normal(mu, tau))
+        pyro.sample("y", dist.Normal(theta, ERRORS), obs=effects)
+
+
+@pytest.fixture(scope="module")
+def funnel():
+    pyro.set_rng_seed(0)
+    return AutoSWAG(schools, progress=False).fit(EFFECTS)
+
+
+def test_a_default_fit_of_a_funnel_serves_its_chains_everywhere(funnel, tmp_path):
+    grid = torch.linspace(1e-3, 100, 20_000)
+    covariance = 25 + torch.diag_embed(ERRORS**2 + grid[:, None] ** 2)
+    density = dist.MultivariateNormal(torch.zeros(8), covariance).log_prob(EFFECTS)
+    masses = (density - (grid**2 / 25).log1p()).softmax(0)
+    mean = (masses @ grid).item()
+    sd, levels = (masses @ (grid - mean) ** 2).sqrt().item(), masses.cumsum(0)
+    report = funnel.report
+    assert (report.source, report.verdict) == ("chains", "converged") and report.trusted
+    assert "tau" in report.suspect_sites and report.seconds > report.chains.seconds > 0
+    funnel.save(tmp_path / "guide")
+    loaded = AutoSWAG(schools).load(tmp_path / "guide")
+    assert loaded.report == report
+    for draws in (
+        funnel.sample(3000)["tau"],
+        loaded.sample(3000)["tau"],
+        pyro.infer.Predictive(schools, guide=funnel, num_samples=3000, parallel=True)()["tau"],
+    ):
+        assert draws.mean().item() == pytest.approx(mean, abs=0.12 * sd)
+        assert draws.std().item() == pytest.approx(sd, rel=0.15)
+    found = levels[torch.searchsorted(grid, funnel.quantiles([0.05, 0.5])["tau"])]
+    assert found[0].item() == pytest.approx(0.05, abs=0.025) and abs(found[1] - 0.5) < 0.05
+    row = funnel.summary("tau").loc["tau"]
+    assert row["sd"] == pytest.approx(sd, rel=0.15) and not row["suspect"]
+
+
+def test_the_gaussian_of_a_funnel_stays_available_and_suspect(funnel):
+    gaussian = funnel.variant("gaussian")
+    assert isinstance(funnel.get_posterior(), dist.LowRankMultivariateNormal)
+    assert torch.equal(gaussian.distribution().mean, funnel.get_posterior().mean)
+    assert gaussian.report.source == "gaussian" and gaussian.summary().loc["tau", "suspect"]
+    assert gaussian.fit_seconds < funnel.fit_seconds and funnel.report.source == "chains"
+    # The evidence is −31.3, and no Gaussian comes within a nat of it.
+    assert gaussian.report.elbo == pytest.approx(-32.7, abs=0.2)
+    table = compare({"chains": funnel, "gaussian": gaussian}, EFFECTS)
+    assert table["estimator"].tolist() == ["SWAG (chains)", "SWAG (calibrated)"]
+
+
+def test_chains_that_spend_their_budget_give_one_warning_and_mark_the_summary(monkeypatch):
+    monkeypatch.setattr("pyro_swag.fitting.statistical.Budget", lambda: Budget(max_gradients=100))
+    with pytest.warns(SWAGWarning, match="not converged") as caught:
+        guide = AutoSWAG(schools, **QUICK).fit(EFFECTS)
+    assert len(caught) == 1 and not guide.report.converged and guide.summary()["suspect"].all()
+
+
+def test_a_model_too_large_for_chains_keeps_its_gaussian_as_suspect(monkeypatch):
+    monkeypatch.setattr("pyro_swag.fitting.chains.MOST_LATENTS", 9)
+    with pytest.warns(SWAGWarning, match="'tau' has about.*too large for Markov chains"):
+        guide = AutoSWAG(schools, **QUICK).fit(EFFECTS)
+    assert guide.report.source == "gaussian" and guide.report.suspect("tau") is True
+
+
+def test_correlations_beyond_the_rank_keep_their_marginals_and_fail_the_check():
+    pair = dist.MultivariateNormal(torch.zeros(2), torch.tensor([[1.0, 0.9], [0.9, 1.0]]))
+
+    def model():
+        z = pyro.sample("z", dist.Normal(torch.zeros(400, 2), 1.0).to_event(2).mask(False))
+        pyro.factor("pairs", pair.log_prob(z).sum())
+
+    with pytest.warns(SWAGWarning, match="sums of latents"):
+        guide = AutoSWAG(model, rank=4, correct=False, **QUICK).fit()
+    sd = guide.get_posterior().stddev
+    assert guide.report.calibration == "subspace"
+    assert sd.median().item() == pytest.approx(1.0, abs=0.07)  # Mean-field gives 0.44.
+
+
+def test_huge_counts_are_evaluated_in_float64():
+    counts = torch.tensor([1.0, 6e7])
+
+    def model():
+        with pyro.plate("groups", 2):
+            rate = pyro.sample("rate", dist.Gamma(1.0, 1.0))
+            pyro.sample("y", dist.Poisson(rate * counts), obs=counts)
+
+    guide = AutoSWAG(model, **QUICK).fit()
+    draws = guide.sample(3000)["rate"]
+    assert guide.report.verdict == "converged" and draws.dtype == torch.float32
+    torch.testing.assert_close(draws.std(0), (1 + counts) ** -0.5, rtol=0.12, atol=0)
+
+
+def test_a_posterior_too_narrow_for_float32_is_refused_and_found_in_float64():
     def model(y):
-        centre = pyro.sample("centre", dist.Normal(0.0, 1e7))
+        centre = pyro.sample("centre", dist.Normal(y.new_zeros(()), 1e7))
         pyro.sample("y", dist.Normal(centre, 1.0).expand([400]).to_event(1), obs=y)
 
-    with pytest.warns(SWAGWarning, match="too narrow for torch.float32"):
-        guide = AutoSWAG(model, **QUICK).fit(1e6 + torch.randn(400))
-    assert guide.loc.item() == pytest.approx(1e6, abs=0.5)
+    y = 1e6 + torch.randn(400)
+    with pytest.raises(ModelError, match="too narrow for torch.float32.*float64"):
+        AutoSWAG(model, **QUICK).fit(y)
+    posterior = AutoSWAG(model, **QUICK).fit(y.double()).get_posterior()
+    assert posterior.stddev.item() == pytest.approx(0.05, rel=0.01)

@@ -109,9 +109,9 @@ def test_ctrl_c_keeps_the_snapshots_and_fit_continues():
             raise KeyboardInterrupt
         return 1.0
 
-    with pytest.warns(SWAGWarning, match="Interrupted after 15 snapshots"):
+    with pytest.warns(SWAGWarning, match="interrupted after 15 snapshots"):
         guide = AutoSWAG(regression, schedule=schedule, **QUICK).fit(data.x, data.y)
-    assert guide.report.interrupted and guide.get_posterior().stddev.min() > 0
+    assert guide.report.interrupted and guide.variant("swag").distribution().stddev.min() > 0
     first = guide.moments.trace.values()
     data.check(guide.fit(data.x, data.y).get_posterior())
     assert torch.equal(guide.moments.trace.values()[:15], first) and guide.num_snapshots == 40
@@ -193,3 +193,31 @@ def test_the_version_2_fixtures_open(name):
     guide = AutoSWAG(regression).load(FIXTURES / f"{name}.safetensors")
     conjugate().check(guide.get_posterior())
     assert guide.report.recipe == ("svi" if "svi" in name else "statistical")
+
+
+def test_a_finished_fit_outlasts_an_interrupted_one_which_can_still_be_finished(tmp_path):
+    first, second, path, steps = conjugate(), conjugate(seed=1), tmp_path / "fit", []
+
+    def schedule(step):
+        steps.append(step)
+        if len(steps) == 320 + 200:
+            raise KeyboardInterrupt
+        return 1.0
+
+    options = {"schedule": schedule, "checkpoint": path, "checkpoint_every": 50, **QUICK}
+    guide = AutoSWAG(regression, **options).fit(first.x, first.y)
+    with pytest.warns(SWAGWarning, match="keeps its last result"):
+        guide.fit(second.x, second.y)
+    first.check(guide.distribution())
+    first.check(AutoSWAG(regression).load(path).distribution())
+    steps.clear()
+    second.check(AutoSWAG(regression, **options).fit(second.x, second.y).distribution())
+    assert steps[0] == 195 and list(tmp_path.iterdir()) == [path]
+    second.check(AutoSWAG(regression).load(path).distribution())
+
+
+def test_a_state_whose_gaussian_lacks_a_latent_is_refused():
+    state = fitted().state_dict()
+    cut = {key: value[..., :2] for key, value in state.items() if key.startswith("gaussian/")}
+    with pytest.raises(SWAGError, match="damaged"):
+        AutoSWAG(regression).load_state_dict(state | cut)

@@ -1,4 +1,4 @@
-"""Climbing the ELBO from one Gaussian, by regressing gradients on its own draws.
+"""Calibration: climbing the ELBO from one Gaussian, by regressing gradients on its own draws.
 
 By Stein's lemma the slope of that regression is the Hessian averaged over the Gaussian, and the
 best Gaussian has that as its precision, with a mean gradient of zero. For a Gaussian posterior one
@@ -11,7 +11,6 @@ they are, the approach goes on.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch import Generator, Tensor
@@ -19,56 +18,48 @@ from torch import Generator, Tensor
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..models.target import Target
-from .cloud import Cloud
-from .curvature import DENSE_LIMIT, RETREAT, equilibrate
-from .dense import DenseWidths
-from .lbfgs import minimise
+from .curvature import DENSE_LIMIT, RETREAT, equilibrate, minimise
+from .importance import log_weights
 from .monitor import Monitor
-from .regression import AVERAGED_CHANGE, HALVINGS, LEAST_PRECISION
-from .subspace import SubspaceWidths
+from .widths import NEARLY_GAUSSIAN, Cloud, DenseWidths, SubspaceWidths, with_full_marginals
 
-#: The approach has converged when a pass changes no mean or width by more than this, beyond its
-#: own noise, provided that noise has a standard error under the second figure.
+#: The approach has converged when a pass changes no mean or width by more than this many sds,
+#: beyond its own noise, provided that noise has a standard error under the second figure.
 SETTLED_CHANGE, CLEAR_ERROR = 0.03, 0.05
 #: Otherwise it pauses when this many passes in a row fail to raise the best ELBO by these nats.
 PATIENCE, LEAST_GAIN = 3, 0.05
 #: It has then converged if the second half of the averaged passes moves no mean or log width by
 #: this much. A direction that the posterior does not bound widens by twice as much in that time.
 SETTLED_DRIFT = 0.3
-#: However noisy a cloud is, the approach takes this share of its step.
-LEAST_SHARE = 0.25
-#: L-BFGS evaluations for the mean in one pass. For a Gaussian posterior its first step is exact.
-MEAN_EVALUATIONS = 6
 #: Passes are averaged until their error is this small, but no more passes than this are.
 AVERAGED_ERROR, MOST_AVERAGED = 0.01, 14
-
-
-class Widths(Protocol):
-    """The form of the covariance."""
-
-    def noise(self, like: Tensor, is_averaged: bool) -> Tensor:
-        """Whitened rows for one cloud."""
-
-    def measure(self, cloud: Cloud) -> tuple[Tensor, float]:
-        """Precisions, each of which is one where the width is right, and their standard error."""
-
-    def rescaled(self, precisions: Tensor) -> LowRankGaussian:
-        """The Gaussian that was last measured, with its precisions multiplied by these."""
+#: The pairs of a cloud that follow a move of its mean. The others only correct their gradient.
+MOVING_PAIRS = 32
+#: Up to this many latents, a nearly Gaussian posterior gets all its correlations if they gain a
+#: nat. A dense pass takes a second or so at this size.
+FULL_RANK_LIMIT = 768
 
 
 @dataclass(frozen=True)
 class Summit:
-    """Where an ascent ended, in float64. `nonlinearity` is that of its last cloud."""
+    """Where a climb ended, in float64. `nonlinearity` is that of its last cloud."""
 
     gaussian: LowRankGaussian
     params: Tensor
     is_dense: bool
     is_converged: bool = False
     nonlinearity: float = math.inf
+    elbo: float = -math.inf
+
+
+def elbo_of(target: Target, gaussian: LowRankGaussian, params: Tensor, count: int = 128) -> float:
+    """An estimate for comparing Gaussians, which all get the same noise."""
+    noise = torch.Generator("cpu").manual_seed(0)
+    return log_weights(target, gaussian, params, count, noise).mean().item()
 
 
 @torch.no_grad()
-def ascend(
+def calibrate(
     target: Target,
     start: LowRankGaussian,
     params: Tensor,
@@ -79,20 +70,38 @@ def ascend(
     monitor: Monitor,
 ) -> Summit:
     """The best Gaussian near `start`. The model's own parameters move with its mean."""
-    is_dense = target.size <= max(DENSE_LIMIT, rank)
-    widths: Widths = DenseWidths(generator) if is_dense else SubspaceWidths(target, rank, generator)
-    summit = Summit(start.centred_at(precise(start.loc)), precise(params), is_dense)
-    climber = _Climber(target, widths, _params_scale(target, summit, generator), monitor)
-    monitor.begin("calibrating")
-    while climber.passes < max_passes and not summit.is_converged:
-        summit, error = climber.approach(summit, max_passes)
-        summit = climber.average(summit, error)
-    return summit
+
+    def climb(start: LowRankGaussian, params: Tensor, rank: int) -> Summit:
+        is_dense = target.size <= max(DENSE_LIMIT, rank)
+        widths = DenseWidths(generator) if is_dense else SubspaceWidths(target, rank, generator)
+        summit = Summit(start.centred_at(precise(start.loc)), precise(params), is_dense)
+        climber = _Climber(target, widths, _params_scale(target, summit, generator), monitor)
+        monitor.begin("calibrating")
+        while climber.passes < max_passes and not summit.is_converged:
+            summit = climber.average(*climber.approach(summit, max_passes))
+        return replace(summit, elbo=elbo_of(target, summit.gaussian, summit.params))
+
+    best = climb(start, params, rank)
+    if best.is_dense or best.nonlinearity >= NEARLY_GAUSSIAN:
+        return best
+    if target.size <= FULL_RANK_LIMIT:
+        dense = climb(best.gaussian, best.params, target.size)
+        if dense.elbo > best.elbo + 1:
+            return dense
+    if not best.is_converged:
+        return best
+    return replace(
+        best, gaussian=with_full_marginals(target, best.gaussian, best.params, generator)
+    )
 
 
 class _Climber:
     def __init__(
-        self, target: Target, widths: Widths, params_scale: Tensor, monitor: Monitor
+        self,
+        target: Target,
+        widths: DenseWidths | SubspaceWidths,
+        params_scale: Tensor,
+        monitor: Monitor,
     ) -> None:
         self.target, self.widths, self.params_scale = target, widths, params_scale
         self.monitor, self.passes = monitor, 0
@@ -150,24 +159,25 @@ class _Climber:
         summit = replace(summit, nonlinearity=cloud.nonlinearity)
         # The errors of a matrix's entries add up in its eigenvalues.
         blur = error * math.sqrt(self.target.size if summit.is_dense else 1)
-        share = max(1 / (1 + blur**2), LEAST_SHARE)
-        least = min(max(blur, LEAST_PRECISION), AVERAGED_CHANGE[0])
+        share = max(1 / (1 + blur**2), 0.25)
+        least = min(max(blur, 0.01), 0.5)  # One pass widens a direction at most tenfold.
         step = (1 + share * (precisions - 1)).abs().clamp_min(least)
         change = step.log().abs().max().item() / (2 * share)
-        for _ in range(HALVINGS + 1):
+        for _ in range(5):
             trial = Cloud.at(self.target, self.widths.rescaled(step), cloud.params, cloud.noise)
             if trial.elbo > cloud.elbo - LEAST_GAIN:
                 cloud = trial
                 break
             step = step.sqrt()
-        move = self._best_move(cloud, MEAN_EVALUATIONS)
+        move = self._best_move(cloud, 6)
         summit = self._moved(summit, cloud, cloud.gaussian, move)
         return summit, max(change, move.abs().max().item()), error
 
     def _small_step(self, summit: Summit, cloud: Cloud, share: float) -> tuple[Summit, float]:
         """`share` of a step, and the cloud's error."""
         precisions, error = self.widths.measure(cloud)
-        step = (1 + share * (precisions - 1)).clamp(*AVERAGED_CHANGE)
+        # Far from a Gaussian, gradients have heavy tails, so one cloud's say is bounded.
+        step = (1 + share * (precisions - 1)).clamp(0.5, 4)
         move = share * self._best_move(cloud, 2)
         summit = replace(summit, nonlinearity=cloud.nonlinearity)
         return self._moved(summit, cloud, self.widths.rescaled(step), move), error
@@ -175,22 +185,25 @@ class _Climber:
     def _best_move(self, cloud: Cloud, max_evaluations: int) -> Tensor:
         """The whitened move of the mean and the parameters that most lowers the cloud's loss."""
         gaussian, size = cloud.gaussian, self.target.size
-        points = gaussian.colour(torch.cat([cloud.noise, -cloud.noise]))
+        noise = cloud.noise[:MOVING_PAIRS]
+        points = gaussian.colour(torch.cat([noise, -noise]))
 
-        def summary(losses: Tensor, gradients: Tensor) -> tuple[float, Tensor]:
-            gradient = gradients.mean(0)
-            parts = [gaussian.whiten_gradient(gradient[:size]), gradient[size:] * self.params_scale]
-            return losses.mean().item(), torch.cat(parts)
+        def whitened(gradients: Tensor) -> Tensor:
+            mean = gradients.flatten(0, -2).mean(0)
+            parts = [gaussian.whiten_gradient(mean[:size]), mean[size:] * self.params_scale]
+            return torch.cat(parts)[None]
 
-        def objective(move: Tensor) -> tuple[float, Tensor]:
-            params = cloud.params + self.params_scale * move[size:]
-            moved = points + gaussian.offsets(move[:size])
-            return summary(*self.target.value_and_grad(moved, params))
+        def loss(move: Tensor) -> tuple[Tensor, Tensor]:
+            params = cloud.params + self.params_scale * move[0, size:]
+            moved = points + gaussian.offsets(move[0, :size])
+            losses, gradients = self.target.value_and_grad(moved, params)
+            return losses.mean() + (bias * move).sum(1), whitened(gradients) + bias
 
-        origin = points.new_zeros(size + len(cloud.params))
+        gradient = whitened(cloud.gradients)
+        bias = gradient - whitened(cloud.gradients.unflatten(0, (2, -1))[:, :MOVING_PAIRS])
+        known = cloud.losses.view(2, -1)[:, :MOVING_PAIRS].mean()[None], gradient
         tolerance = AVERAGED_ERROR / 2 * math.sqrt(size)
-        known = summary(cloud.losses, cloud.gradients)
-        return minimise(objective, origin, max_evaluations, tolerance, known)[0]
+        return minimise(loss, torch.zeros_like(gradient), max_evaluations, tolerance, known)[0][0]
 
     def _moved(self, summit: Summit, cloud: Cloud, width: LowRankGaussian, move: Tensor) -> Summit:
         of_mean, of_params = move.split([self.target.size, len(cloud.params)])
@@ -205,7 +218,8 @@ def _params_scale(target: Target, summit: Summit, generator: Generator) -> Tenso
     if not len(params):
         return params
 
-    def gradients(rows: Tensor) -> Tensor:
-        return target.value_and_grad(mean.expand(len(rows), -1), rows)[1][:, target.size :]
+    def loss(rows: Tensor) -> tuple[Tensor, Tensor]:
+        losses, gradients = target.value_and_grad(mean.expand(len(rows), -1), rows)
+        return losses, gradients[:, target.size :]
 
-    return equilibrate(gradients, params, generator).clamp_max(params.abs().clamp_min(1))
+    return equilibrate(loss, params, generator).clamp_max(params.abs().clamp_min(1))

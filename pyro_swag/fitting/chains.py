@@ -1,0 +1,362 @@
+"""Markov chains that start at a Gaussian in each mode, and run until they have converged."""
+
+import math
+import statistics
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+from torch.distributions import constraints
+
+from ..core.errors import ModelError, SWAGError, TooLargeError
+from ..core.gaussian import LowRankGaussian
+from ..core.linalg import converted, precise
+from ..core.memory import check_memory
+from ..core.mixture import Mixture
+from ..core.threads import uninterrupted
+from ..models.noncentring import NonCentred
+from ..models.target import Target
+from .check import needs_float64
+from .convergence import Mixing, mixing_of, spread_ess
+from .curvature import loss_of
+from .geometry import Taper, best_centring, fitted_axes, fitted_taper, widest_spread
+from .hmc import (
+    CHAINS,
+    QUARTER_TURN,
+    Chains,
+    Push,
+    Stats,
+    adapted,
+    first_step,
+    transition,
+    whitened,
+)
+from .importance import bridged_log_mass
+from .monitor import Monitor
+from .report import DIVERGENT_SHARE, CorrectionReport
+from .result import ChainDraws
+
+#: The most latents whose draws fit in a few gigabytes.
+MOST_LATENTS = 20_000
+#: A network with more weights has too many equivalent modes for chains ever to agree.
+MOST_NETWORK_WEIGHTS = 500
+#: The transitions in each window of warm-up, after which the geometry is fitted again, and those
+#: that then tune the step size to the final geometry.
+WINDOWS, SETTLING = (15, 20, 30), 20
+#: Draws from each chain before the first test of convergence, and the most, which bounds memory.
+FIRST_DRAWS, MOST_DRAWS = 80, 2000
+#: The most leapfrog steps in one trajectory.
+LEAPFROGS = 128
+#: In warm-up, a divergence counts as this many rejections.
+DIVERGENCE_WEIGHT = 20.0
+
+
+class Budget(NamedTuple):
+    """`CorrectedGuide` documents the fields. Vehtari et al. (2021) ask for an ESS of 400."""
+
+    num_chains: int = CHAINS
+    ess: int = 400
+    max_gradients: int = 30_000
+
+
+def refusal(target: Target, is_network: bool = False) -> SWAGError | None:
+    """Why chains cannot run on `target`, if they cannot."""
+    if is_network and target.size > MOST_NETWORK_WEIGHTS:
+        return TooLargeError(
+            f"A network with {target.size:,} weights is too large for Markov chains: its posterior "
+            f"has so many modes that they would never agree. The limit is {MOST_NETWORK_WEIGHTS}. "
+            "Judge the guide by its held-out predictions."
+        )
+    if target.size > MOST_LATENTS:
+        return TooLargeError(
+            f"A model with {target.size:,} latents is too large for Markov chains, because their "
+            f"draws would take many gigabytes. The limit is {MOST_LATENTS:,}."
+        )
+    if target.data.is_random:
+        return ModelError(
+            "The model's log density is random even at fixed latents and data, so Markov chains "
+            "cannot follow it. Turn off dropout with eval(), or let "
+            "pyro.plate(subsample_size=...) draw the rows."
+        )
+    return None
+
+
+def check_all_rows(target: Target) -> None:
+    if not math.isclose(share := target.data.share_seen(), 1):
+        raise SWAGError(
+            f"The data hold {share:.1%} of the rows that the model's plates declare. The model "
+            "scales them up, so the error bars would claim the precision of rows that were never "
+            "seen. Pass all the data, or a loader of it."
+        )
+
+
+@torch.no_grad()
+def run_chains(
+    target: Target, modes: Mixture, generator: Generator, budget: Budget, monitor: Monitor
+) -> tuple[ChainDraws, CorrectionReport]:
+    """Chains in each of the Gaussians `modes`, with the parameters held at `target.params`.
+
+    Modes between which the chains can pass are sampled as one. With one mode, Ctrl-C keeps the
+    draws so far, which are those of the last window if warm-up is cut short.
+    """
+    began, what = time.perf_counter(), f"Running {budget.num_chains:,} chains"
+    size = 32 * budget.num_chains * FIRST_DRAWS * target.size * len(modes.components)
+    check_memory(size, target.start.device, what, "Lower num_chains.")
+    waiting, samplers = [[number] for number in range(len(modes.components))], {}
+    is_interrupted = False
+    while waiting:
+        group = waiting.pop(0)
+        start = Mixture([modes.components[n] for n in group], [modes.weights[n] for n in group])
+        sampler = _Sampler(target, start, generator, budget, monitor)
+        try:
+            sampler.run()
+        except KeyboardInterrupt:
+            if len(modes.components) > 1 or not sampler.gradients:
+                raise
+            is_interrupted = True
+        if reached := _visited(modes, sampler.draws()[0]) - set(group):
+            joined = [other for other in [*waiting, *samplers] if reached & set(other)]
+            waiting = [sorted(set(group).union(*joined)), *(g for g in waiting if g not in joined)]
+            samplers = {key: each for key, each in samplers.items() if key not in joined}
+        else:
+            samplers[tuple(group)] = sampler
+    chains = _joined(list(samplers.values()), generator)
+    report = _report(chains, list(samplers.values()), is_interrupted)
+    report.seconds = time.perf_counter() - began
+    return chains, report
+
+
+def _visited(modes: Mixture, draws: Tensor) -> set[int]:
+    """The modes whose Gaussians claim over a hundredth of the draws."""
+    if len(modes.components) == 1:
+        return {0}
+    rows = draws.flatten(0, 1)
+    nearest = torch.stack([part.log_prob(rows) for part in modes.components]).argmax(0)
+    return set((nearest.cpu().bincount() > len(rows) / 100).nonzero()[:, 0].tolist())
+
+
+def _joined(samplers: list["_Sampler"], generator: Generator) -> ChainDraws:
+    """The draws of all the modes, at one length, and the modes' masses."""
+    weights: tuple[float, ...] = (1.0,)
+    if len(samplers) > 1:
+        longest = max(sampler.count for sampler in samplers)
+        masses = []
+        for sampler in samplers:
+            sampler.extend(longest if sampler.is_warm else 0)
+            target, draws = sampler.target, sampler.draws()[0].flatten(0, 1)
+            masses.append(bridged_log_mass(target, sampler.start, target.params, draws, generator))
+        weights = tuple(torch.tensor(masses, dtype=torch.float64, device="cpu").softmax(0).tolist())
+    length = min(sampler.count for sampler in samplers)
+    found = [sampler.draws() for sampler in samplers]
+    stats = {
+        name: torch.cat([getattr(each, name)[:, -length:].cpu() for _, each in found])
+        for name in Stats._fields
+    }
+    return ChainDraws(torch.cat([draws[:, -length:] for draws, _ in found]), stats, weights)
+
+
+def _report(chains: ChainDraws, samplers: list["_Sampler"], interrupted: bool) -> CorrectionReport:
+    first, layout = samplers[0], samplers[0].target.latents.layout
+    length = chains.draws.shape[1]
+    mixings = [
+        sampler.mixing() if sampler.count == length else mixing_of(draws)
+        for sampler, draws in zip(samplers, chains.by_mode, strict=True)
+    ]
+    worst = max(mixings, key=lambda mixing: mixing.r_hat)
+    centring = layout.unflatten(torch.stack([each.form.centring for each in samplers]).amin(0))
+    report = CorrectionReport(
+        converged=False,
+        ess=min(mixing.ess for mixing in mixings),
+        r_hat=worst.r_hat,
+        slowest=layout.label(worst.slowest),
+        divergences=int(chains.stats["diverging"].sum()),
+        num_chains=len(chains.draws),
+        num_draws=length,
+        gradients=max(sampler.gradients for sampler in samplers),
+        non_centred=[name for name in first.form.sites if (centring[name] < 1).any()],
+        warmed_up=all(sampler.is_warm for sampler in samplers),
+        interrupted=interrupted,
+        fallback=first.form.target.fallback,
+    )
+    report.converged = (
+        report.warmed_up
+        and not interrupted
+        and all(mixing.reaches(first.budget.ess) for mixing in mixings)
+        and report.divergent_share <= DIVERGENT_SHARE
+    )
+    return report
+
+
+class _Sampler:
+    """The chains of one mode, their tuning, and the draws of the present window.
+
+    Attributes:
+        count: The window's draws in each chain.
+        is_warm: Whether the window comes after warm-up.
+    """
+
+    def __init__(
+        self, target: Target, start: Mixture, generator: Generator, budget: Budget, monitor: Monitor
+    ) -> None:
+        self.generator, self.budget, self.monitor = generator, budget, monitor
+        self.start, gaussian = start, start.components[0]
+        self.form = NonCentred(target, next(target.data.stream(generator)))
+        self.target, reshaped = target, self.form.target
+        if needs_float64(target, gaussian, target.params, generator):
+            self.target, reshaped = target.in_float64(), reshaped.in_float64()
+        self._loss = loss_of(reshaped, reshaped.params)
+        self._place(precise(start.draw(budget.num_chains, generator)), gaussian, None)
+        if not self.chains.losses.isfinite().all():
+            raise SWAGError(
+                "The model's log density is NaN or infinite at every draw from the guide, so no "
+                "chain can start. Pass the arguments that the guide was fitted to."
+            )
+        self.step, self.duration = first_step(target.size), QUARTER_TURN
+        self.gradients, self.count, self.is_warm = 0, 0, False
+        # Draws wait in the chains' coordinates, and are mapped to the model's many at a time.
+        self._waiting: list[tuple[Tensor, Stats]] = []
+        self._mapped: list[tuple[Tensor, Stats]] = []
+        self._mixing: tuple[int, Mixing] | None = None
+
+    @property
+    def has_budget(self) -> bool:
+        return self.gradients < self.budget.max_gradients
+
+    def run(self) -> None:
+        windows = list(WINDOWS)
+        for number, length in enumerate(windows, 1):
+            self._tune(length, f"warming up, window {number}")
+            if not self.has_budget:
+                return
+            can_go_on = self.gradients < self.budget.max_gradients / 4 and 2 * length <= MOST_DRAWS
+            if number == len(windows) and can_go_on and self.mixing().r_hat > 1.3:
+                windows.append(2 * length)
+            self._fit_geometry()
+        self._tune(SETTLING, "warming up, step size")
+        earlier = math.inf
+        # Tuning leaves a step at which divergences are about as common as may be.
+        self.step *= 0.8 if self.draws()[1].diverging[:, SETTLING // 2 :].any() else 1
+        # Draws are thrown away, and the step is shortened, for as long as that stops divergences.
+        while self.has_budget and DIVERGENT_SHARE < (share := self._draw(earlier)) < earlier:
+            self.step, earlier = 0.7 * self.step, 0.8 * share
+
+    def _draw(self, earlier: float) -> float:
+        """Draw until the chains have mixed, or diverge too often. Gives the divergent share."""
+        goal, most = FIRST_DRAWS // 2, MOST_DRAWS  # The first look is only for divergences.
+        self.monitor.begin("drawing", FIRST_DRAWS)
+        self._move(opens_window=True, is_warm=True)
+        while True:
+            self.extend(goal)
+            points, stats = self.draws()
+            share = float(stats.diverging.float().mean())
+            can_restart = self.gradients < self.budget.max_gradients / 2
+            if can_restart and DIVERGENT_SHARE < share < earlier:
+                return share
+            if not self.has_budget or goal == MOST_DRAWS:
+                return 0.0
+            if goal < FIRST_DRAWS:
+                goal = FIRST_DRAWS
+                continue
+            if (mixing := self.mixing()).reaches(self.budget.ess):
+                # A heavy tail makes an sd noisier than the effective size says. The chains make up
+                # for that only so far, as there may be no finite sd.
+                most = min(most, 2 * self.count)
+                sites = [v for v in self.target.latents.constrain(points).values() if v.numel()]
+                if self.count >= most or min(map(spread_ess, sites)) >= self.budget.ess:
+                    return 0.0
+            goal = min(math.ceil(1.25 * goal), MOST_DRAWS)
+            self.monitor.begin(f"drawing (ESS {mixing.ess:.0f}, R-hat {mixing.r_hat:.3f})", goal)
+            self.monitor.advance(self.count)
+
+    def extend(self, count: int) -> None:
+        while self.count < count and self.has_budget:
+            self._move(opens_window=False, is_warm=True)
+
+    def draws(self) -> tuple[Tensor, Stats]:
+        """The model's own unconstrained latents as (chains, draws, size), and their statistics."""
+        if self._waiting:
+            positions, stats = zip(*self._waiting, strict=True)
+            points = self._whitener.colour(torch.stack(positions, 1).flatten(0, 1))
+            points = (self._taper(points) if self._taper else points).to(self.form.target.start)
+            values = self.form.values(points.view(-1, len(positions), points.shape[1]))
+            block = values, Stats(*(torch.stack(s, 1) for s in zip(*stats, strict=True)))
+            with uninterrupted():
+                self._mapped, self._waiting = [*self._mapped, block], []
+        values, stats = zip(*self._mapped, strict=True)
+        return torch.cat(values, 1), Stats(*(torch.cat(s, 1) for s in zip(*stats, strict=True)))
+
+    def mixing(self) -> Mixing:
+        if self._mixing is None or self._mixing[0] != self.gradients:
+            self._mixing = self.gradients, mixing_of(self.draws()[0])
+        return self._mixing[1]
+
+    def _place(self, points: Tensor, whitener: LowRankGaussian, taper: Taper | None) -> None:
+        self._whitener, self._taper = whitener, taper
+        self.loss = whitened(taper.pulled_back(self._loss) if taper else self._loss, whitener)
+        self.chains = Chains.at(whitener.whiten(points), self.loss)
+
+    def _move(self, opens_window: bool, is_warm: bool) -> Stats:
+        most = min(LEAPFROGS, self.budget.max_gradients - self.gradients)
+        push = Push.draw(self.chains.positions, self.step, self.duration, most, self.generator)
+        chains, stats = transition(self.loss, self.chains, push)
+        with uninterrupted():
+            if opens_window:
+                self._mapped, self._waiting, self.count, self.is_warm = [], [], 0, is_warm
+            self._waiting.append((chains.positions, stats))
+            self.chains, self.count = chains, self.count + 1
+            self.gradients += push.leapfrogs
+        self.monitor.advance()
+        return stats
+
+    def _tune(self, length: int, label: str) -> None:
+        """A window of transitions that adapt the step size."""
+        self.monitor.begin(label, length)
+        steps, start = [], self.chains.positions
+        for number in range(length):
+            if not self.has_budget:
+                return
+            stats = self._move(opens_window=not number, is_warm=False)
+            self.step = adapted(self.step, stats, DIVERGENCE_WEIGHT)
+            steps.append(self.step)
+            if number == length // 2:
+                # A draw from the Gaussian's tail can be too steep a place for any step to leave.
+                self.chains = self.chains.keeping((self.chains.positions != start).any(1))
+        self.step = statistics.geometric_mean(steps[length // 2 :])
+
+    def _fit_geometry(self) -> None:
+        """Choose the centring, the taper and the metric, from the later half of the window."""
+        form, count = self.form, len(self.chains.positions)
+        later = self.draws()[0].flip(1).tensor_split(2, 1)[0]
+        thinned = later[:, :: math.ceil(later.shape[1] * count / 1024)]
+        points = converted(thinned.flatten(0, 1), self.chains.positions)
+        is_scale = _is_constrained(self.target).to(points.device)
+        if form.sites:
+            elements = form.elements(points)
+            gradients = _finite(self._loss(elements.centred(form.centring))[1])
+            form.recentre(best_centring(elements, form.centring, gradients, is_scale))
+            points = elements.centred(form.centring)
+        gradients = _finite(self._loss(points)[1])
+        if taper := fitted_taper(points, gradients, is_scale)[0]:
+            points = taper.inverse(points)
+            gradients = taper.pulled_back(lambda _: (points[:, 0], gradients))(points)[1]
+        whitener = LowRankGaussian.from_axes(points.mean(0), *fitted_axes(points, gradients))
+        self.duration = QUARTER_TURN * widest_spread(whitener.whiten(points))
+        self._place(points[:: thinned.shape[1]], whitener, taper)
+
+
+def _finite(gradients: Tensor) -> Tensor:
+    return gradients.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _is_constrained(target: Target) -> Tensor:
+    """For each flat coordinate, whether its site has a bounded support, as a scale has."""
+    flags = []
+    for site in target.latents.sites.values():
+        support = site.support
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        flags += [
+            not isinstance(support, type(constraints.real))
+        ] * site.unconstrained_shape.numel()
+    return torch.tensor(flags, device="cpu")
