@@ -1,120 +1,64 @@
-"""The fit, its check and its correction on fourteen hard posteriors, beside NumPyro's NUTS."""
+"""A default fit of sixteen hard posteriors, beside the NUTS of NumPyro and of nutpie."""
 
 import argparse
 import statistics
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from benchmarks import numpyro_nuts
-from benchmarks.hard_models import CASES, load
+from benchmarks import nuts
+from benchmarks.hard_models import CASES, LOOPS, load
 from benchmarks.markdown import markdown
 from benchmarks.timed_fit import error_cell, is_accurate, timed, worst
-from pyro_swag import AutoSWAG, baselines
+from pyro_swag import AutoSWAG
+
+PEERS = {"NumPyro": nuts.run_numpyro, "nutpie": nuts.run_nutpie}
 
 
-class Trial(NamedTuple):
-    """One seed's fit and correction."""
-
-    errors: tuple
-    is_flagged: bool
-    elbo: float
-    fit_seconds: float
-    corrected_errors: tuple
-    converged: bool
-    seconds: float
-
-    @property
-    def is_missed(self):
-        shift, low, high = self.errors
-        return (shift > 0.35 or low < 0.75 or high > 1.33) and not self.is_flagged
-
-
-class Peers(NamedTuple):
-    normal_elbo: float
-    nuts_errors: tuple
-    nuts_seconds: float
-
-
-def run_trial(case, seed):
-    fit = timed(seed, AutoSWAG(case.model(), progress=False).fit)
-    exact, report = timed(seed, fit.guide.correct), fit.guide.report
-    return Trial(
-        case.guide_errors(fit.guide),
-        bool(report.suspect_sites),
-        report.elbo,
-        fit.seconds,
-        worst(case.errors(case.quantities(exact.guide.get_samples())).values()),
-        exact.guide.report.converged,
-        fit.seconds + exact.seconds,
-    )
-
-
-def run_peers(case):
-    normal = timed(0, baselines.fit_normal, case.model(), progress=False).guide
-    draws, seconds = numpyro_nuts.run(case.numpyro_model())
-    return Peers(normal.elbo, worst(case.errors(case.quantities(draws)).values()), seconds)
-
-
-def fit_row(name, trials, peers):
+def measure(case, seeds, peers):
+    """A row of the table, whether every fit was right, and the time over each peer's."""
+    fits = [timed(seed, AutoSWAG(case.model(), progress=False).fit) for seed in range(seeds)]
+    errors = [case.guide_errors(fit.guide) for fit in fits]
+    seconds, ratios = statistics.median(fit.seconds for fit in fits), {}
     row = {
-        "Case": name,
-        "Gaussian": error_cell(trial.errors for trial in trials),
-        "Check warned": f"{sum(trial.is_flagged for trial in trials)} of {len(trials)}",
+        "Case": case.name,
+        "Default fit": error_cell(errors),
+        "Source": ", ".join(sorted({fit.guide.report.source for fit in fits})),
+        "Warned": sum(fit.has_warned for fit in fits),
+        "Its Gaussian": error_cell(case.guide_errors(f.guide.variant("gaussian")) for f in fits),
+        "Seconds": f"{seconds:.1f}",
     }
-    if peers:
-        gap = min(trial.elbo for trial in trials) - peers.normal_elbo
-        row["Lowest ELBO − `AutoNormal`'s"] = f"{gap:+.1f}"
-    return {**row, "Seconds": f"{statistics.median(trial.fit_seconds for trial in trials):.1f}"}
-
-
-def correction_row(name, trials, peers):
-    row = {
-        "Case": name,
-        "Corrected": error_cell(trial.corrected_errors for trial in trials),
-        "Converged": f"{sum(trial.converged for trial in trials)} of {len(trials)}",
-        "Seconds, with the fit": f"{statistics.median(trial.seconds for trial in trials):.1f}",
-    }
-    if peers:
-        row["NumPyro"] = error_cell([peers.nuts_errors])
-        row["Its seconds"] = f"{peers.nuts_seconds:.1f}"
-        row["Ratio"] = f"{time_ratio(trials, peers):.2f}"
-    return row
-
-
-def time_ratio(trials, peers):
-    return statistics.median(trial.seconds for trial in trials) / peers.nuts_seconds
+    for name in peers:
+        draws, taken = PEERS[name](case.numpyro_model())
+        ratios[name] = seconds / taken
+        row[name] = error_cell([worst(case.errors(case.quantities(draws)).values())])
+        row[f"Time over {name}'s"] = f"{ratios[name]:.2f}"
+    return row, is_accurate(*worst(errors)), ratios
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds hard/NAME.json")
+    parser.add_argument("--data", type=Path, required=True, help="holds hard/ and loops/")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", default="", help="cases whose name contains this")
-    parser.add_argument("--swag-only", action="store_true", help="skip AutoNormal and NumPyro")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     options = parser.parse_args()
     torch.set_num_threads(1)
-    if not options.swag_only:
-        numpyro_nuts.start()
-    cases = [load(options.data, name) for name in CASES if options.only in name]
-    trials, peers = {case.name: [] for case in cases}, {}
-    for seed in range(options.seeds):
-        for case in cases:
-            trials[case.name].append(run_trial(case, seed))
-            print(f"{case.name}, seed {seed}: {trials[case.name][-1]}", flush=True)
-            if not (seed or options.swag_only):
-                peers[case.name] = run_peers(case)
-                print(f"{case.name}: {peers[case.name]}", flush=True)
-    for row in (fit_row, correction_row):
-        print("\n" + markdown(row(name, each, peers.get(name)) for name, each in trials.items()))
-    missed = sum(trial.is_missed for each in trials.values() for trial in each)
-    right = sum(all(is_accurate(*t.corrected_errors) for t in each) for each in trials.values())
-    print(f"\nWrong fits that the check missed: {missed}")
-    print(f"Cases that are accurate after correction, at every seed: {right} of {len(cases)}")
-    if peers:
-        ratio = statistics.median(time_ratio(trials[name], peers[name]) for name in peers)
-        print(f"Median time of fit and correct, over NumPyro's: {ratio:.2f}")
+    if options.peers:
+        nuts.start()
+    cases, results = [load(options.data, name) for name in CASES if options.only in name], []
+    # The first fit in a process imports parts of torch, which is no part of any one fit.
+    timed(0, AutoSWAG(cases[0].model(), check=False, progress=False).fit)
+    for case in cases:
+        results.append(measure(case, options.seeds, options.peers))
+        print(*results[-1][0].values(), sep=" | ", flush=True)
+    rows, rights, ratios = zip(*results, strict=True)
+    print(f"\n{markdown(rows)}\n\nRight at every seed: {sum(rights)} of {len(cases)}")
+    for name in options.peers:
+        found = [r[name] for r, c in zip(ratios, cases, strict=True) if c.builder not in LOOPS]
+        if found:
+            middle = statistics.median(found)
+            print(f"Without loops, time over {name}'s: median {middle:.2f}, most {max(found):.2f}")
 
 
 if __name__ == "__main__":

@@ -118,11 +118,12 @@ def main():
                     "groups' sd ratios": f"{ratios['theta'].min():.2f}–{ratios['theta'].max():.2f}",
                     "hyperparameters'": f"{shared.min():.2f}–{shared.max():.2f}",
                     "worst mean error": f"{torch.cat(errors).max():.2f}",
-                    "converged": "yes" if guide.report.converged else "no",
-                    "suspect sites": ", ".join(guide.report.suspect_sites),
+                    "source": guide.report.source,
+                    "verdict": guide.report.verdict,
                     "seconds": f"{seconds:.0f}",
                 }
             )
+            print(*rows[-1].values(), sep=" | ", flush=True)
     print(markdown(rows))
 
 

@@ -9,7 +9,7 @@ import pyro
 import torch
 from pyro.infer import MCMC, NUTS
 
-from benchmarks import numpyro_nuts
+from benchmarks import nuts
 from benchmarks.markdown import markdown
 from benchmarks.posteriordb_models import POSTERIORS, load
 from benchmarks.timed_fit import error_cell, timed
@@ -17,7 +17,7 @@ from pyro_swag import AutoSWAG, FastPredictive, baselines
 
 # On kidiq's unstandardised data, plain SGD diverges at 1e-4.
 RATES = {"SGD": (1e-7, 1e-6, 1e-5), "Adam": (1e-3, 1e-2, 1e-1)}
-DEFAULT, UNCHECKED = "SWAG", "SWAG, unchecked"
+DEFAULT = "SWAG"
 
 
 def fit_swag(model, *args, **options):
@@ -32,7 +32,6 @@ def fit_pyro_nuts(model, *args):
 
 SWAGS = {
     DEFAULT: fit_swag,
-    UNCHECKED: partial(fit_swag, check=False),
     "SWAG, uncalibrated": partial(fit_swag, calibrate=False),
 }
 BASELINES = {
@@ -53,7 +52,7 @@ def run_numpyro(posterior):
     from benchmarks import posteriordb_numpyro
 
     model = getattr(posteriordb_numpyro, posterior.model.__name__)
-    draws, seconds = numpyro_nuts.run(model, *posterior.args)
+    draws, seconds = nuts.run_numpyro(model, *posterior.args)
     return posterior.errors(draws), seconds
 
 
@@ -69,12 +68,10 @@ def measure(posterior, methods, seeds, with_numpyro):
     for name in methods:
         errors[name] = error_cell(found for _, found in fits[name])
         times[name] = f"{seconds[name]:.1f}"
-    del errors[UNCHECKED]  # The check does not change the Gaussian.
     if with_numpyro:
         found, taken = run_numpyro(posterior)
         errors["NumPyro's NUTS"], times["NumPyro's NUTS"] = error_cell([found]), f"{taken:.1f}"
-    times["Checked / unchecked"] = f"{seconds[DEFAULT] / seconds[UNCHECKED]:.2f}"
-    times["Fits that warned"] = f"{sum(fit.has_warned for fit, _ in fits[DEFAULT])} of {seeds}"
+    times["Source"] = ", ".join(sorted({fit.guide.report.source for fit, _ in fits[DEFAULT]}))
     return errors, times
 
 
@@ -102,7 +99,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     if not options.swag_only:
-        numpyro_nuts.start()
+        nuts.start()
     folder = (
         options.data / "posteriordb" if (options.data / "posteriordb").is_dir() else options.data
     )
@@ -116,7 +113,7 @@ def main():
     rows = []
     for posterior in posteriors:
         rows.append(measure(posterior, methods, options.seeds, not options.swag_only))
-        print(f"finished {posterior.name}", flush=True)
+        print(*(cell for row in rows[-1] for cell in row.values()), sep=" | ", flush=True)
     for table in zip(*rows, strict=True):
         print(f"\n{markdown(table)}", flush=True)
     settings = ((optimiser, rate) for optimiser, rates in RATES.items() for rate in rates)

@@ -40,7 +40,7 @@ def best_centring(
 
 
 def _cost(points: Tensor, gradients: Tensor) -> Tensor:
-    """The covariance of z and ∂U/∂z is 1, and dividing by its estimate cancels most of the noise."""
+    """The covariance of z and ∂U/∂z is 1. Dividing by its estimate cancels most of the noise."""
     points, gradients = points - points.mean(0), gradients - gradients.mean(0)
     product = points.square().mean(0) * gradients.square().mean(0)
     return (

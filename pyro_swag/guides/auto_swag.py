@@ -214,8 +214,8 @@ class AutoSWAG(TrainableGuide, Persistent):
     def variant(self, name: str, scale: float = 1.0) -> "AutoSWAG":
         """A new guide that reads the same fit in another way.
 
-        ``"gaussian"`` is the main Gaussian alone, without other modes, restarts or chains. Any other
-        name is that of a published estimator of the snapshots, uncalibrated.
+        ``"gaussian"`` is the main Gaussian alone, without other modes, restarts or chains. Any
+        other name is that of a published estimator of the snapshots, uncalibrated.
         """
         result, options = self.result, replace(self.options, checkpoint=None)
         if name == "gaussian" and scale == 1:
@@ -369,7 +369,7 @@ def _warn_of(result: Result, target: Target, options: FitOptions) -> None:
     if is_statistical and not options.calibrate:
         if report.reached_mode is False:
             warn(
-                "The fit reached no mode. Raise warmup_steps, and check that the posterior is proper."
+                "The fit reached no mode. Raise warmup_steps. Is the posterior proper?"
             )
         return
     # A random model has had its warning already.
@@ -402,7 +402,7 @@ def _of_snapshots(report: FitReport) -> FitReport:
 
 
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A saved state with the fields of format 2 at least. Only version 1 has the field ``progress``."""
+    """A saved state in format 2 or later. Only format 1 has the field ``progress``."""
     if "progress" not in state:
         return state
     state = dict(state)

@@ -171,7 +171,7 @@ def _by_mass(members: Sequence[AutoSWAG]) -> Mixture:
 
 
 def _joint_report(members: Sequence[AutoSWAG], mixture: Mixture, are_equal: bool) -> FitReport:
-    """The least trusted member's report, since the mixture is no better. Equal weights are a guess."""
+    """The least trusted member's report. Equal weights are a guess that nothing has checked."""
     reports = [member.report or FitReport(False) for member in members]
     report = copy.deepcopy(min(reports, key=lambda each: (False, None, True).index(each.trusted)))
     if report.trusted:
