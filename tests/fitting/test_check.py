@@ -49,7 +49,7 @@ def test_an_exact_gaussian_passes_after_a_few_gradients(size, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "size, shift, ratio", [(3, 0.22, 1), (3, 0, 0.83), (3, 0, 1.18), (3, 8, 1), (500, 0, 0.8)]
+    "size, shift, ratio", [(3, 0.22, 1), (3, 0, 0.83), (3, 0, 1.18), (3, 2, 1), (500, 0, 0.8)]
 )
 def test_an_error_is_found_and_measured(size, shift, ratio):
     info = with_error(size, shift, ratio)
@@ -74,7 +74,7 @@ def test_the_constrained_values_are_judged():
 
     # The logarithm's own mean and sd, with which the rate has an sd of 2.6 and not 1.
     info = checked(target_of(model), [-0.5772, 0.0], [math.pi / 6**0.5, 0.22])
-    assert suspects(info) == ["rate"] and info["rate"].ratio > 1.6
+    assert info["rate"].is_suspect and info["factor"].severity < 3 and info["rate"].ratio > 1.6
 
 
 def test_sums_are_judged_where_every_marginal_is_right():

@@ -76,7 +76,7 @@ def mixed(parts, weights):
 
 
 def test_modes_are_weighted_by_mass_and_not_by_height():
-    parts = dist.Normal(torch.tensor([-3.0, 2.0]), torch.tensor([0.02, 0.5]))
+    parts = dist.Normal(torch.tensor([-3.0, 2.0]), torch.tensor([0.1, 0.5]))
     guide = AutoSWAG(mixed(parts, [0.2, 0.8]), **QUICK).fit()
     report = guide.report
     assert report.source == "mixture" and report.verdict == "passed"
@@ -88,17 +88,15 @@ def test_modes_are_weighted_by_mass_and_not_by_height():
     assert guide.get_posterior().stddev.item() == pytest.approx(0.5, rel=0.02)
 
 
-@pytest.mark.parametrize("gap, num_modes", [(12.0, 2), (2.4, 1)])
+@pytest.mark.parametrize("gap, num_modes", [(12.0, 2), (1.8, 1)])
 def test_chains_run_in_each_mode_unless_they_can_pass_between(gap, num_modes):
-    parts = dist.StudentT(
-        5.0, torch.tensor([-gap / 2, gap / 2]), torch.tensor([0.1, 0.1]) * 3 ** (2 - num_modes)
-    )
+    parts = dist.Gumbel(torch.tensor([-gap / 2, gap / 2]), torch.tensor(0.3), validate_args=False)
     guide = AutoSWAG(mixed(parts, [0.3, 0.7]), **QUICK).fit()
     assert guide.report.verdict == "converged" and len(guide.report.mode_weights) == num_modes
     draws = guide.sample(4000)["x"]
-    assert (draws > 0).float().mean().item() == pytest.approx(0.7, abs=0.06 / num_modes)
+    assert (draws > 0.2).float().mean().item() == pytest.approx(0.7, abs=0.06 / num_modes)
     if num_modes == 2:
-        assert draws[draws > 0].std().item() == pytest.approx(0.1 * math.sqrt(5 / 3), rel=0.15)
+        assert draws[draws > 0].std().item() == pytest.approx(0.3 * math.pi / 6**0.5, rel=0.15)
 
 
 def test_modes_that_relabel_a_mixture_are_served_once():

@@ -99,7 +99,8 @@ def test_minibatch_iterates_at_the_automatic_rate_have_the_stationary_covariance
     target = target_of(regression, data.x, data.y, batch_size=25)
     start = Walk(data.mean.float()[None], target.params)
     state = descent(target, num_snapshots=1000, every=6).collect(start, exact(data))
-    root, rates, _ = automatic_rule(target, exact(data), target.params, True, seeded())
+    target.data.stream(generator := seeded())  # As the descent did first.
+    root, rates, _ = automatic_rule(target, exact(data), target.params, True, generator)
     x, y = data.x.double(), data.y.double()
     scores = x * (x @ data.mean - y)[:, None] / NOISE**2
     noise = (400 / 25 - 1) * 400 * scores.T.cov()
