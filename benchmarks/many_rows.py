@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from benchmarks.markdown import markdown
 from pyro_swag import AutoSWAG
 from pyro_swag.core.memory import format_bytes
-from pyro_swag.models.initialization import init_near_prior
+from pyro_swag.models.sites import init_near_prior
 from pyro_swag.models.target import Target
 
 WEIGHTS, BATCH_SIZE = 20, 256

@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset
 
 from .errors import warn
-from .targets import is_array
+from .tables import is_array
 
 _PLAIN_SAMPLER = "Use the default sampler, with or without shuffle=True"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .errors import SWAGError, check_count
-from .targets import as_tensor, class_labels, match_shape
+from .tables import as_tensor, class_labels, match_shape
 
 
 def _tensor(values: Any) -> Tensor:

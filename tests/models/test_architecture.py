@@ -9,7 +9,7 @@ from torch import nn
 from pyro_swag import SWAG, lift
 from pyro_swag.likelihoods import Gaussian
 from pyro_swag.models.architecture import Architecture, is_network
-from pyro_swag.models.initialization import init_near_prior
+from pyro_swag.models.sites import init_near_prior
 from pyro_swag.models.target import Target
 
 ROWS = 24

@@ -1,3 +1,0 @@
-"""Moved to `calls`."""
-
-from .calls import try_model  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved to `contexts`."""
-
-from .contexts import kept_buffers  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved to `sites`."""
-
-from .sites import is_elementwise  # noqa: F401
