@@ -84,14 +84,12 @@ class Serving:
         return _Served(self, _bare(model), is_training=True)
 
     @torch.no_grad()
-    def install(self, model: Model, args: Any = None, kwargs: Any = None) -> None:
+    def install(self, model: Model, args: tuple, kwargs: dict[str, Any]) -> None:
         """Make the bare model right under Pyro's `Predictive`. Any arguments will do.
 
         Its BatchNorm layers get the statistics, as training would have left them there, and its
         modules run in eval mode whenever `Predictive` calls them.
         """
-        if args is None:  # SHIM
-            return
         call = Call(args, dict(kwargs))
         device = next((tensor.device for tensor in call.tensors()), torch.device("cpu"))
         with (
