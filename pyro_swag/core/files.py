@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .errors import StateError, SWAGError
 from .threads import uninterrupted
 
+PathLike = str | os.PathLike[str]
+
 FORMAT_VERSION = 3
+_FORMAT = "pyro_swag"
 _TENSOR = "$tensor"
+_HEADER_KEY, _CHECKSUM_KEY = "pyro_swag_header", "pyro_swag_crc32"
 
 
 def split_state(kind: str, state: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]]:
@@ -70,12 +74,6 @@ def join_state(header: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return json.loads(header, object_hook=resolve).get("state", {})
 
 
-PathLike = str | os.PathLike[str]
-_FORMAT = "pyro_swag"
-_MAX_INDEX_BYTES = 100_000_000  # safetensors' own limit.
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-
-
 def write_state(path: PathLike, kind: str, state: Mapping[str, Any]) -> None:
     """Write `state` to `path`. If anything fails, whatever was at `path` is still whole."""
     header, tensors = split_state(kind, state)
@@ -121,54 +119,25 @@ def _paths(path: PathLike) -> tuple[Path, Path]:
 
 
 def read_state(path: PathLike, kind: str) -> dict[str, Any]:
-    """Read what `write_state` wrote. Every claim of the header is checked before any tensor."""
-    metadata = _read_metadata(Path(path))
-    header = str(metadata.get("header"))
-    check_header(header, kind)
+    """Read what `write_state` wrote. The header is checked before any tensor is read."""
+    cure = "A network's own checkpoint belongs in torch.load() and load_state_dict()."
+    Path(path).open("rb").close()  # safetensors does not say why a path cannot be read.
     try:
-        tensors = load_file(path)
-    except (SafetensorError, *_MALFORMED) as error:
-        raise StateError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != _FORMAT:
+                raise StateError(f"{path} is not a SWAG file, which save() writes. {cure}")
+            header = metadata.get("header", "")
+            check_header(header, kind)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise StateError(
+            f"{path} is truncated or damaged, or is not a SWAG file ({error}). If save() wrote it, "
+            f"restore it from a copy. {cure}"
+        ) from error
     if _checksum(header, tensors) != metadata.get("crc32"):
         raise StateError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
     return join_state(header, tensors)
-
-
-def _read_metadata(path: Path) -> dict[str, Any]:
-    foreign = StateError(
-        f"{path} is not a SWAG file. Pass a file written by save(). A network's own checkpoint, "
-        "like anything from torch.save(), belongs in torch.load() and load_state_dict()."
-    )
-    size = path.stat().st_size
-
-    def check_holds(claimed: int) -> None:
-        if claimed > size:
-            raise StateError(
-                f"{path} is truncated: its header claims at least {claimed:,} bytes, and it "
-                f"holds {size:,}. Restore it from a copy."
-            )
-
-    with path.open("rb") as file:
-        opening = file.read(9)
-        if len(opening) < 9:
-            raise StateError(f"{path} is truncated, or is not a SWAG file: it holds {size} bytes.")
-        if opening[8:] != b"{":
-            raise foreign
-        index_bytes = int.from_bytes(opening[:8], "little")
-        if index_bytes < 2 or all(opening):  # Text has no zero bytes, and any real length has.
-            raise foreign
-        check_holds(8 + index_bytes)
-        try:
-            index = json.loads(b"{" + file.read(min(index_bytes, _MAX_INDEX_BYTES) - 1))
-            metadata = index.pop("__metadata__", None) or {}
-            data_bytes = max((int(entry["data_offsets"][1]) for entry in index.values()), default=0)
-            is_ours = metadata.get("format") == _FORMAT
-        except _MALFORMED as error:
-            raise StateError(f"{path} is damaged, or is not a SWAG file ({error}).") from error
-    if not is_ours:
-        raise foreign
-    check_holds(8 + index_bytes + data_bytes)
-    return metadata
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
@@ -176,8 +145,13 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
     for key, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{key}{tensor.dtype}{list(tensor.shape)}".encode(), checksum)
         if tensor.numel():
-            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+            flat = tensor.cpu().contiguous().view(-1)
+            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"
+
+
+def _text(encoded: Tensor) -> str:
+    return encoded.cpu().numpy().tobytes().decode(errors="replace")
 
 
 def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -189,9 +163,6 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             tensors[key] = tensor.clone()
         seen.add(address)
     return tensors
-
-
-_HEADER_KEY = "pyro_swag_header"
 
 
 class Persistent(nn.Module):
@@ -232,9 +203,12 @@ class Persistent(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         header, tensors = split_state(self._kind, self._state())
-        encoded = torch.frombuffer(bytearray(header.encode()), dtype=torch.uint8)
+        for key, text in {_HEADER_KEY: header, _CHECKSUM_KEY: _checksum(header, tensors)}.items():
+            destination[prefix + key] = torch.frombuffer(
+                bytearray(text, "utf-8"), dtype=torch.uint8
+            )
         # Copies: live tensors would drift away from the snapshot count in the header.
-        for key, tensor in {_HEADER_KEY: encoded, **tensors}.items():
+        for key, tensor in tensors.items():
             destination[prefix + key] = tensor.clone(memory_format=torch.contiguous_format)
 
     def _load_from_state_dict(
@@ -249,9 +223,17 @@ class Persistent(nn.Module):
     ) -> None:
         own = {key[len(prefix) :]: t for key, t in state_dict.items() if key.startswith(prefix)}
         if _HEADER_KEY in own:
-            header = own[_HEADER_KEY].cpu().numpy().tobytes().decode(errors="replace")
+            header = _text(own[_HEADER_KEY])
             check_header(header, self._kind)
-            self._load(join_state(header, own))
+            state = join_state(header, own)
+            if _CHECKSUM_KEY in own:  # State dicts have had one since version 3.
+                tensors = split_state(self._kind, state)[1]
+                if _checksum(header, tensors) != _text(own[_CHECKSUM_KEY]):
+                    raise StateError(
+                        "The state_dict is damaged: its checksum is wrong. Load it unchanged, "
+                        "and convert the result with .to() if you need another dtype."
+                    )
+            self._load(state)
         elif prefix:
             missing_keys.append(prefix + _HEADER_KEY)
         else:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from pyro_swag.core import files
 from pyro_swag.core.errors import StateError
-from pyro_swag.core.files import read_state, write_state
+from pyro_swag.core.files import Persistent, read_state, write_state
 from tests.core.scenarios import seeded
 
 STATE = {"count": 3, "parts": [torch.arange(6.0), {"flag": torch.tensor(True)}]}
@@ -99,12 +99,11 @@ def test_a_newer_version_and_another_kind(good, tmp_path, monkeypatch):
         read_state(tmp_path / "new", "Thing")
 
 
-def test_an_overstated_header_is_refused_before_any_tensor_is_read(good, monkeypatch):
-    monkeypatch.setattr(files, "load_file", lambda path: pytest.fail("Tensors were read."))
+def test_an_overstated_header_is_refused_without_allocating_it(good):
     entry = {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}
     index = json.dumps({"__metadata__": {"format": "pyro_swag"}, "w": entry}).encode()
     for claimed in (len(index), 2**50):
-        with pytest.raises(StateError, match="header claims"):
+        with pytest.raises(StateError, match="truncated"):
             read_bytes(good, claimed.to_bytes(8, "little") + index)
 
 
@@ -149,3 +148,29 @@ def test_paths_that_cannot_be_files(tmp_path):
         write_state(tmp_path / "absent" / "file", "Thing", STATE)
     with pytest.raises(OSError, match="is a folder"):
         write_state(tmp_path, "Thing", STATE)
+
+
+class Thing(Persistent):
+    _kind = "Thing"
+
+    def __init__(self, values):
+        super().__init__()
+        self.values = values
+
+    def _state(self):
+        return {"parts": [self.values]}
+
+    def _prepare_load(self, state):
+        return lambda: setattr(self, "values", state["parts"][0])
+
+
+@pytest.mark.parametrize("damage", [torch.neg, torch.Tensor.bfloat16, lambda t: t[:1]])
+def test_a_damaged_state_dict_is_refused_as_a_damaged_file_is(damage):
+    values = torch.randn(4, 3).T
+    state = torch.nn.Sequential(Thing(values)).state_dict()
+    parent = torch.nn.Sequential(Thing(None))
+    with pytest.raises(StateError, match="damaged: its checksum"):
+        parent.load_state_dict({**state, "0.parts/0": damage(state["0.parts/0"])})
+    assert parent[0].values is None
+    parent.load_state_dict(state)
+    assert torch.equal(parent[0].values, values)
