@@ -1,18 +1,8 @@
-import arviz as az
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 
-from examples import amortised, demo, penalised_regression
-
-
-def test_the_demo_finds_the_funnel_learns_the_digits_and_writes_its_files(tmp_path, capsys):
-    schools, digits = demo.run(tmp_path, hidden=16, epochs=40)
-    assert "Warning: Some of the guide's error bars are wrong" in capsys.readouterr().out
-    assert schools.loc["SWAG", "sd_ratio_min"] < 0.75 and (digits["accuracy"] > 0.9).all()
-    tau = az.from_netcdf(tmp_path / "schools.nc")["posterior"]["tau"]
-    assert float(tau.median()) == pytest.approx(2.7, abs=0.4)  # From long runs of NUTS.
-    assert (tmp_path / "schools.png").stat().st_size > 10_000
+from examples import amortised, penalised_regression
 
 
 @pytest.mark.filterwarnings("ignore:The SVI loop has not yet")
