@@ -6,7 +6,8 @@ A⁻¹CA⁻¹/n for Hessian A and per-example gradient covariance C. Chen, Lee, 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,20 +30,24 @@ from ..fitting.monitor import Monitor
 from ..fitting.statistical import highest_mode
 from ..models.calls import Call
 from ..models.log_joint import declared_scale
+from ..models.observations import counted, log_likelihood
 from ..models.sites import (
     Latents,
+    Message,
     Model,
     init_near_prior,
-    is_data,
     is_elementwise,
     sample_sites,
     scored_shape,
     unblocked,
 )
 from ..models.target import Target, check_point
+from .pointwise import evidence, rows_key, why_inseparable
 
-_BATCH_SHARE = 0.2
-_STEPS_TO_FORGET = 20
+#: A model that does not subsample takes each row into a minibatch with this chance.
+BATCH_SHARE = 0.2
+#: A stretch is this many times as long as SGD's memory, so that the batch means are independent.
+STEPS_TO_FORGET = 20
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,7 @@ def confidence_intervals(
     *args: Any,
     num_batches: int = 40,
     init_loc_fn: Callable = init_near_prior,
+    prior_factors: Collection[str] = (),
     progress: bool = True,
     **kwargs: Any,
 ) -> ConfidenceIntervals:
@@ -96,11 +102,12 @@ def confidence_intervals(
 
     The intervals stay valid when the likelihood is wrong, as under unequal noise, where a
     posterior's do not. Priors act as penalties: the intervals are for the penalised estimate,
-    and make no allowance for its bias.
+    and make no allowance for its bias. Where there are several modes, they describe the highest.
 
     Args:
         args: The model's arguments, with all the rows. So are other keywords.
         num_batches: How many stretches of the run the batch means come from.
+        prior_factors: The `pyro.factor` sites that are penalties. Others count as rows of data.
     """
     check_count("num_batches", num_batches, 2)
     target = Target.of(unblocked(model), init_loc_fn, args, kwargs)
@@ -114,6 +121,7 @@ def confidence_intervals(
         raise ModelError(
             "Confidence intervals need a model without pyro.param or enumerated sites."
         )
+    groups = _row_groups(target, prior_factors)
     with tqdm(disable=not progress) as bar:
         monitor = Monitor(bar)
         mode, params, is_reached = highest_mode(target, spawn_generator(), monitor)
@@ -124,10 +132,10 @@ def confidence_intervals(
                 "redundant ones, or give them a prior."
             )
         bread = torch.cholesky_inverse(root)
-        calls, noise_ratio = _minibatches(target, mode)
+        calls, noise_ratio = _minibatches(target, groups)
         means, length = _batch_means(target, calls, mode, bread, noise_ratio, num_batches, monitor)
         estimate = means.mean(0).to(mode)
-        scores = _scores(target, estimate)
+        scores = _scores(target, estimate, groups)
     check_point(target, estimate)
     scores = scores - scores.mean(0)
     # Minibatch noise is noise_ratio times that of the data, and the run's own share is added on.
@@ -140,33 +148,39 @@ def confidence_intervals(
     return ConfidenceIntervals(target.latents, estimate, covariances, num_batches)
 
 
-def _data_sites(target: Target, point: Tensor, call: Call) -> list[dict[str, Any]]:
-    trace = target.trace(point, target.params, call)
-    sites = list(filter(is_data, sample_sites(trace)))
-    if len({scored_shape(site) for site in sites}) != 1 or len(scored_shape(sites[0])) != 1:
+def _row_groups(target: Target, prior_factors: Collection[str]) -> list[list[Message]]:
+    """The sites that hold data. Those in one group describe the same rows."""
+    trace = target.trace(target.start, target.params, next(target.data.stream()))
+    sites, groups = {site["name"]: site for site in sample_sites(trace)}, defaultdict(list)
+    observed = [sites[name] for name in evidence(sites, prior_factors)]
+    for site in observed:
+        groups[rows_key(site)].append(site)
+    is_by_row = groups and all(len(shape) == 1 for _, shape in groups)
+    if (why := why_inseparable(observed)) or not is_by_row:
         raise ModelError(
-            "Confidence intervals need one log probability for each independent row. Put the "
-            "observed sites in one plate, with to_event() on any further dimensions."
+            why
+            or "Confidence intervals need one log probability for each independent row. Put the "
+            "observed sites in a plate, with to_event() on any further dimensions."
         )
-    return sites
+    if len(groups) > 1 and target.data.is_minibatch:
+        raise ModelError("The model has rows in several plates. Call it without subsampling.")
+    return list(groups.values())
 
 
-def _minibatches(target: Target, point: Tensor) -> tuple[Iterator[Call], float]:
+def _minibatches(target: Target, groups: list[list[Message]]) -> tuple[Iterator[Call], float]:
     """Independent minibatches, and their gradient's variance relative to Σ gᵢgᵢᵀ: N/B − 1."""
-    call = next(target.data.stream())
-    sites = _data_sites(target, point, call)
     if target.data.is_minibatch:
-        return target.data.stream(), declared_scale(sites[0]) - 1
-    names, rows = [site["name"] for site in sites], scored_shape(sites[0])[0]
-    size = max(1, round(_BATCH_SHARE * rows))
+        return target.data.stream(), declared_scale(groups[0][0]) - 1
+    call = next(target.data.stream())
 
     def draw() -> Call:
-        chosen = torch.randperm(rows, device=point.device) < size
-        return replace(
-            call, masks=dict.fromkeys(names, chosen), scales=dict.fromkeys(names, rows / size)
-        )
+        masks = {}
+        for sites in groups:
+            chosen = torch.rand(scored_shape(sites[0]), device=target.start.device) < BATCH_SHARE
+            masks |= {site["name"]: chosen for site in sites}
+        return replace(call, masks=masks, scales=dict.fromkeys(masks, 1 / BATCH_SHARE))
 
-    return iter(draw, None), rows / size - 1
+    return iter(draw, None), 1 / BATCH_SHARE - 1
 
 
 @torch.no_grad()
@@ -181,7 +195,7 @@ def _batch_means(
 ) -> tuple[Tensor, int]:
     """The iterates' mean over each stretch of preconditioned SGD, and the stretches' length."""
     rate = min(0.5, 2 / noise_ratio)
-    length = math.ceil(_STEPS_TO_FORGET / rate)
+    length = math.ceil(STEPS_TO_FORGET / rate)
     point, means = precise(start).clone(), inverse_hessian.new_zeros(num_batches, len(start))
     monitor.begin("averaging", num_batches)
     for mean in means:
@@ -195,23 +209,18 @@ def _batch_means(
     return means, length
 
 
-def _scores(target: Target, point: Tensor) -> Tensor:
+def _scores(target: Target, point: Tensor, groups: list[list[Message]]) -> Tensor:
     """Each row's log-likelihood gradient, by one backward pass for each coefficient."""
     parts = []
     for call in target.data.epoch:
         with torch.enable_grad():
             variable = point.detach().requires_grad_()
-            sites = _data_sites(target, variable, call)
-            terms = torch.stack([_weighted_log_prob(site, target, call) for site in sites]).sum(0)
-            weights = torch.ones_like(terms, requires_grad=True)
-            (total,) = torch.autograd.grad(terms @ weights, variable, create_graph=True)
+            nodes = target.trace(variable, target.params, call).nodes
+            sites = [[nodes[site["name"]] for site in group] for group in groups]
+            terms = [torch.stack([log_likelihood(s) * s["scale"] for s in g]).sum(0) for g in sites]
+            weights = torch.ones_like(torch.cat(terms), requires_grad=True)
+            (total,) = torch.autograd.grad(torch.cat(terms) @ weights, variable, create_graph=True)
             columns = [torch.autograd.grad(entry, weights, retain_graph=True)[0] for entry in total]
-        valid = call.masks.get(sites[0]["name"], slice(None))
-        parts.append(precise(torch.stack(columns, dim=1))[valid])
-    return torch.cat(parts)
-
-
-def _weighted_log_prob(site: dict[str, Any], target: Target, call: Call) -> Tensor:
-    weight = site["scale"] * call.weight / target.log_joint.overall_scale
-    log_prob = site["fn"].log_prob(site["value"]) * weight
-    return log_prob if site["mask"] is None else log_prob.where(torch.as_tensor(site["mask"]), 0.0)
+        valid = torch.cat([torch.stack([*map(counted, group)]).any(0) for group in sites])
+        parts.append(precise(torch.stack(columns, dim=1))[valid] * call.weight)
+    return torch.cat(parts) / target.log_joint.overall_scale

@@ -3,44 +3,55 @@
 import html
 import math
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.linalg import orth
 
-from ..core.moments import RunningMoments
+from ..core.errors import import_arviz
+from ..core.estimators import PUBLISHED_SCALES
 from ..fitting.report import FitReport
 from ..guides.flat_guide import FixedGuide, FlatGuide
-from .arviz_versions import autocorrelation, bulk_ess, split_rhat
-from .findings import (
-    Evidence,
-    Finding,
-    explain,
-    for_collector,
-    for_guide,
-    refinements,
-    why_untestable,
-)
-from .trajectory import Record, later_coverage, moments_of, uses_iterates, variance_captured
+from .gaussianity import LEVEL, Finding, check_shape, find_decay, find_drift, find_modes
+from .trajectory import Directions, Record, lag_one, moments_of, uses_iterates
 
 if TYPE_CHECKING:
     import pandas
 
-#: A part of a printed report: "heading", "text", "list" or "table", and its content.
-Block = tuple[str, Any]
+#: SciPy's kurtosis test is not valid for fewer snapshots.
+MIN_SNAPSHOTS = 20
+#: Snapshots that are worth fewer independent ones show nothing about their shape.
+MIN_ESS = 8
+#: The p-value that the end of a run must reach to count as settled. A shorter run hides more
+#: drift, so it has to pass by a wide margin.
+SETTLED_LEVEL = 0.05
 
-_COLUMNS = ["kind", "r_hat", "ess", "lag_one", "skew", "kurtosis", "normality_p", "coverage"]
-_WORST_FIRST = ("collapsed", "drifting", "non_gaussian", "too_few", "gaussian")
-_WIDTH = 88
-_QUESTION = "Can this guide be trusted?"
-_ANSWERS = {True: "Yes.", False: "No.", None: "That is not known."}
-_SOURCES = {
-    "gaussian": "Its draws come from one Gaussian.",
-    "mixture": "Its draws come from a mixture.",
-    "chains": "Its draws come from Markov chains.",
+#: Each fault's verdict, worst first, and its cure for a user who wrote the training loop.
+_FAULTS = {
+    "frozen": ("collapsed", "Use minibatches, and a higher constant rate while collecting."),
+    "decayed": ("collapsed", "In your next run, hold the rate constant while collecting."),
+    "drift": (
+        "drifting",
+        "Call tune() on validation rows. Drift is normal for a neural network, so collect later "
+        "only if the validation loss was still falling.",
+    ),
+    "modes": ("non_gaussian", "Lower the learning rate, and cover several modes with MultiSWAG."),
+    "shape": ("non_gaussian", "Lower the learning rate, enlarge the batches or clip gradients."),
+    "few": ("too_few", "Collect for longer, with more steps between snapshots."),
+    "untraced": ("too_few", "Collect only the tensors that train, with params=[...]."),
+    "none": ("gaussian", ""),
 }
+#: Cures for a statistical guide. It chooses its own rate, and a network's tunes its own width.
+_FOR_GUIDES = {
+    "decayed": "Hold the learning rate constant after the warm-up.",
+    "drift": "Raise warmup_steps, so that the run settles before its first snapshot.",
+    "few": "Raise num_snapshots or every, so that the snapshots cover a longer run.",
+}
+_ANSWERS = {True: "Yes.", False: "No.", None: "That is not known."}
+_SOURCES = {"gaussian": "one Gaussian", "mixture": "a mixture", "chains": "Markov chains"}
+_COLUMNS = ["kind", "r_hat", "ess", "lag_one", "skew", "kurtosis", "normality_p", "coverage"]
 _CAVEAT = (
     "Gaussian iterates do not prove a correct posterior width, because the learning rate and the "
     "batch size set their spread. Only held-out data can check it, as tune() does."
@@ -76,6 +87,7 @@ class Diagnosis:
             there is one.
         drift_share: For a drifting run, the share of an average traced weight's variance that
             the drift explains; otherwise NaN.
+        members: For a mixture of separate runs, the diagnosis of each.
     """
 
     verdict: str
@@ -91,152 +103,63 @@ class Diagnosis:
     trusted: bool | None = None
     trust: str = ""
     iterates_used: bool = True
-    _evidence: Evidence | None = None
-    _coverages: np.ndarray | None = None
+    members: tuple["Diagnosis", ...] = ()
+    _tested: tuple[Directions, dict[str, np.ndarray]] | None = None
 
     @cached_property
     def directions(self) -> "pandas.DataFrame":
         """A row for each direction tested. Kurtosis is the excess over a Gaussian's."""
         import pandas
+        import xarray
 
-        if self._evidence is None:
+        if self._tested is None:
             return pandas.DataFrame(columns=_COLUMNS)
-        directions, normality = self._evidence.directions, self._evidence.normality
-        columns = [
-            directions.kinds,
-            split_rhat(directions.series),
-            bulk_ess(directions.series),
-            autocorrelation(directions.series)[1],
-            normality.skew,
-            normality.kurtosis,
-            normality.p_values,
-            self._coverages,
-        ]
-        return pandas.DataFrame(dict(zip(_COLUMNS, columns, strict=True)), directions.labels)
+        (directions, columns), arviz = self._tested, import_arviz()
+        series, half = directions.series, len(directions.series) // 2
+        # ArviZ's R-hat refuses a single chain, so the halves go in as two.
+        whole, halves = (
+            xarray.Dataset({"x": (("chain", "draw", "column"), np.stack(chains))})
+            for chains in ([series], [series[:half], series[-half:]])
+        )
+        with np.errstate(divide="ignore", invalid="ignore"):  # A column can be constant in a part.
+            mixing = {"r_hat": arviz.rhat(halves)["x"].values, "ess": arviz.ess(whole)["x"].values}
+        columns = {"kind": directions.kinds, "lag_one": lag_one(series), **mixing, **columns}
+        return pandas.DataFrame(columns, directions.labels, _COLUMNS)
 
     @property
     def table(self) -> "pandas.DataFrame":
         """`directions` in short: for each kind, the worst of each statistic and mean coverage."""
-        table = self.directions.groupby("kind", sort=False).agg(
-            tested=("r_hat", "size"),
-            r_hat=("r_hat", "max"),
-            ess=("ess", "min"),
-            lag_one=("lag_one", _largest),
-            skew=("skew", _largest),
-            kurtosis=("kurtosis", _largest),
-            normality_p=("normality_p", "min"),
-            coverage=("coverage", "mean"),
-        )
-        return table.rename_axis(None)
+        worst = dict.fromkeys(_COLUMNS[1:], lambda values: max(values, key=abs, default=math.nan))
+        others = {"ess": "min", "normality_p": "min", "coverage": "mean"}
+        return self.directions.groupby("kind", sort=False).agg(worst | others).rename_axis(None)
 
     def __repr__(self) -> str:
-        return _as_text([*self._blocks(), *self._caveat()])
+        parts = [f"Can this guide be trusted?\n{_wrapped(self.trust)}"] if self.trust else []
+        if self.iterates_used:
+            count, name = self.num_snapshots, "Iterates" if self.trust else "Verdict"
+            heading = f"{name}: {self.verdict} ({count:,} snapshot{'s' * (count != 1)})"
+            parts.append(f"{heading}\n{_wrapped(self.finding)}")
+        parts.append("\n".join(_wrapped(f"- {line}", "  ") for line in self.advice))
+        if self.iterates_used and self._tested is not None:
+            table = self.table.round({"ess": 0}).to_string(float_format="{:.3g}".format)
+            parts.append(f"The worst direction of each kind, and the mean coverage:\n{table}")
+        last = _UNUSED if not self.iterates_used else "" if self.trust else _CAVEAT
+        return "\n\n".join(filter(None, [*parts, _wrapped(last)]))
 
     def _repr_html_(self) -> str:
-        return _as_html([*self._blocks(), *self._caveat()])
-
-    def _blocks(self) -> list[Block]:
-        """The report, in the order in which a reader needs it."""
-        blocks: list[Block] = [("heading", _QUESTION), ("text", self.trust)] if self.trust else []
-        advice: list[Block] = [("list", self.advice)] if self.advice else []
-        if not self.iterates_used:
-            return [*blocks, *advice, ("text", _UNUSED)]
-        count, name = self.num_snapshots, "Iterates" if self.trust else "Verdict"
-        heading = f"{name}: {self.verdict} ({count:,} snapshot{'s' * (count != 1)})"
-        blocks += [("heading", heading), ("text", self.finding), *advice]
-        if self._evidence is not None:
-            blocks += [("table", self._rounded()), ("text", " ".join(self._notes()))]
-        return blocks
-
-    def _caveat(self) -> list[Block]:
-        return [] if self.trust else [("text", _CAVEAT)]
-
-    def _rounded(self) -> "pandas.DataFrame":
-        formats = {"tested": "d", "ess": ".0f", "normality_p": ".2g", "coverage": ".0%"}
-        table = self.table
-        for name in table:
-            table[name] = [format(value, formats.get(name, ".2f")) for value in table[name]]
-        return table
-
-    def _notes(self) -> list[str]:
-        p_values = ", ".join(f"{name} {p:.2g}" for name, p in self.p_values.items())
-        notes = [
-            "Each row shows its worst direction, except for coverage, which is a mean.",
-            f"The adjusted p-values are: {p_values}.",
-            f"The 95% intervals of the first half cover {self.coverage:.0%} of the second.",
-            f"The stored deviations span {self.variance_captured:.0%} of the traced variance.",
-        ]
-        if self.num_frozen:
-            notes.append(f"{self.num_frozen} of the traced values never moved, and were left out.")
-        return notes
+        return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-@dataclass(frozen=True, repr=False)
-class MixtureDiagnosis:
-    """A `Diagnosis` for each member. No statistic compares one member with another."""
-
-    members: tuple[Diagnosis, ...]
-
-    @property
-    def verdict(self) -> str:
-        """The worst member's verdict."""
-        return min((member.verdict for member in self.members), key=_WORST_FIRST.index)
-
-    trusted = None
-
-    def __repr__(self) -> str:
-        return _as_text(self._blocks())
-
-    def _repr_html_(self) -> str:
-        return _as_html(self._blocks())
-
-    def _blocks(self) -> list[Block]:
-        count = len(self.members)
-        blocks: list[Block] = [
-            ("heading", f"Verdict: {self.verdict} (the worst of {count} members)")
-        ]
-        for number, member in enumerate(self.members):
-            (_, heading), *rest = member._blocks()
-            blocks += [("heading", f"Member {number}. {heading}"), *rest]
-        return [*blocks, *self.members[0]._caveat()]
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 88, subsequent_indent=indent)
 
 
-def _as_text(blocks: list[Block]) -> str:
-    def bullet(line: str) -> str:
-        return textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ")
-
-    styles: dict[str, Callable[[Any], str]] = {
-        "heading": str,
-        "text": lambda text: textwrap.fill(text, _WIDTH) + "\n",
-        "list": lambda lines: "\n".join(map(bullet, lines)) + "\n",
-        "table": lambda table: table.to_string() + "\n",
-    }
-    return "\n".join(styles[kind](content) for kind, content in blocks).rstrip()
-
-
-def _as_html(blocks: list[Block]) -> str:
-    def tagged(tag: str, text: str) -> str:
-        return f"<{tag}>{html.escape(text)}</{tag}>"
-
-    styles: dict[str, Callable[[Any], str]] = {
-        "heading": lambda text: tagged("h4", text),
-        "text": lambda text: tagged("p", text),
-        "list": lambda lines: f"<ul>{''.join(tagged('li', line) for line in lines)}</ul>",
-        "table": lambda table: table.to_html(),
-    }
-    return "".join(styles[kind](content) for kind, content in blocks)
-
-
-def _largest(values: "pandas.Series") -> float:
-    return max(values, key=abs, default=math.nan)
-
-
-def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
+def diagnose(source: Any) -> Diagnosis:
     """Say whether a guide can be trusted, and test the iterates of a guide or a collector.
 
     The result prints as a short report with advice. For a guide, read ``trusted`` first: it is
     True, False, or None if nothing has checked the error bars. ``verdict`` describes only the
-    iterates, and is one of:
+    iterates, without any restarts, and is one of:
 
     - ``"gaussian"``: no test found a fault. That does not prove the posterior width right.
     - ``"non_gaussian"``: the iterates have two modes, skew or heavy tails.
@@ -247,68 +170,121 @@ def diagnose(source: Any) -> Diagnosis | MixtureDiagnosis:
     A `MultiSWAG` is diagnosed member by member, and gets its worst member's verdict. The result is
     deterministic, and neither `source` nor any random state is changed.
     """
-    if isinstance(source, FlatGuide) and not isinstance(source, FixedGuide):
-        return _diagnose_guide(source)
-    if hasattr(source, "members"):
-        return MixtureDiagnosis(tuple(map(_diagnose_collector, source.members)))
-    return _diagnose_collector(source)
+    is_guide = isinstance(source, FlatGuide) and not isinstance(source, FixedGuide)
+    members = tuple(map(diagnose, getattr(source, "members", ())))
+    if members and getattr(source, "moments", None) is None:
+        order = [verdict for verdict, _ in _FAULTS.values()]
+        worst = min(members, key=lambda member: order.index(member.verdict))
+        text = f"Member {members.index(worst)} is the worst of {len(members)}. {worst.finding}"
+        fault, diagnosis = "", replace(worst, finding=text)
+    else:
+        has_snapshots = not (is_guide and getattr(source, "moments", None) is None)
+        record = Record.of(source) if has_snapshots and moments_of(source) else None
+        fault, diagnosis = _test(record)
+        diagnosis = diagnosis if is_guide else _for_collector(diagnosis, fault, source)
+    return replace(_for_guide(diagnosis, fault, source) if is_guide else diagnosis, members=members)
 
 
-def _diagnose_collector(source: Any) -> Diagnosis:
-    moments = moments_of(source)
-    finding, diagnosis = _test_iterates(moments, is_network=True)
-    cures = for_collector(finding, has_restarts=bool(getattr(source, "num_restarts", 0)))
-    if moments and diagnosis.verdict in ("gaussian", "non_gaussian"):
-        assert diagnosis._evidence is not None
-        measures = diagnosis._evidence.lag_one, diagnosis.coverage, diagnosis.variance_captured
-        cures += refinements(moments.count, *measures, moments.rank)
-    return replace(diagnosis, advice=tuple(cures))
-
-
-def _diagnose_guide(guide: Any) -> Diagnosis:
-    report, moments = guide.report, getattr(guide, "moments", None)
-    recipe = getattr(report, "recipe", None)
-    finding, diagnosis = _test_iterates(moments, recipe == "network")
-    if report is None and not diagnosis.num_snapshots:
+def _for_guide(diagnosis: Diagnosis, fault: str, guide: Any) -> Diagnosis:
+    if guide.report is None and not diagnosis.num_snapshots:
         advice = ("Call fit() with your data.",)
         return replace(diagnosis, trusted=False, trust="No. It has not been fitted.", advice=advice)
-    report = report or FitReport(converged=False)  # It holds the iterates of the user's own loop.
-    advice, is_used = report.advice, uses_iterates(guide)
-    if is_used and not report.interrupted and recipe in ("network", "statistical"):
-        advice += for_guide(finding, guide.options, recipe == "network")
-    trust = f"{_ANSWERS[report.trusted]} {_SOURCES[report.source]} {report.explanation}"
+    report = guide.report or FitReport(converged=False)  # It holds the iterates of a user's loop.
+    is_used, source = uses_iterates(guide), _SOURCES[report.source]
+    has_cure = is_used and fault in _FOR_GUIDES and report.recipe == "statistical" and guide.report
+    cures = (*report.advice, *([_FOR_GUIDES[fault]] if has_cure and not report.interrupted else ()))
+    trust = f"{_ANSWERS[report.trusted]} Its draws come from {source}. {report.explanation}"
     return replace(
-        diagnosis, advice=advice, trusted=report.trusted, trust=trust, iterates_used=is_used
+        diagnosis, advice=cures, trusted=report.trusted, trust=trust, iterates_used=is_used
     )
 
 
-def _test_iterates(moments: RunningMoments | None, is_network: bool) -> tuple[Finding, Diagnosis]:
+def _for_collector(diagnosis: Diagnosis, fault: str, collector: Any) -> Diagnosis:
+    advice, text = [_FAULTS[fault][1]], diagnosis.finding
+    if diagnosis.settled_from is not None:
+        advice = [f"Collect later: from snapshot {diagnosis.settled_from} on, no drift is found."]
+    if getattr(collector, "num_restarts", 0):
+        text += " That concerns the main run alone. The restarts have a spread of their own."
+    elif fault in ("decayed", "drift") and diagnosis.settled_from is None:
+        advice.append("Call explore(), whose restarts add the spread that one run cannot have.")
+    return replace(diagnosis, finding=text, advice=tuple(filter(None, advice)))
+
+
+def _test(record: Record | None) -> tuple[str, Diagnosis]:
     """The main fault, and a diagnosis that has no advice yet."""
-    if finding := why_untestable(moments):
-        count = 0 if moments is None else moments.count
-        return finding, Diagnosis(finding.verdict, finding.text, (), count)
-    assert moments is not None
-    record = Record.of(moments)
-    moving = record.moving()
-    evidence = Evidence.of(moving)
-    coverages = later_coverage(moving, evidence.directions.weights, moments.rank)
-    finding = explain(evidence, is_network)
-    is_drifting = finding.fault == "drift"
-    return finding, Diagnosis(
-        finding.verdict,
+    count = record.moments.count if record else 0
+    if finding := _why_untestable(record):
+        return finding.fault, Diagnosis(_FAULTS[finding.fault][0], finding.text, (), count)
+    assert record is not None
+    traced, record = len(record.labels), record.moving()
+    directions, size = Directions.of(record), len(record.labels)
+    shape, columns = check_shape(directions, size)
+    modes, clusters = find_modes(directions, record.decorrelated())
+    # A few switches look like a trend, so only movement within the clusters counts.
+    drift = find_drift(record, clusters if modes.p_value < LEVEL else None, shape.p_value)
+    # On short runs, this effective sample size is steadier than ArviZ's. It allows for bias.
+    correlation = np.median(lag_one(directions.series[:, :size]))
+    correlation = np.clip(correlation + (1 + 3 * correlation) / len(record.values), 0, 0.99)
+    worth = len(record.values) * (1 - correlation) / (1 + correlation)
+    text = f"The snapshots are so correlated that they are worth about {max(worth, 1):.0f}."
+    slow = Finding("few", text, float(worth >= MIN_ESS))
+    none = Finding("none", "No drift, second mode, skew or heavy tail stands out from chance.")
+    # Drift comes first, since it also distorts the shape.
+    finding = next(each for each in (drift, modes, slow, shape, none) if each.p_value < LEVEL)
+    columns["coverage"] = _later_coverage(record, directions.weights)
+    return finding.fault, Diagnosis(
+        _FAULTS[finding.fault][0],
         finding.text,
         (),
-        moments.count,
-        p_values={
-            "drift": evidence.drift.p_value,
-            "modes": evidence.modes.p_value,
-            "normality": evidence.normality.p_value,
-        },
-        coverage=float(coverages[: len(moving.coordinates)].mean()),
-        variance_captured=variance_captured(moving, moments),
-        num_frozen=len(record.labels) - len(moving.labels),
-        settled_from=finding.settled_from if is_drifting else None,
-        drift_share=evidence.drift.variance_share if is_drifting else math.nan,
-        _evidence=evidence,
-        _coverages=coverages,
+        count,
+        p_values={"drift": drift.p_value, "modes": modes.p_value, "normality": shape.p_value},
+        coverage=float(columns["coverage"][: len(record.coordinates)].mean()),
+        variance_captured=_variance_captured(record),
+        num_frozen=traced - size,
+        settled_from=_settled_from(record) if finding is drift else None,
+        drift_share=finding.share,
+        _tested=(directions, columns),
     )
+
+
+def _why_untestable(record: Record | None) -> Finding | None:
+    too_few = Finding("few", f"The tests need at least {MIN_SNAPSHOTS} snapshots.")
+    if record is None or len(record.values) < 2:
+        return too_few
+    if record.is_still() or not len(record.moving().coordinates):
+        # The trace would have shown any weight that moves this much, had it been there.
+        if record.moments.variance.max().sqrt() > 2 * record.rounding.max():
+            return Finding("untraced", "Some weights move, but too few of those in the trace.")
+        return Finding("frozen", "The snapshots are identical up to rounding.")
+    if finding := find_decay(record.moving()):
+        return finding
+    if len(record.values) < MIN_SNAPSHOTS:
+        return too_few
+    if record.is_still(3 * len(record.values) // 4):
+        return Finding("frozen", "The iterates have stopped. Their spread is only the path there.")
+    return None
+
+
+def _settled_from(record: Record) -> int | None:
+    for start in (len(record.values) // share for share in (10, 4, 2)):
+        rest = record.moving(start)
+        is_testable = len(rest.values) >= 2 * MIN_SNAPSHOTS and rest.labels
+        if is_testable and find_drift(rest).p_value > SETTLED_LEVEL:
+            return int(record.snapshot_numbers[start])
+    return None
+
+
+def _later_coverage(record: Record, weights: np.ndarray) -> np.ndarray:
+    """Fit SWAG to the first half; along each direction, its 95% interval's share of the rest."""
+    early, late = np.array_split(record.values, 2)
+    means = early.cumsum(0) / np.arange(1, len(early) + 1)[:, None]
+    deviations = (early - means)[-record.moments.rank :]
+    low_rank = np.square(deviations @ weights).sum(0) / max(len(deviations) - 1, 1)
+    variance = np.dot(PUBLISHED_SCALES["swag"], [early.var(0) @ np.square(weights), low_rank])
+    return (np.abs((late - means[-1]) @ weights) <= 1.959964 * np.sqrt(variance)).mean(0)
+
+
+def _variance_captured(record: Record) -> float:
+    centred = record.centred_coordinates()
+    rows = record.moments.rows[:, record.coordinates.tolist()].cpu().double().numpy()
+    return float(np.square(centred @ orth(rows.T)).sum() / np.square(centred).sum())

@@ -17,22 +17,23 @@ from ..core.errors import SWAGError, TooLargeError, check_count, warn
 from ..core.linalg import working_dtype
 from ..core.memory import check_memory, format_bytes
 from ..core.threads import one_at_a_time
-from ..guides.fast_predictive import schema_of
+from ..guides.fast_predictive import fitted_params_of, schema_of
 from ..guides.flat_guide import FlatGuide
 from ..models.calls import Arguments
-from ..models.sites import Model, is_data, is_derived, is_factor
+from ..models.sites import Message, Model, is_data, is_derived
 from ..networks.posterior import NetworkPosterior
 from .arviz_versions import from_groups
 from .methods import (
+    as_given,
     chains_of,
     check_fitted,
     describe,
-    drawing,
+    draws_of,
     has_chains,
     model_of,
     samples_of,
 )
-from .rows import Rows
+from .pointwise import Pointwise, evidence
 from .site_draws import (
     DrawSource,
     Key,
@@ -45,11 +46,17 @@ from .site_draws import (
 )
 
 _GUIDES = (AutoGuide, EasyGuide, NetworkPosterior)
-_FROM_PRIOR = "independent draws from the prior"
-_INDEPENDENT = (
-    "independent draws from a fitted guide, not a Markov chain: "
-    "R-hat and ESS say nothing about convergence or about the fit"
-)
+_FROM_PRIOR = {
+    "sampling": "independent draws from the prior",
+    "independent_draws": 1,
+    "method": "prior",
+}
+_FROM_CHAINS = {"sampling": "MCMC", "independent_draws": 0}
+_INDEPENDENT = {
+    "sampling": "independent draws from a fitted guide, not a Markov chain: "
+    "R-hat and ESS say nothing about convergence or about the fit",
+    "independent_draws": 1,
+}
 
 
 @one_at_a_time()
@@ -94,148 +101,105 @@ def to_arviz(
         max_bytes: A larger export is refused before it starts.
     """
     is_model = model is None and callable(guide) and not isinstance(guide, _GUIDES)
-    model = guide if is_model else model_of(guide, model)
-    assert model is not None
     is_unfitted = isinstance(guide, FlatGuide) and not (guide.is_fitted or guide.result.unfinished)
-    check_count("num_samples", num_samples)
-    arguments = Arguments(model, args, kwargs, schema_of(guide))
-    export = _Export(check_count("max_bytes", max_bytes))
-    attrs: dict[str, Any] = {"sampling": _FROM_PRIOR, "independent_draws": True, "method": "prior"}
+    own, schema = guide if is_model else model_of(guide, model), schema_of(guide)
+    export = _Export(check_count("num_samples", num_samples), sites, max_bytes)
+    arguments = Arguments(own, args, kwargs, schema)
     if is_model or is_unfitted:
         if predictions is not None:
             raise SWAGError("predictions= needs a posterior. Fit the guide first.")
-        draws = SiteDraws(model, arguments, {}, None)
-        if is_model and not _observes(draws):
+        draws, attrs = SiteDraws(own, arguments, {}, None), _FROM_PRIOR
+        if is_model and not evidence(draws.sites, ()):
             raise SWAGError(
                 f"This {type(guide).__name__} observes nothing. If it is a guide, pass model=. If "
                 "it is a model, pass its observations too."
             )
-        export.add_prior(draws, sites, num_samples)
+        export.add_prior(draws)
     else:
         check_fitted(guide, "The guide")
         about = describe(guide)
-        attrs |= {"sampling": _INDEPENDENT, "method": about.pop("estimator"), **about}
-        if has_chains(guide):
-            attrs |= {"sampling": "MCMC", "independent_draws": False}
-        with drawing(guide, arguments.first(), 1) as (source, _):
-            draws, new = SiteDraws(model, arguments, source.example, guide), None
-            if predictions is not None:
-                given = predictions if isinstance(predictions, tuple) else (predictions,)
-                given_as = ((), predictions) if isinstance(predictions, Mapping) else (given, {})
-                new = Arguments(model, *given_as, schema_of(guide))
-            from_prior = SiteDraws(model, arguments, {}, guide) if prior else None
-            posterior = _Posterior(Rows(draws, prior_factors, joins_factors=False), sites)
-            export.add_posterior(posterior, guide, source, num_samples, new and (model, new))
-            if from_prior is not None:
-                export.add_prior(from_prior, sites, export.count)
+        attrs = (_FROM_CHAINS if has_chains(guide) else _INDEPENDENT) | about
+        attrs["method"] = attrs.pop("estimator")
+        new = None if predictions is None else Arguments(own, *as_given(predictions), schema)
+        with fitted_params_of(guide, arguments.first()):
+            latents, _ = draws_of(guide, arguments.first(), 1)
+            draws = SiteDraws(own, arguments, latents.example, guide)
+            rows = Pointwise(draws, prior_factors, joins_factors=False)
+            export.add_posterior(rows, guide, latents, new and (own, new))
+            if prior:
+                export.add_prior(SiteDraws(own, arguments, {}, guide))
     export.add_observations(draws)
-    groups, named, labels = export.arrays(dims or {})
-    return from_groups(
-        groups, coords={**labels, **(coords or {})}, dims=dims, attrs=attrs, group_dims=named
-    )
+    return export.container(dims or {}, coords or {}, attrs)
 
 
-class _Posterior:
-    """Decides what the posterior's groups can hold, and reads that from each draw."""
-
-    def __init__(self, rows: Rows, patterns: str | Sequence[str] | None) -> None:
-        self.rows, draws = rows, rows.draws
-        for name in set(rows.enumerated) & set(draws.shared):
-            raise SWAGError(
-                f"The posterior of the enumerated latent '{name}' needs all the rows in one call. "
-                "Pass them whole, and call the model without subsampling."
-            )
-        lacking = [name for name in draws.unfitted if name not in rows.enumerated]
-        self.has_log_likelihood = rows.loo_obstacle is None
-        if not _observes(draws):
-            warn("The model has no observed site, so only the posterior is exported. Pass y too.")
-        elif lacking:
-            warn(
-                f"{rows.loo_obstacle} Predictions draw it from its prior, and the log-likelihood "
-                "and deterministic sites are left out."
-            )
-        elif not self.has_log_likelihood:
-            warn(f"The log-likelihood is left out. {rows.loo_obstacle}")
-        is_whole = not (lacking and rows.names)
-        self.kept = _matching(
-            [
-                name
-                for name, site in draws.sites.items()
-                if (is_derived(site) and is_whole) or not (site["is_observed"] or name in lacking)
-            ],
-            patterns,
+def _warn_of_gaps(rows: Pointwise) -> None:
+    if not evidence(rows.draws.sites, ()):
+        warn("The model has no observed site, so only the posterior is exported. Pass y too.")
+    elif rows.lacking:
+        warn(
+            f"{rows.loo_obstacle} Predictions draw it from its prior, and the log-likelihood and "
+            "deterministic sites are left out."
         )
-
-    def read(self, run: ModelAtDraw) -> dict[Key, Tensor]:
-        found = self.rows.read(run) if self.has_log_likelihood else {}
-        if self.rows.enumerated:
-            run = run.with_inferred(self.rows.enumerated, self.rows.first_dim)
-        for name, site in run.sites.items():
-            if is_data(site):
-                found["posterior_predictive", name] = replicate(site)
-            elif name in self.kept:
-                found["posterior", name] = site["value"]
-        # New rows share these latents with the old.
-        return found | {
-            ("carried", name): run.sites[name]["value"] for name in self.rows.across_rows
-        }
-
-    def read_predictions(self, run: ModelAtDraw) -> dict[Key, Tensor]:
-        return {
-            ("predictions", name): replicate(site) if is_data(site) else site["value"]
-            for name, site in run.sites.items()
-            if name not in run.values and not is_factor(site)
-            if name in self.kept or not is_derived(site)
-        }
+    elif rows.loo_obstacle is not None:
+        warn(f"The log-likelihood is left out. {rows.loo_obstacle}")
 
 
 class _Export:
     """Collects the groups' tensors within a limit, and gives them ArviZ's shapes and names."""
 
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes, self.chains, self.count = max_bytes, 1, 0
+    def __init__(self, count: int, patterns: str | Sequence[str] | None, max_bytes: int) -> None:
+        self.chains, self.count, self.max_bytes = 1, count, check_count("max_bytes", max_bytes)
+        self.patterns = [patterns] if isinstance(patterns, str) else patterns
         self.results: dict[Key, Tensor] = {}
         self.plates: dict[Key, dict[int, str]] = {}
-        self.rows: Rows | None = None
+        self.rows: Pointwise | None = None
 
-    def add_posterior(
-        self, posterior: _Posterior, guide: Any, latents: DrawSource, count: int, new: Any
-    ) -> None:
+    def add_posterior(self, rows: Pointwise, guide: Any, latents: DrawSource, new: Any) -> None:
         """`new` is the model and the arguments to predict at, or None."""
-        self.rows, draws = posterior.rows, posterior.rows.draws
-        samples = samples_of(guide)
-        if has_chains(guide):
-            chains, stats = chains_of(guide)
-            self.chains, length = next(iter(chains.values())).shape[:2]
-            total = self.chains * length
-            fits = total * _bytes(draws.fixed(posterior.read)) <= self.max_bytes
-            kept = slice(None, None, 1 if fits else ceil(total / count))
-            samples = {name: chain[:, kept].flatten(0, 1) for name, chain in chains.items()}
-            self.results |= {("sample_stats", n): s[:, kept].flatten() for n, s in stats.items()}
+        _warn_of_gaps(rows)
+        self.rows, draws, has_likelihood = rows, rows.draws, rows.loo_obstacle is None
+        names = _unobserved(draws.sites, with_derived=not (rows.lacking and rows.names))
+        kept = self._matching([name for name in names if name not in rows.lacking])
+
+        def read(run: ModelAtDraw) -> dict[Key, Tensor]:
+            found = rows.read(run) if has_likelihood else {}
+            run = run.with_inferred(rows.enumerated, rows.first_dim) if rows.enumerated else run
+            # New rows share these latents with the old.
+            found |= {("carried", name): run.sites[name]["value"] for name in rows.across_rows}
+            return found | _simulated(run, kept, "posterior", "posterior_predictive")
+
+        def predict(run: ModelAtDraw) -> dict[Key, Tensor]:
+            names = {*kept, *_unobserved(run.sites, with_derived=False)} - run.values.keys()
+            return _simulated(run, names, "predictions", "predictions")
+
+        samples = self._chains(guide, draws, read) if has_chains(guide) else samples_of(guide)
         if samples is not None:
-            count = len(next(iter(samples.values())))
+            self.count = len(next(iter(samples.values())))
         elif new is not None:
             # Predictions must come from the same draws, so those are kept.
-            self._check_size(count * _bytes(draws.example))
-            samples = latents(slice(0, count))
-        self.count = count
-        self._add(draws, posterior.read, latents if samples is None else rows_of(samples), count)
-        carried = {name: self.results.pop(("carried", name)) for name in self.rows.across_rows}
+            self._check_size(self.count * _bytes(draws.example))
+            samples = latents(slice(0, self.count))
+        self._add(draws, read, latents if samples is None else rows_of(samples))
+        carried = {name: self.results.pop(("carried", name)) for name in rows.across_rows}
         if new is not None:
             values = {**(samples or {}), **{n: v.to(draws.device) for n, v in carried.items()}}
             at_new = SiteDraws(*new, {name: value[0] for name, value in values.items()}, guide)
-            self._add(at_new, posterior.read_predictions, rows_of(values), count)
+            self._add(at_new, predict, rows_of(values))
 
-    def add_prior(self, draws: SiteDraws, patterns: str | Sequence[str] | None, count: int) -> None:
-        names = [n for n, s in draws.sites.items() if is_derived(s) or not s["is_observed"]]
-        kept = _matching(names, patterns)
+    def _chains(self, guide: Any, draws: SiteDraws, read: Reader) -> dict[str, Tensor]:
+        """The chains' draws end to end, thinned if they must be. Their statistics are added."""
+        chains, stats = chains_of(guide)
+        self.chains, length = next(iter(chains.values())).shape[:2]
+        fits = self.chains * length * _bytes(draws.fixed(read)) <= self.max_bytes
+        step = 1 if fits else ceil(self.chains * length / self.count)
+        self.results |= {("sample_stats", n): s[:, ::step].flatten() for n, s in stats.items()}
+        return {name: chain[:, ::step].flatten(0, 1) for name, chain in chains.items()}
 
-        def read(run: ModelAtDraw) -> dict[Key, Tensor]:
-            data = {n: replicate(site) for n, site in run.sites.items() if is_data(site)}
-            found = {("prior_predictive", name): value for name, value in data.items()}
-            return found | {("prior", n): s["value"] for n, s in run.sites.items() if n in kept}
-
-        self._add(draws, read, lambda _: {}, count)
+    def add_prior(self, draws: SiteDraws) -> None:
+        kept = self._matching(_unobserved(draws.sites))
+        self._add(
+            draws, lambda run: _simulated(run, kept, "prior", "prior_predictive"), lambda _: {}
+        )
 
     def add_observations(self, draws: SiteDraws) -> None:
         found = {key: _on_cpu(tensor) for key, tensor in draws.fixed(read_observations).items()}
@@ -246,10 +210,9 @@ class _Export:
             self.results["observed_data", name] = value
             self.plates["observed_data", name] = draws.plate_names(("value", name))
 
-    def arrays(self, dims: Mapping[str, Any]) -> tuple[dict, dict, dict]:
-        """NumPy arrays and their dimensions' names, by group and site; and some coordinates."""
+    def container(self, dims: Mapping[str, Any], coords: Mapping[str, Any], attrs: dict) -> Any:
         groups: dict[str, dict[str, np.ndarray]] = defaultdict(dict, posterior={})
-        named: dict[str, dict[str, list[str | None]]] = defaultdict(dict)
+        named: dict[str, dict[str, Any]] = defaultdict(lambda: dict(dims))
         labels: dict[str, Any] = {}
         for (group, name), tensor in self.results.items():
             leading = () if group == "observed_data" else (self.chains, len(tensor) // self.chains)
@@ -275,15 +238,15 @@ class _Export:
             rows = [groups["log_likelihood"].pop(name) for name in names]
             groups["log_likelihood"][stem] = np.stack(rows, -1)
             named["log_likelihood"][stem], labels[f"{stem}_site"] = [f"{stem}_site"], names
-        return groups, named, labels
+        return from_groups(groups, named, {**labels, **coords}, attrs)
 
-    def _add(self, draws: SiteDraws, read: Reader, latents: DrawSource, count: int) -> None:
-        self._check_size(_bytes(self.results) + count * _bytes(draws.fixed(read)))
-        for rows, found in draws.stream(read, latents, count):
+    def _add(self, draws: SiteDraws, read: Reader, latents: DrawSource) -> None:
+        self._check_size(_bytes(self.results) + self.count * _bytes(draws.fixed(read)))
+        for rows, found in draws.stream(read, latents, self.count):
             for key, tensor in found.items():
                 tensor = _on_cpu(tensor)
                 if not rows.start:
-                    self.results[key] = tensor.new_empty(count, *tensor.shape[1:])
+                    self.results[key] = tensor.new_empty(self.count, *tensor.shape[1:])
                     self.plates[key] = draws.plate_names(key)
                 self.results[key][rows] = tensor
 
@@ -296,9 +259,26 @@ class _Export:
             )
         check_memory(size, "cpu", "The export", f"{cure}.")
 
+    def _matching(self, names: list[str]) -> set[str]:
+        kept = set(names if self.patterns is None else ())
+        for pattern in self.patterns or ():
+            found = {
+                n for n in names if fnmatchcase(n, pattern) or f"{n}.".startswith(f"{pattern}.")
+            }
+            if not found:
+                raise SWAGError(f"The pattern '{pattern}' matches none of the sites {names[:20]}.")
+            kept |= found
+        return kept
 
-def _observes(draws: SiteDraws) -> bool:
-    return any(is_data(site) or is_factor(site) for site in draws.sites.values())
+
+def _unobserved(sites: Mapping[str, Message], with_derived: bool = True) -> list[str]:
+    return [n for n, s in sites.items() if not s["is_observed"] or with_derived and is_derived(s)]
+
+
+def _simulated(run: ModelAtDraw, kept: set[str], group: str, predictive: str) -> dict[Key, Tensor]:
+    """The values of the kept sites, and a new draw of each observed one."""
+    values = {(group, name): site["value"] for name, site in run.sites.items() if name in kept}
+    return values | {(predictive, n): replicate(s) for n, s in run.sites.items() if is_data(s)}
 
 
 def _numbered(variables: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
@@ -317,16 +297,3 @@ def _bytes(tensors: Mapping[Any, Tensor]) -> int:
 def _on_cpu(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     return tensor.to(working_dtype(tensor.dtype)) if tensor.is_floating_point() else tensor
-
-
-def _matching(names: list[str], patterns: str | Sequence[str] | None) -> list[str]:
-    def matches(name: str, pattern: str) -> bool:
-        return name == pattern or fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
-
-    if patterns is None:
-        return names
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in names):
-            raise SWAGError(f"The pattern '{pattern}' matches none of the sites {names[:20]}.")
-    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]

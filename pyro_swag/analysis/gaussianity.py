@@ -15,13 +15,57 @@ the variance of the sample skew grows by the sum of ρ³ over all lags, and that
 the sum of ρ⁴ (Lobato and Velasco, 2004).
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
+from scipy import fft, ndimage, signal, special, stats
 
-from .arviz_versions import autocorrelation
-from .trajectory import Directions, lag_one, principal_axes, standardise
+from .trajectory import Directions, Record, lag_one, principal_axes, standardise
+
+#: The false-alarm rate allowed to each of the three tests.
+LEVEL = 0.002
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault of a run, if `p_value` is below `LEVEL`.
+
+    Attributes:
+        fault: Its name, by which the verdict and advice are looked up.
+        p_value: Adjusted for all the directions that were tried.
+        share: For a drift, the share of a column's variance that it explains, on average.
+    """
+
+    fault: str
+    text: str
+    p_value: float = 0.0
+    share: float = math.nan
+
+
+#: A linear or cosine decay to zero ends with far shorter steps than this share of the median one.
+DECAYED_STEP = 1 / 3
+#: The false-alarm rate for a trend in the steps' lengths. Five steps in order have p = 1/120.
+DECAY_LEVEL = 0.01
+
+
+def find_decay(record: Record) -> Finding | None:
+    """Whether the steps between snapshots have been shrinking to nothing."""
+    squares = np.square(np.diff(record.values, axis=0))
+    lengths = np.sqrt((squares / squares.mean(0)).mean(1))
+    last, usual = lengths[-math.ceil(len(lengths) / 10) :].mean(), np.median(lengths)
+    if not last < DECAYED_STEP * usual:
+        return None
+    if not stats.kendalltau(range(len(lengths)), lengths, alternative="less").pvalue < DECAY_LEVEL:
+        return None
+    return Finding(
+        "decayed",
+        f"The steps between snapshots have shrunk to {last / usual:.1%} of their usual length. The "
+        "learning rate has decayed to nothing, or the gradients have. The spread is then only the "
+        "path to the last point, and says little about which other weights would fit.",
+    )
+
 
 #: The drift test reads this many of the slowest frequencies, where an AR(1) filter fits best.
 FREQUENCIES = 24
@@ -35,74 +79,57 @@ POOLED_TOLERANCE = 1.2
 SMALLEST_SPREAD_CHANGE = 1.1
 
 
-@dataclass(frozen=True)
-class Drift:
-    """The strongest evidence against stationarity.
+def find_drift(record: Record, clusters: np.ndarray | None = None, shape_p: float = 1.0) -> Finding:
+    """The strongest evidence against stationarity, in the record's own basis or a whitened one.
 
-    Attributes:
-        p_value: Adjusted for all the shapes and columns tried.
-        kind: ``"trend"``, ``"transient"`` or ``"spread"``.
-        column: The column that drifts most clearly.
-        variance_share: The share of a column's variance that the drift explains, on average.
-        spread_ratio: The typical standard deviation of the second half over that of the first.
+    Args:
+        clusters: Marks some rows. A difference in mean between them and the others is not drift.
+        shape_p: The p-value of the test of normality.
     """
-
-    p_value: float
-    kind: str
-    column: int
-    variance_share: float
-    spread_ratio: float
-
-
-def find_drift(
-    series: np.ndarray, decorrelated: np.ndarray | None = None, clusters: np.ndarray | None = None
-) -> Drift:
-    """Test the columns of `series`, and those of the same iterates in another basis.
-
-    A difference in mean between the rows that `clusters` marks and the others is not drift.
-    """
-    count = len(series)
+    series, count = standardise(record.values), len(record.values)
     time = np.linspace(0, 1, count)
-    shapes = [
-        ("trend", time),
-        *(("transient", np.exp(-time / decay)) for decay in TRANSIENTS),
-    ]
+    shapes = [time, *(np.exp(-time / decay) for decay in TRANSIENTS)]
     given = [np.ones(count)] if clusters is None else [np.ones(count), clusters.astype(float)]
-    bases = [_normal_scores(basis) for basis in (series, decorrelated) if basis is not None]
-    first, second = (half.std(0) for half in np.array_split(series, 2))
-    spread_ratio = float(np.median(second / np.maximum(first, 1e-12 * series.std(0) + 1e-300)))
+    bases = [_normal_scores(each) for each in (series, record.decorrelated()) if each is not None]
 
-    results = []
-    for kind, shape in shapes:
+    def described(p_value: float, shape: np.ndarray, column: int) -> Finding:
+        share = float(np.square(standardise(shape) @ series / count).mean())
+        what = "keep moving one way" if shape is time else "were still settling at the start"
+        text = (
+            f"The iterates {what}, most clearly in {record.labels[column]}. That explains "
+            f"{share:.0%} of the variance of an average traced weight."
+        )
+        return Finding("drift", text, min(1.0, float(p_value)), share)
+
+    found, tried = [], 2 * len(shapes) * len(bases) + 1
+    for shape in shapes:
         tests = [_regress(scores, [*given, shape]) for scores in bases]
         p_value = min(min(each.min() * len(each), pooled) for each, pooled in tests)
-        results.append((p_value, kind, int(tests[0][0].argmin()), shape))
-    if not 1 / SMALLEST_SPREAD_CHANGE < spread_ratio < SMALLEST_SPREAD_CHANGE:
+        found.append(described(p_value * tried, shape, tests[0][0].argmin()))
+    first, second = (half.std(0) for half in np.array_split(series, 2))
+    ratio = np.median(second / np.maximum(first, 1e-12))
+    if not 1 / SMALLEST_SPREAD_CHANGE < ratio < SMALLEST_SPREAD_CHANGE:
         radius = _normal_scores(np.square(bases[0]).mean(1, keepdims=True))
-        results.append((_regress(radius, [*given, time])[0][0], "spread", 0, time))
-
-    p_value, kind, column, shape = min(results, key=lambda result: result[0])
-    share = np.square(standardise(shape) @ standardise(series) / count).mean()
-    tried = 2 * len(shapes) * len(bases) + 1
-    return Drift(min(1.0, float(p_value) * tried), kind, column, float(share), spread_ratio)
-
-
-def opening_transient(series: np.ndarray, p_value: float) -> Drift:
-    """Describe standardised `series` that another test found outlying at their start alone."""
-    share = 1 - series[len(series) // 10 :].var(0).mean()
-    return Drift(p_value, "transient", int(np.abs(series[0]).argmax()), max(float(share), 0), 1.0)
+        text = (
+            f"The spread changes: in the second half of the run it is {ratio:.2g} times that in "
+            "the first. A changing learning rate or batch size has this effect."
+        )
+        p_value = _regress(radius, [*given, time])[0][0] * tried
+        found.append(replace(described(p_value, time, 0), text=text))
+    strongest = min(found, key=lambda finding: finding.p_value)
+    # Ranks hide a transient of a few snapshots, which then passes for a heavy tail.
+    is_hidden = shape_p < LEVEL <= strongest.p_value and clusters is None
+    if is_hidden and not np.square(series).sum(1).argmax():
+        return described(shape_p, series @ series[0], np.abs(series[0]).argmax())
+    return strongest
 
 
 def _normal_scores(series: np.ndarray) -> np.ndarray:
-    from scipy import special, stats
-
     return special.ndtri((stats.rankdata(series, axis=0) - 0.375) / (len(series) + 0.25))
 
 
 def _regress(series: np.ndarray, regressors: list[np.ndarray]) -> tuple[np.ndarray, float]:
     """P-values for the last of `regressors` in each column, and in all columns together."""
-    from scipy import stats
-
     design = [regressor[:, None] for regressor in regressors]
     unexplained = _last_effect(series, design)[1]
     correlation = _cautious_correlation(unexplained)
@@ -133,8 +160,6 @@ def _last_effect(values: np.ndarray, design: list[np.ndarray]) -> tuple[np.ndarr
 
 
 def _pooled_p_value(effects: np.ndarray, residual: np.ndarray, freedom: int) -> float:
-    from scipy import stats
-
     gram = residual @ residual.T
     total = np.trace(gram) + 1e-18
     # Correlated columns count as fewer: tr(Σ)² / tr(Σ²), less what chance adds to the latter.
@@ -162,8 +187,6 @@ def _filtered(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
 
 
 def _slow_coefficients(series: np.ndarray, correlation: np.ndarray) -> np.ndarray:
-    from scipy import fft
-
     return fft.dct(_filtered(series, correlation), norm="ortho", axis=0)[:FREQUENCIES]
 
 
@@ -175,55 +198,41 @@ SMALLEST_MODE_SHARE = 0.05
 NUM_SLOW, SEARCH_STEPS = 2, 20
 
 
-@dataclass(frozen=True)
-class Modes:
-    """The clearest split of the snapshots in two.
+def find_modes(directions: Directions, white: np.ndarray | None) -> tuple[Finding, np.ndarray]:
+    """The clearest split of the snapshots in two, and which of them lie on its upper side.
 
-    Attributes:
-        p_value: Adjusted for the number of directions.
-        direction: The label of the direction that shows it.
-        upper: Which snapshots lie in the upper cluster.
+    It looks along `directions`, and searches the decorrelated iterates `white` for better ones.
     """
-
-    p_value: float
-    direction: str
-    upper: np.ndarray
-
-    @property
-    def switches(self) -> np.ndarray:
-        """The rows at which the run enters the other cluster."""
-        return np.flatnonzero(np.diff(self.upper)) + 1
-
-
-def find_modes(directions: Directions, decorrelated: np.ndarray | None = None) -> Modes:
-    """Look along `directions`, and search the `decorrelated` iterates for better ones."""
-    from scipy.ndimage import uniform_filter1d
-
-    series, labels, likely = directions.series, directions.labels, directions.leading
-    if decorrelated is not None:
+    series, labels = directions.series, directions.labels
+    likely = np.array([label.endswith("principal direction 1") for label in labels])
+    if white is not None:
         # Where steps are white, the widest directions are the slowest: rare switches lie there.
-        axes = principal_axes(decorrelated, np.zeros(decorrelated.shape[1]))[:, :NUM_SLOW]
-        series = np.hstack([series, decorrelated @ axes])
-        labels = [*labels, *["a slow direction"] * axes.shape[1]]
-        likely = np.r_[likely, [True] * axes.shape[1]]
+        slow = white @ principal_axes(white)[:, :NUM_SLOW]
+        series, labels = np.hstack([series, slow]), [*labels, *["a slow direction"] * len(slow.T)]
+        likely = np.r_[likely, [True] * len(slow.T)]
     # Folded about the median, three clusters become two.
     folded = np.abs(series - np.median(series, axis=0))[:, likely]
     labels = [*labels, *compress(labels, likely)]
     series, likely = np.hstack([series, folded]), np.r_[likely, likely[likely]]
     # Between rare switches, a moving average removes noise and keeps the gap.
-    series = np.hstack([series, uniform_filter1d(series, SMOOTHING, axis=0)])
+    series = np.hstack([series, ndimage.uniform_filter1d(series, SMOOTHING, axis=0)])
     p_values, cuts = _valleys(series)
     # The likeliest directions, all the others and the search share the false alarms equally.
     p_values *= 3 * 2 * np.tile(np.where(likely, likely.sum(), len(likely)), 2)
     best = int(p_values.argmin())
-    upper = series[:, best] > cuts[best]
-    found = [Modes(min(1.0, float(p_values[best])), labels[best % len(labels)], upper)]
-    if decorrelated is not None and "principal" in directions.kinds:
-        found.append(_searched(decorrelated, directions.series[:, directions.kinds == "principal"]))
-    return min(found, key=lambda modes: modes.p_value)
+    found = [(p_values[best], labels[best % len(labels)], series[:, best] > cuts[best])]
+    if white is not None and "principal" in directions.kinds:
+        found.append(_searched(white, directions.series[:, directions.kinds == "principal"]))
+    p_value, label, upper = min(found, key=lambda split: split[0])
+    text = (
+        f"The iterates form separate clusters along {label}, one with "
+        f"{min(upper.mean(), 1 - upper.mean()):.0%} of the snapshots. One Gaussian puts its mean "
+        "between them."
+    )
+    return Finding("modes", text, min(1.0, float(p_value))), upper
 
 
-def _searched(centred: np.ndarray, starts: np.ndarray) -> Modes:
+def _searched(centred: np.ndarray, starts: np.ndarray) -> tuple[float, str, np.ndarray]:
     """Refine splits by linear discriminants, and test the best on snapshots that it never saw."""
     seen = 3 * len(centred) // 4
     basis, triangle = np.linalg.qr(centred[:seen] - centred[:seen].mean(0))
@@ -236,13 +245,11 @@ def _searched(centred: np.ndarray, starts: np.ndarray) -> Modes:
     best = np.abs(standardise(scores)).mean(0).argmax()
     series = centred @ np.linalg.lstsq(triangle, fit[:, [best]], rcond=None)[0]
     (p_value,), (cut,) = _valleys(series[seen:])
-    return Modes(min(1.0, 3 * float(p_value)), "a combination of weights", series[:, 0] > cut)
+    return 3 * p_value, "a combination of weights", series[:, 0] > cut
 
 
 def _valleys(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Split each column by two-means. Returns the p-values of the gaps, and their midpoints."""
-    from scipy import special
-
     count, size = series.shape
     mean = series.mean(0)
     below = np.arange(1, count)[:, None]
@@ -283,61 +290,33 @@ SMALLEST_POOLED_KURTOSIS = 0.2
 LIGHT_TAIL_SLACK, HEAVY_TAIL_SLACK = 1.15, 1.04
 
 
-@dataclass(frozen=True)
-class Normality:
-    """The shape of each column, and the evidence that any is not Gaussian.
-
-    Attributes:
-        kurtosis: Excess kurtosis, which is zero for a Gaussian.
-        p_values: For each column, adjusted for the number of columns.
-        p_value: For all of them, and for heavy tails too slight to show in any one.
-    """
-
-    skew: np.ndarray
-    kurtosis: np.ndarray
-    p_values: np.ndarray
-    p_value: float
-
-
-def check_normality(
-    series: np.ndarray, pooled: np.ndarray, decorrelated: np.ndarray | None = None
-) -> Normality:
-    """Test standardised `series`. The mask `pooled` picks columns to also test together."""
-    from scipy import stats
-
-    kurtosis = stats.kurtosis(series, axis=0)
+def check_shape(directions: Directions, size: int) -> tuple[Finding, dict[str, np.ndarray]]:
+    """The test of normality, and each direction's figures. The first `size` are also pooled."""
+    series = directions.series
+    skew, kurtosis = stats.skew(series), stats.kurtosis(series)
     skew_z, kurtosis_z = stats.skewtest(series).statistic, stats.kurtosistest(series).statistic
     # The transform has a pole near a sine wave's kurtosis, which no correction could shrink.
-    bounded = np.fmin(np.abs(kurtosis_z), -3 * kurtosis * np.sqrt(len(series) / 24))
+    bounded = np.abs(np.fmin(np.abs(kurtosis_z), -3 * kurtosis * np.sqrt(len(series) / 24)))
     is_light = (kurtosis < -1) | (kurtosis_z < 0)
-    kurtosis_z = np.where(
-        is_light,
-        -np.abs(bounded) / LIGHT_TAIL_SLACK,
-        kurtosis_z / HEAVY_TAIL_SLACK,
-    )
-    correlation = autocorrelation(series)[1:]
+    kurtosis_z = np.where(is_light, -bounded / LIGHT_TAIL_SLACK, kurtosis_z / HEAVY_TAIL_SLACK)
+    correlation = signal.fftconvolve(series, series[::-1], axes=0)[len(series) :] / len(series)
     squared = correlation**2
     skew_z /= np.sqrt(np.maximum(1 + 2 * (squared * correlation).sum(0), 1))
     kurtosis_z /= np.sqrt(1 + 2 * (squared**2).sum(0))
-    tests = 2 * series.shape[1]
     largest = np.fmax(np.abs(skew_z), np.abs(kurtosis_z))
-    p_values = np.minimum(2 * stats.norm.sf(largest) * tests, 1)
-
-    together = 1.0
-    if kurtosis[pooled].mean() > SMALLEST_POOLED_KURTOSIS:
+    p_values = np.minimum(2 * stats.norm.sf(largest) * 2 * len(largest), 1)
+    worst = int(p_values.argmin())
+    text = (
+        f"The iterates are not Gaussian along {directions.labels[worst]}, where their skew is "
+        f"{skew[worst]:.2f} and their excess kurtosis {kurtosis[worst]:.2f}."
+    )
+    # The joint test, for heavy tails too slight to show in one column, gets a fifth of the alarms.
+    found = [(p_values[worst] / 0.8, text)]
+    if kurtosis[:size].mean() > SMALLEST_POOLED_KURTOSIS:
         # The kurtoses of two Gaussian columns with correlation r have correlation r⁴.
-        between = series[:, pooled].T @ series[:, pooled] / len(series)
-        together = stats.norm.sf(kurtosis_z[pooled].sum() / np.sqrt((between**4).sum()))
-    outlying = 1.0 if decorrelated is None else _outlier_p_value(decorrelated)
-    # The two joint tests get a tenth of the false alarms each.
-    p_value = min(p_values.min() / 0.8, together / 0.1, outlying / 0.1, 1.0)
-    return Normality(stats.skew(series, axis=0), kurtosis, p_values, float(p_value))
-
-
-def _outlier_p_value(centred: np.ndarray) -> float:
-    """Wilks's test of the largest Mahalanobis distance, for tails along no tested direction."""
-    from scipy import stats
-
-    count, size = centred.shape
-    leverage = np.square(np.linalg.qr(centred).Q).sum(1).max() * count / (count - 1)
-    return float(count * stats.beta.sf(leverage, size / 2, (count - size - 1) / 2))
+        between = series[:, :size].T @ series[:, :size] / len(series)
+        together = stats.norm.sf(kurtosis_z[:size].sum() / np.sqrt((between**4).sum()))
+        found.append((together / 0.2, "Together, the weights have heavier tails than a Gaussian."))
+    p_value, text = min(found)
+    finding = Finding("shape", text, min(1.0, float(p_value)))
+    return finding, {"skew": skew, "kurtosis": kurtosis, "normality_p": p_values}

@@ -1,20 +1,37 @@
 """What `compare`, `to_arviz` and the plots need from a guide, an MCMC run or a dict of samples."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pyro.infer import MCMC
+from pyro.infer import MCMC, autoguide
 from torch import Tensor, nn
 
 from ..core.errors import NotFittedError, SWAGError
+from ..core.estimators import PUBLISHED_SCALES
 from ..fitting.result import ChainDraws
-from ..guides.fast_predictive import LatentSource, fitted_params_of
+from ..guides.fast_predictive import LatentSource
 from ..guides.flat_guide import FlatGuide
 from ..models.calls import Call
 from ..models.sites import Model, unblocked
 from ..networks.posterior import NetworkPosterior
+
+#: A model's positional arguments and its keywords.
+Given = tuple[tuple, dict[str, Any]]
+
+_GAUSSIAN_GUIDES = (
+    autoguide.AutoNormal,
+    autoguide.AutoDiagonalNormal,
+    autoguide.AutoMultivariateNormal,
+    autoguide.AutoLowRankMultivariateNormal,
+)
+
+
+def as_given(data: Any) -> Given:
+    """From a dict of keywords, a tuple of arguments, or one argument."""
+    if isinstance(data, Mapping):
+        return (), dict(data)
+    return (data if isinstance(data, tuple) else (data,)), {}
 
 
 def model_of(method: Any, model: Model | None) -> Model:
@@ -50,67 +67,68 @@ def describe(method: Any) -> dict[str, str]:
     if (report := getattr(method, "report", None)) is not None:
         return {"estimator": label, "source": report.source, "check": report.verdict}
     check = "not converged" if getattr(method, "converged", None) is False else "unchecked"
-    about = {"estimator": label, "check": check}
+    return {"estimator": label, "source": _source(method), "check": check}
+
+
+def _source(method: Any) -> str:
     if isinstance(method, MCMC):
-        return about | {"source": "chains"}
+        return "chains"
+    if isinstance(method, FlatGuide):
+        parts = getattr(method.distribution(), "components", ())
+        return "other" if len(parts) == 1 else method.result.source
     if hasattr(method, "members") or getattr(method, "num_restarts", 0):
-        return about | {"source": "mixture"}
-    return about | {"source": method.result.source} if isinstance(method, FlatGuide) else about
+        return "mixture"
+    is_published = getattr(method, "variant_name", None) in PUBLISHED_SCALES
+    return "gaussian" if is_published or isinstance(method, _GAUSSIAN_GUIDES) else "other"
 
 
 def has_chains(method: Any) -> bool:
-    return isinstance(method, MCMC) or _chain_draws(method) is not None
+    return isinstance(method, MCMC) or (
+        isinstance(method, FlatGuide) and bool(method.result.chains)
+    )
 
 
 def chains_of(method: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Equally likely draws by site, and the sampler's statistics, both as (chains, draws, ...)."""
-    if (chains := _chain_draws(method)) is None:
+    if isinstance(method, MCMC):
         return method.get_samples(group_by_chain=True), {}
+    chains = method.result.chains
     places = _in_proportion(chains)
     stats = {name: stat[places] for name, stat in chains.stats.items()}
     return method.latents.constrain(chains.draws[places]), stats
 
 
-def samples_of(method: Any, most: int | None = None) -> Mapping[str, Tensor] | None:
-    """The draws of a method that has a fixed set, thinned evenly to at most `most`."""
-    if has_chains(method):
-        method = {name: draws.flatten(0, 1) for name, draws in chains_of(method)[0].items()}
-    if not isinstance(method, Mapping):
-        return None
-    counts = {len(draws) for draws in method.values()}
-    if len(counts) != 1 or 0 in counts:
-        raise SWAGError("A dict of samples must have equally many draws of each site, draws first.")
-    if most is None or (count := counts.pop()) <= most:
-        return method
-    rows = [number * count // most for number in range(most)]
-    return {name: draws[rows] for name, draws in method.items()}
-
-
-@contextmanager
-def drawing(method: Any, call: Call, count: int) -> Iterator[tuple[LatentSource, int]]:
-    """A source of at most `count` draws, and their number, while the model has its fitted state."""
-    with fitted_params_of(method, call):
-        samples = samples_of(method, count)
-        if samples is None:
-            yield LatentSource(method, call), count
-        else:
-            yield LatentSource(samples, call), len(next(iter(samples.values())))
-
-
-def _chain_draws(method: Any) -> ChainDraws | None:
-    if getattr(method, "draws", None) is not None and not hasattr(method, "result"):
-        return ChainDraws(method.draws, method.sample_stats)
-    return getattr(getattr(method, "result", None), "chains", None)
-
-
 def _in_proportion(chains: ChainDraws) -> tuple[Tensor, Tensor]:
     """Indices that interleave one chain from each mode, each thinned to its mode's weight."""
     size, length = chains.by_mode[0].shape[:2]
-    places = sorted(
-        ((number + 0.5) / count, mode * size, number * length // count)
-        for mode, weight in enumerate(chains.weights)
-        for count in [round(length * weight / max(chains.weights))]
-        for number in range(count)
-    )
-    first_chain, draw = torch.tensor([place[1:] for place in places], device="cpu").T
-    return first_chain + torch.arange(size, device="cpu")[:, None], draw
+    generator, parts = torch.Generator("cpu").manual_seed(0), []
+    for mode, weight in enumerate(chains.weights):
+        count = round(length * weight / max(chains.weights))
+        # If the modes took regular turns, any later thinning could keep just one of them.
+        jitter = torch.rand(size, count, generator=generator, device="cpu").double()
+        steps, own = torch.arange(count, device="cpu"), torch.arange(size, device="cpu")[:, None]
+        places = (steps + jitter) / count, mode * size + own, steps * length // max(count, 1)
+        parts.append(torch.broadcast_tensors(*places))
+    times, chain, draw = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    order = times.argsort(dim=1, stable=True)
+    return chain.gather(1, order), draw.gather(1, order)
+
+
+def samples_of(method: Any) -> Mapping[str, Tensor] | None:
+    """The draws of a method that has a fixed set of them."""
+    if has_chains(method):
+        return {name: draws.flatten(0, 1) for name, draws in chains_of(method)[0].items()}
+    if not isinstance(method, Mapping):
+        return None
+    if len(counts := {len(draws) for draws in method.values()}) != 1 or 0 in counts:
+        raise SWAGError("A dict of samples must have equally many draws of each site, draws first.")
+    return method
+
+
+def draws_of(method: Any, call: Call, most: int) -> tuple[LatentSource, int]:
+    """A source of draws, and their number. A larger fixed set is thinned evenly to `most`."""
+    if (samples := samples_of(method)) is None:
+        return LatentSource(method, call), most
+    total = len(next(iter(samples.values())))
+    rows = [number * total // min(most, total) for number in range(min(most, total))]
+    return LatentSource({name: draws[rows] for name, draws in samples.items()}, call), len(rows)

@@ -1,7 +1,6 @@
 """Scores of predictions of held-out observations, the same for guides and for networks."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ..core.tables import match_shape
 from ..models.observations import full_shape
 from ..models.sites import Message, unwrapped
 from ..networks.prediction import Prediction
-from .rows import Rows
+from .pointwise import Pointwise
 from .site_draws import DrawSource, Key, ModelAtDraw, read_observations, replicate
 
 LEVELS = torch.arange(1, 20, dtype=torch.float64, device="cpu") / 20
@@ -30,56 +29,47 @@ _DIRECTIONAL = (
 )
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """A predictive distribution at the observations that count, with all observed sites joined.
+def network_scores(prediction: Prediction) -> dict[str, Any]:
+    """The held-out columns of a network's prediction, without the ignored and padded targets."""
+    density, targets, scored = prediction.log_density, prediction.targets, prediction.scored
+    assert targets is not None and scored is not None  # Reading the density has checked that.
+    if not scored.any():
+        raise SWAGError("Every target is the ignore index, so none can be scored.")
+    if prediction.task != "regression":
+        labels = [(prediction.probabilities[scored], targets[scored])]
+        return _columns(density[scored], labels, [], [])
+    targets = match_shape(targets, prediction.mean.shape).to(prediction.mean)
+    residuals, quantiles = prediction.mean - targets, prediction.cdf(targets)
+    return _columns(density[scored], [], [residuals[scored]], [quantiles[scored]])
 
-    Attributes:
-        log_density: The log predictive density of each row.
+
+def _columns(
+    density: Tensor, labels: list[tuple], residuals: list[Tensor], quantiles: list[Tensor]
+) -> dict[str, Any]:
+    """The scores of all the sites together, with their standard errors over other such rows.
+
+    Args:
+        density: The log predictive density of each row.
         labels: For each site of labels, its class probabilities and the labels.
         residuals: For each site of amounts, the predictive mean less the observation.
         quantiles: For the same, where each observation falls in its predictive distribution.
     """
-
-    log_density: Tensor
-    labels: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    residuals: list[Tensor] = field(default_factory=list)
-    quantiles: list[Tensor] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, prediction: Prediction) -> "HeldOut":
-        """A network's prediction at its own targets, without the ignored and padded ones."""
-        density, targets, scored = prediction.log_density, prediction.targets, prediction.scored
-        assert targets is not None and scored is not None  # Reading the density has checked that.
-        if not scored.any():
-            raise SWAGError("Every target is the ignore index, so none can be scored.")
-        density = _flat([density[scored]])
-        if prediction.task != "regression":
-            return cls(density, [(prediction.probabilities[scored], targets[scored])])
-        targets = match_shape(targets, prediction.mean.shape).to(prediction.mean)
-        residuals, quantiles = prediction.mean - targets, prediction.cdf(targets)
-        return cls(density, [], [residuals[scored]], [quantiles[scored]])
-
-    def scores(self) -> dict[str, float]:
-        """The held-out columns of `compare`, with their standard errors over other such rows."""
-        density = self.log_density.mean().item()
-        scores = {"log_density": density, "nll": -density}
-        scores["log_density_se"] = standard_error(self.log_density)
-        if total := sum(len(labels) for _, labels in self.labels):
-            for metric in (metrics.accuracy, metrics.brier, metrics.ece):
-                weighted = (metric(*pair) * len(pair[1]) for pair in self.labels)
-                scores[metric.__name__] = sum(weighted) / total
-            variance = max(scores["accuracy"] * (1 - scores["accuracy"]), 0.0)
-            scores["accuracy_se"] = math.sqrt(variance / (total - 1)) if total > 1 else math.nan
-        if self.quantiles:
-            observed = observed_coverage(_flat(self.quantiles))
-            scores["coverage"] = observed[-1].item()
-            scores["calibration_error"] = (observed - LEVELS).abs().mean().item()
-        # A likelihood without a mean, such as Cauchy's, has no RMSE.
-        if self.residuals and (squares := _flat(self.residuals).square()).isfinite().all():
-            rmse = squares.mean().sqrt()
-            scores |= {"rmse": rmse.item(), "rmse_se": (standard_error(squares) / rmse / 2).item()}
-        return scores
+    scores: dict[str, Any] = {"log_density": _flat([density])}
+    scores["nll"] = -scores["log_density"].mean().item()
+    if total := sum(len(truth) for _, truth in labels):
+        for metric in (metrics.accuracy, metrics.brier, metrics.ece):
+            scores[metric.__name__] = sum(metric(*pair) * len(pair[1]) for pair in labels) / total
+        variance = max(scores["accuracy"] * (1 - scores["accuracy"]), 0.0)
+        scores["accuracy_se"] = math.sqrt(variance / (total - 1)) if total > 1 else math.nan
+    if quantiles:
+        observed = observed_coverage(_flat(quantiles))
+        scores["coverage"] = observed[-1].item()
+        scores["calibration_error"] = (observed - LEVELS).abs().mean().item()
+    # A likelihood without a mean, such as Cauchy's, has no RMSE.
+    if residuals and (squares := _flat(residuals).square()).isfinite().all():
+        rmse = squares.mean().sqrt()
+        scores |= {"rmse": rmse.item(), "rmse_se": (standard_error(squares) / rmse / 2).item()}
+    return scores
 
 
 def standard_error(values: Tensor) -> float:
@@ -103,8 +93,8 @@ def rank_quantiles(below: Tensor, ties: Tensor, count: int) -> Tensor:
     return (below + torch.rand_like(ties) * (ties + 1)) / (count + 1)
 
 
-def score_rows(rows: Rows, latents: DrawSource, count: int) -> HeldOut:
-    """Average a Pyro model's predictions of its own observations over `count` draws."""
+def guide_scores(rows: Pointwise, latents: DrawSource, count: int) -> dict[str, Any]:
+    """The held-out columns of a Pyro model's predictions, averaged over `count` draws."""
     if not rows.names:
         raise SWAGError("The model has no observed site to score. Pass the held-out y too.")
     if not rows.count:
@@ -127,19 +117,19 @@ def score_rows(rows: Rows, latents: DrawSource, count: int) -> HeldOut:
             if key[0] != "log_likelihood":
                 totals[key] = values.cpu().sum(0, dtype=torch.float64) + totals.get(key, 0.0)
 
-    result = HeldOut(density - math.log(count))
+    labels, residuals, quantiles = [], [], []
     for name in names:
         mask, value = observed["entries", name].cpu(), observed["value", name].cpu()
         if ("one_hot", name) in totals:
             mask = mask.all(-1)
-            result.labels.append((totals["one_hot", name][mask] / count, value.argmax(-1)[mask]))
+            labels.append((totals["one_hot", name][mask] / count, value.argmax(-1)[mask]))
         elif ("probabilities", name) in totals:
-            result.labels.append((totals["probabilities", name][mask] / count, value[mask]))
+            labels.append((totals["probabilities", name][mask] / count, value[mask]))
         elif ("mean", name) in totals:
-            result.residuals.append((totals["mean", name] / count - value)[mask])
-            quantiles = rank_quantiles(totals["below", name], totals["ties", name], count)
-            result.quantiles.append(quantiles[mask])
-    return result
+            residuals.append((totals["mean", name] / count - value)[mask])
+            ranks = rank_quantiles(totals["below", name], totals["ties", name], count)
+            quantiles.append(ranks[mask])
+    return _columns(density - math.log(count), labels, residuals, quantiles)
 
 
 def _predicted(site: Message) -> dict[str, Tensor]:

@@ -18,11 +18,10 @@ from ..core.errors import ModelError
 from ..guides.fast_predictive import served
 from ..models.calls import Arguments, Call
 from ..models.contexts import kept_buffers
-from ..models.log_joint import Bind, trace_at
+from ..models.data import all_rows
+from ..models.log_joint import Bind
 from ..models.observations import counted_entries, full_shape, plate_axes
-from ..models.plates import Plate, covering_calls, drawn_plates, enlarged
-from ..models.probing import Probe
-from ..models.row_sites import Changes, RowSites
+from ..models.rows import is_same
 from ..models.sites import (
     Message,
     Model,
@@ -73,10 +72,16 @@ class ModelAtDraw:
         return replace(self, values={**self.values, **inferred})
 
     def _bound(self) -> Model:
-        def known(site: Message) -> dict[str, Any]:
+        def settled(site: Message) -> dict[str, Any]:
+            is_flat = isinstance(unwrapped(site["fn"]), pyro.distributions.ImproperUniform)
+            if is_flat and site["value"] is None:
+                raise ModelError(
+                    f"The prior of '{site['name']}' is improper, so it cannot be drawn from. Give "
+                    "it a proper prior, or leave out the prior's draws."
+                )
             return {"enumerate": None} if site["name"] in self.values else {}
 
-        return poutine.infer_config(Bind(self.values, self.call, strict=False)(self.model), known)
+        return poutine.infer_config(Bind(self.values, self.call, strict=False)(self.model), settled)
 
     def _trace(self, model: Model) -> Any:
         return poutine.trace(model).get_trace(*self.call.args, **self.call.kwargs)
@@ -128,22 +133,6 @@ def read_observations(run: ModelAtDraw) -> dict[Key, Tensor]:
     return found
 
 
-class _ProperPriors(poutine.messenger.Messenger):
-    """Names the latent that has neither a draw from the guide nor a prior to draw from."""
-
-    def __init__(self, known: Values) -> None:
-        super().__init__()
-        self.known = known
-
-    def _pyro_sample(self, site: Message) -> None:
-        is_flat = isinstance(unwrapped(site["fn"]), pyro.distributions.ImproperUniform)
-        if is_flat and site["value"] is None and site["name"] not in self.known:
-            raise ModelError(
-                f"The prior of '{site['name']}' is improper, so it cannot be drawn from. Give it a "
-                "proper prior, or leave out the prior's draws."
-            )
-
-
 class SiteDraws:
     """The model's sites over all its data, whether in one call, a subsampled plate or a loader.
 
@@ -152,49 +141,30 @@ class SiteDraws:
         guide: Says how a network is to be run.
 
     Attributes:
-        sites: One trace's sites by name, for their kinds, plates and shapes.
-        shared: The latents that `example` lacks, and that several parts of the data share.
+        sites: Each site as it first appears, for its kind, plates and shape.
+        unfitted: The latents that `example` lacks.
+        shared: Those of them that several parts of the data share.
+        first: The model at `example`, on the first part of the data.
     """
 
     def __init__(self, model: Model, arguments: Arguments, example: Values, guide: Any) -> None:
         self.model, self.example = served(model, guide), example
-        #: The axis along which each site's parts join, or None if only their entries can.
-        self._axes: Mapping[str, int | None] = {}
+        self.sites = self._sites_of(arguments.first())
+        self._calls, self._axes = all_rows(model, arguments, example)
         self._flattened: set[Key] = set()
-        self._calls = list(arguments)
-        trace = self._trace(self._calls[0])
-        self.sites = {site["name"]: site for site in sample_sites(trace)}
-        devices = (torch.as_tensor(site["value"]).device for site in self.sites.values())
-        self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
-        self._probe = Probe(model, example, self.device)
-        if len(self._calls) > 1:
-            self._join_batches(arguments)
-        else:
-            plates, self._calls[0] = drawn_plates(self._probe, self._calls[0], trace)
-            if plates:
-                self._cover(list(plates.values()))
+        # A model with one site for each row has other sites in other parts of the data.
+        for call in self._calls if len(self._calls) > 1 else ():
+            for name, site in self._sites_of(call).items():
+                if self.sites.setdefault(name, site) is site and site["is_observed"]:
+                    self._axes = {**self._axes, name: None}
         for site in filter(is_data, self.sites.values()):
             check_not_broadcast(site)
-        is_split = len(self._calls) > 1
-        # A model with one site for each row has other sites in other parts of the data.
-        is_looped = any(
-            not f.vectorized for s in self.sites.values() for f in s["cond_indep_stack"]
-        )
-        for call in self._calls if is_split and is_looped else ():
-            for site in sample_sites(self._trace(call)):
-                if site["is_observed"] and self.sites.setdefault(site["name"], site) is site:
-                    self._axes = {**self._axes, site["name"]: None}
-        self.shared = [name for name in self.unfitted if is_split and name not in self._axes]
-
-    @property
-    def unfitted(self) -> list[str]:
-        """The latents that `example` lacks."""
-        return [n for n, s in self.sites.items() if not s["is_observed"] and n not in self.example]
-
-    @property
-    def first(self) -> ModelAtDraw:
-        """The model at `example`, on the first part of the data."""
-        return ModelAtDraw(self.model, self._calls[0], self.example)
+        devices = (torch.as_tensor(site["value"]).device for site in self.sites.values())
+        self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        latents = (name for name, site in self.sites.items() if not site["is_observed"])
+        self.unfitted = [name for name in latents if name not in example]
+        self.shared = [n for n in self.unfitted if len(self._calls) > 1 and n not in self._axes]
+        self.first = ModelAtDraw(self.model, self._calls[0], example)
 
     def stream(
         self, read: Reader, latents: DrawSource, count: int
@@ -220,22 +190,18 @@ class SiteDraws:
 
     def plate_names(self, key: Key) -> dict[int, str]:
         """The plate along each axis that has one, in what was collected for this key."""
-        if key in self._flattened or key[1] not in self.sites:
-            return {}
-        return {axis: plate for plate, axis in plate_axes(self.sites[key[1]]).items()}
+        plates = {} if key in self._flattened else plate_axes(self.sites[key[1]])
+        return {axis: plate for plate, axis in plates.items()}
 
-    @torch.no_grad()
-    def _trace(self, call: Call) -> Any:
-        with kept_buffers():
-            return trace_at(_ProperPriors(self.example)(self.model), self.example, call)
+    def _sites_of(self, call: Call) -> dict[str, Message]:
+        with torch.no_grad(), poutine.block(), kept_buffers():
+            return ModelAtDraw(self.model, call, self.example).sites
 
     def _run(self, read: Reader, call: Call, values: Values) -> dict[Key, Tensor]:
         run = ModelAtDraw(self.model, call, values)
-        for name in run.sites.keys() - self.sites.keys():
-            raise ModelError(f"Only some batches have the site '{name}'. Pass all rows at once.")
-        # These are drawn from the prior in the first part of the data, and kept for the others.
-        drawn = {(_SHARED, n): run.sites[n]["value"] for n in self.shared if n not in values}
-        return read(run) | drawn
+        # These are drawn from the prior in the first part that has them, and kept for the others.
+        drawn = [name for name in self.shared if name in run.sites and name not in values]
+        return read(run) | {(_SHARED, name): run.sites[name]["value"] for name in drawn}
 
     def _collect(self, mappers: list[DrawMapper], values: dict, count: int) -> dict[Key, Tensor]:
         pieces: dict[Key, list[Tensor]] = defaultdict(list)
@@ -248,41 +214,6 @@ class SiteDraws:
                     pieces[label, name].append(self._without_padding(tensor, name, call))
         joined = {key: self._joined(key, parts) for key, parts in pieces.items()}
         return {key: whole for key, whole in joined.items() if whole is not None}
-
-    def _join_batches(self, arguments: Arguments) -> None:
-        changes = Changes(self._calls[0])
-        for call in self._calls:
-            changes.note(call)
-        rows = RowSites(self._probe, changes, arguments)
-        self._axes, cut = rows.axes, rows.cut
-        if cut is not None and rows.is_separable and self._probe.is_at_rest(changes.first):
-            observed = (name for name in cut.sites if is_data(self.sites[name]))
-            if all(cut.sites[name] < len(scored_shape(self.sites[name])) for name in observed):
-                size = max(cut.most_rows, *map(cut.length, self._calls))
-                self._calls = list(cut.regroup(self._calls, size))
-        self._calls = [replace(call, indices=rows.indices) for call in self._calls]
-
-    def _cover(self, plates: list[Plate]) -> None:
-        for name, site in self.sites.items():
-            inside = [plate.name for plate in plates if plate.name in plate_axes(site)]
-            if inside and name in self.example and not site["is_observed"]:
-                raise ModelError(
-                    f"'{name}' is a latent inside the subsampled plate '{inside[0]}', so the guide "
-                    "has draws of it for only some rows. Call the model without subsampling."
-                )
-        plates = enlarged(self._probe, self._calls[0], plates)
-        # A plate that can be resized is taken whole if another one has to be taken in blocks.
-        plates.sort(key=lambda plate: (plate.most_rows is not None, -plate.size))
-        main, *others = plates
-        if any(plate.most_rows is None for plate in others):
-            raise ModelError(
-                "The model subsamples in more than one way, so its rows cannot be lined up. Pass "
-                "model=, with a version of it that does not subsample."
-            )
-        plates = [main, *(replace(plate, most_rows=plate.size) for plate in others)]
-        self._calls = list(covering_calls(self._calls[0], plates, self._probe.device))
-        along = {name: plate_axes(site).get(main.name) for name, site in self.sites.items()}
-        self._axes = {name: axis for name, axis in along.items() if axis is not None}
 
     def _without_padding(self, tensor: Tensor, name: str, call: Call) -> Tensor:
         axis = self._axes.get(name)
@@ -297,7 +228,7 @@ class SiteDraws:
         if name not in self._axes:
             is_shared = key[0] == "log_likelihood" or is_data(self.sites[name])
             # A value that changes with the batch, but has no rows, belongs to no whole.
-            return first if is_shared or all(_is_equal(p, first) for p in pieces[1:]) else None
+            return first if is_shared or all(is_same(p, first) for p in pieces[1:]) else None
         axis, rank = self._axes[name], min(len(full_shape(self.sites[name])), first.dim() - 1)
         if axis is not None and axis < rank:
             others = {(piece.shape[: 1 + axis], piece.shape[2 + axis :]) for piece in pieces}
@@ -310,7 +241,3 @@ class SiteDraws:
 
 def _shared(results: Mapping[Key, Tensor]) -> dict[str, Tensor]:
     return {name: value for (label, name), value in results.items() if label == _SHARED}
-
-
-def _is_equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)

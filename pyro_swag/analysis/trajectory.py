@@ -1,26 +1,30 @@
 """The trace of a guide or collector, and the directions along which it is read."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..core.errors import NotFittedError, SWAGError
-from ..core.estimators import PUBLISHED_SCALES
 from ..core.moments import RunningMoments
 from .arviz_versions import from_groups
+
+#: How many principal directions, standardised ones and random ones are tested. Each one more
+#: costs all the tests some power, since their p-values are adjusted for the number.
+MAX_PRINCIPAL, NUM_STANDARDISED, NUM_RANDOM = 64, 4, 16
 
 
 def moments_of(source: Any) -> RunningMoments | None:
     """The accumulator of one guide or collector, or None if it has no snapshot yet."""
-    if hasattr(source, "members"):
+    moments = getattr(source, "moments", None)
+    if moments is None and getattr(source, "members", None):
         raise SWAGError(
             "The members of a mixture are separate runs, whose weights do not correspond. "
             "Pass one of them, such as mixture.members[0]."
         )
-    moments = getattr(source, "moments", NotImplemented)
-    if not isinstance(moments, RunningMoments | None):
+    if not hasattr(source, "moments") or not isinstance(moments, RunningMoments | None):
         raise SWAGError(
             f"{type(source).__name__} keeps no SGD iterates. "
             "Pass an AutoSWAG guide or a SWAG collector."
@@ -30,19 +34,10 @@ def moments_of(source: Any) -> RunningMoments | None:
 
 def uses_iterates(source: Any) -> bool:
     """Whether the width of a guide or collector is that of its iterates, up to a scale."""
-    report = getattr(source, "report", None)
-    if report is None:
+    if (report := getattr(source, "report", None)) is None:
         return True
-    if report.source == "chains" or report.recipe == "svi":
-        return False
-    return report.calibration not in ("dense", "subspace")
-
-
-def collected_moments(source: Any) -> RunningMoments:
-    moments = moments_of(source)
-    if moments is None:
-        raise NotFittedError("No snapshot has been collected yet. Fit or collect first.")
-    return moments
+    is_replaced = report.source == "chains" or report.recipe == "svi"
+    return not is_replaced and report.calibration in ("none", "held_out")
 
 
 @dataclass(frozen=True)
@@ -51,76 +46,71 @@ class Record:
 
     Attributes:
         coordinates: The flat index of each leading column.
-        stride: How many snapshots lie between rows.
-        eps: The relative rounding error of the type that the values were collected in.
+        trajectories: How many gave snapshots side by side. Their rows come one after the other.
     """
 
+    moments: RunningMoments
     values: np.ndarray
     labels: list[str]
     coordinates: np.ndarray
-    stride: int
-    eps: float
+    trajectories: int
 
     @classmethod
-    def of(cls, moments: RunningMoments) -> "Record":
+    def of(cls, source: Any) -> "Record":
+        if (moments := moments_of(source)) is None:
+            raise NotFittedError("No snapshot has been collected yet. Fit or collect first.")
         trace, layout = moments.trace, moments.layout
-        values = trace.values()
         labels = [layout.label(index) for index in trace.coordinates.tolist()]
         labels += [
             f"projection {number} of {layout.name_at(index)}"
             for number, index in enumerate(trace.projection_index[:, 0].tolist())
         ]
-        coordinates = trace.coordinates.cpu().numpy()
-        eps = torch.finfo(values.dtype).eps
-        return cls(values.double().numpy(), labels, coordinates, trace.stride, eps)
+        # Trajectories give their snapshots in turn, and a thinned trace holds only some of them.
+        count = getattr(getattr(source, "report", None), "trajectories", 1)
+        values = trace.values().double().numpy()
+        count = min(count // math.gcd(count, trace.stride), len(values))
+        rounds = values[: len(values) // count * count].reshape(-1, count, len(labels))
+        values = rounds.swapaxes(0, 1).reshape(-1, len(labels))
+        return cls(moments, values, labels, trace.coordinates.cpu().numpy(), count)
 
     @property
     def snapshot_numbers(self) -> np.ndarray:
-        return np.arange(len(self.values)) * self.stride
+        return np.arange(len(self.values)) * self.moments.trace.stride
 
     @property
     def rounding(self) -> np.ndarray:
         """The spread that rounding alone could give each column."""
-        return 2 * self.eps * np.abs(self.values).max(0)
+        return 2 * torch.finfo(self.moments.mean.dtype).eps * np.abs(self.values).max(0)
 
-    def moving(self) -> "Record":
-        """The record without its frozen columns."""
-        kept = _spread(self.values) > self.rounding
-        return Record(
-            self.values[:, kept],
-            [label for label, keep in zip(self.labels, kept, strict=True) if keep],
-            self.coordinates[kept[: len(self.coordinates)]],
-            self.stride,
-            self.eps,
-        )
+    def moving(self, start: int = 0) -> "Record":
+        """The record from row `start` on, without its frozen columns."""
+        kept = _spread(self.values[start:]) > self.rounding
+        labels = [label for label, keep in zip(self.labels, kept, strict=True) if keep]
+        coordinates = self.coordinates[kept[: len(self.coordinates)]]
+        values = self.values[start:, kept]
+        return replace(self, values=values, labels=labels, coordinates=coordinates)
 
     def is_still(self, start: int = 0) -> bool:
         """Whether, from row `start` on, nothing moves by more than the weights' rounding."""
         floor = np.maximum(self.rounding, np.median(self.rounding))
         return bool((_spread(self.values[start:]) <= floor).all())
 
+    def centred_coordinates(self) -> np.ndarray:
+        values = self.values[:, : len(self.coordinates)]
+        return values - values.mean(0)
 
-def iterates_to_arviz(source: Any) -> Any:
-    """The recorded snapshots of a guide or collector, as one chain of ArviZ draws.
+    def decorrelated(self) -> np.ndarray | None:
+        """The iterates in a basis where their steps are white; None if too few to find it.
 
-    Up to 512 values, the posterior group has a variable for each tensor or site, a guide's in
-    unconstrained space. A larger model has two: ``coordinates`` and ``projections``, labelled by
-    the weights they come from. Draws are numbered by snapshot, and are not independent.
-    """
-    moments = collected_moments(source)
-    record = Record.of(moments)
-    coords: dict[str, Any] = {"draw": record.snapshot_numbers}
-    dims = {}
-    if moments.trace.is_whole:
-        named = moments.layout.unflatten(torch.from_numpy(record.values)[None])
-        variables = {name: values.numpy() for name, values in named.items() if values.numel()}
-    else:
-        variables, split = {}, len(record.coordinates)
-        for dim, columns in {"coordinate": slice(split), "projection": slice(split, None)}.items():
-            variables[f"{dim}s"] = record.values[None, :, columns]
-            dims[f"{dim}s"], coords[dim] = [dim], record.labels[columns]
-    attrs = {"draws": "SGD iterates", "snapshots": moments.count, "stride": record.stride}
-    return from_groups({"posterior": variables}, coords=coords, dims=dims, attrs=attrs)
+        Steps hardly depend on slow movement, so this basis does not select for it by chance.
+        """
+        count, size = self.values.shape
+        if not 1 < size <= count / 3:
+            return None
+        centred, steps = self.values - self.values.mean(0), np.diff(self.values, axis=0)
+        scale = steps.std(0) + self.rounding
+        axes = principal_axes(steps / scale, self.rounding / scale) / scale[:, None]
+        return centred @ axes / np.sqrt(np.square(steps @ axes).mean(0)) if axes.size else None
 
 
 def _spread(values: np.ndarray) -> np.ndarray:
@@ -128,9 +118,26 @@ def _spread(values: np.ndarray) -> np.ndarray:
     return (values - values[0]).std(0)
 
 
-#: How many principal directions, standardised ones and random ones are tested. Each one more
-#: costs all the tests some power, since their p-values are adjusted for the number.
-MAX_PRINCIPAL, NUM_STANDARDISED, NUM_RANDOM = 64, 4, 16
+def iterates_to_arviz(source: Any) -> Any:
+    """The recorded snapshots of a guide or collector, as ArviZ draws: a chain for each trajectory.
+
+    Up to 512 values, the posterior group has a variable for each tensor or site, a guide's in
+    unconstrained space. A larger model has two: ``coordinates`` and ``projections``, labelled by
+    the weights they come from. Draws are numbered by snapshot, and are not independent.
+    """
+    record = Record.of(source)
+    moments, values = record.moments, np.stack(np.split(record.values, record.trajectories))
+    coords: dict[str, Any] = {"draw": record.snapshot_numbers[: values.shape[1]]}
+    variables, dims, split = {}, {}, len(record.coordinates)
+    if moments.trace.is_whole:
+        named = moments.layout.unflatten(torch.from_numpy(values))
+        variables = {name: part.numpy() for name, part in named.items() if part.numel()}
+    else:
+        for dim, columns in {"coordinate": slice(split), "projection": slice(split, None)}.items():
+            variables[f"{dim}s"] = values[..., columns]
+            dims[f"{dim}s"], coords[dim] = [dim], record.labels[columns]
+    attrs = {"draws": "SGD iterates", "snapshots": moments.count, "stride": moments.trace.stride}
+    return from_groups({"posterior": variables}, {"posterior": dims}, coords, attrs)
 
 
 @dataclass(frozen=True)
@@ -158,7 +165,6 @@ class Directions:
         standardised = principal_axes(centred / scale, record.rounding / scale)
         standardised = standardised[:, :NUM_STANDARDISED] / scale[:, None]
         random = np.random.default_rng(0).normal(size=(size, NUM_RANDOM)) / scale[:, None]
-
         labels = list(record.labels)
         kinds = ["coordinate" if i < len(record.coordinates) else "projection" for i in range(size)]
         for kind, name, block in [
@@ -171,77 +177,20 @@ class Directions:
         weights = np.hstack([np.eye(size), principal, standardised, random])
         return cls(weights, standardise(centred @ weights), labels, np.array(kinds))
 
-    @property
-    def leading(self) -> np.ndarray:
-        """Marks the first principal direction of each kind."""
-        return np.array([label.endswith("principal direction 1") for label in self.labels])
-
 
 def standardise(series: np.ndarray) -> np.ndarray:
     centred = series - series.mean(0)
     return centred / np.maximum(centred.std(0), np.finfo(float).tiny)
 
 
-def principal_axes(centred: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+def principal_axes(centred: np.ndarray, rounding: np.ndarray | float = 0.0) -> np.ndarray:
     """Unit columns by falling variance, without those that hold only rounding error."""
     _, singular, axes = np.linalg.svd(centred, full_matrices=False)
     floor = np.maximum(np.linalg.norm(axes * rounding, axis=1), 1e-12 * singular[0])
     return axes[singular / len(centred) ** 0.5 > floor].T
 
 
-def decorrelated(record: Record) -> np.ndarray | None:
-    """The iterates in a basis where their steps are white; None if they are too few to find it.
-
-    Steps hardly depend on slow movement, so this basis does not select for it by chance.
-    """
-    count, size = record.values.shape
-    if not 1 < size <= count / 3:
-        return None
-    centred = record.values - record.values.mean(0)
-    steps = np.diff(centred, axis=0)
-    scale = steps.std(0) + record.rounding
-    axes = principal_axes(steps / scale, record.rounding / scale) / scale[:, None]
-    if not axes.size:
-        return None
-    return centred @ axes / np.sqrt(np.square(steps @ axes).mean(0))
-
-
 def lag_one(series: np.ndarray) -> np.ndarray:
     """The lag-one autocorrelation of each centred column."""
     energy = np.maximum(np.square(series).sum(0), np.finfo(float).tiny)
     return (series[1:] * series[:-1]).sum(0) / energy
-
-
-_NORMAL_95 = 1.959964
-
-
-def later_coverage(record: Record, weights: np.ndarray, rank: int) -> np.ndarray:
-    """Fit SWAG to the first half; along each direction, its 95% interval's share of the rest."""
-    early, late = np.array_split(record.values, 2)
-    means = early.cumsum(0) / np.arange(1, len(early) + 1)[:, None]
-    deviations = (early - means)[-rank:]
-    diagonal_scale, low_rank_scale = PUBLISHED_SCALES["swag"]
-    diagonal = early.var(0) @ np.square(weights)
-    low_rank = np.square(deviations @ weights).sum(0) / max(len(deviations) - 1, 1)
-    width = _NORMAL_95 * np.sqrt(diagonal_scale * diagonal + low_rank_scale * low_rank)
-    return (np.abs((late - means[-1]) @ weights) <= width).mean(0)
-
-
-def spectrum(record: Record) -> np.ndarray:
-    """The share of the traced coordinates' variance along each of their principal directions."""
-    variances = np.linalg.svd(_centred_coordinates(record), compute_uv=False) ** 2
-    return variances[: len(record.values) - 1] / variances.sum()
-
-
-def variance_captured(record: Record, moments: RunningMoments) -> float:
-    """The share of the traced coordinates' variance in the span of the stored deviations."""
-    from scipy.linalg import orth
-
-    centred = _centred_coordinates(record)
-    rows = moments.rows[:, record.coordinates.tolist()].cpu().double().numpy()
-    return float(np.square(centred @ orth(rows.T)).sum() / np.square(centred).sum())
-
-
-def _centred_coordinates(record: Record) -> np.ndarray:
-    values = record.values[:, : len(record.coordinates)]
-    return values - values.mean(0)

@@ -1,7 +1,7 @@
 import arviz as az
 import numpy as np
 import pytest
-from scipy import signal, stats
+from scipy import stats
 
 from pyro_swag import SWAGError
 from pyro_swag.analysis import arviz_versions as versions
@@ -22,12 +22,8 @@ def normal_mean_groups(draws=4000):
 
 def test_names_labels_and_attributes_survive_netcdf(tmp_path):
     groups = normal_mean_groups(20)
-    data = versions.from_groups(
-        groups,
-        dims={"y": ["row"]},
-        coords={"row": list("abcdefghijkl")},
-        attrs={"independent": True, "method": "SWAG", "absent": None},
-    )
+    dims = dict.fromkeys(groups, {"y": ["row"]})
+    data = versions.from_groups(groups, dims, {"row": list("abcdefghijkl")}, {"method": "SWAG"})
     data.to_netcdf(tmp_path / "run.nc")
     loaded = az.from_netcdf(tmp_path / "run.nc")
     assert {group for group in groups if group in loaded} == set(groups) - {"prior"}
@@ -36,30 +32,21 @@ def test_names_labels_and_attributes_survive_netcdf(tmp_path):
     assert list(loaded["predictions"]["row"]) == [0, 1, 2]
     assert list(az.summary(loaded, kind="stats").index) == ["scope.mean"]
     for group in set(groups) - {"prior"}:
-        assert loaded[group].attrs["independent"] == 1
         assert loaded[group].attrs["method"] == "SWAG"
 
 
-def test_a_group_can_name_its_own_dimensions():
-    data = versions.from_groups(
-        normal_mean_groups(20), dims={"y": ["row"]}, group_dims={"predictions": {"y": ["new"]}}
-    )
-    assert data["predictions"]["y"].dims == ("chain", "draw", "new")
-    assert data["observed_data"]["y"].dims == ("row",)
-
-
 @pytest.mark.parametrize(
-    "options, message",
+    "dims, coords, message",
     [
-        ({"dims": {"a": ["i"]}, "coords": {"i": [1, 2, 3]}}, "3 labels for 'i'"),
-        ({"dims": {"a": ["i", "j"]}}, "2 dimensions for 'a'"),
-        ({"dims": {"a": ["i"], "b": ["i"]}}, "length 2 in 'a' and 3 in 'b'"),
+        ({"a": ["i"]}, {"i": [1, 2, 3]}, "3 labels for 'i'"),
+        ({"a": ["i", "j"]}, {}, "2 dimensions for 'a'"),
+        ({"a": ["i"], "b": ["i"]}, {}, "dimension 'i'.*different names"),
     ],
 )
-def test_names_that_do_not_fit_are_refused(options, message):
+def test_names_that_do_not_fit_are_refused(dims, coords, message):
     groups = {"posterior": {"a": np.zeros((1, 5, 2)), "b": np.zeros((1, 5, 3))}}
     with pytest.raises(SWAGError, match=message):
-        versions.from_groups(groups, **options)
+        versions.from_groups(groups, {"posterior": dims}, coords, {})
 
 
 def test_loo_matches_the_exact_leave_one_out_density():
@@ -77,13 +64,3 @@ def test_stacking_recovers_the_shares_of_a_mixture(rows):
     # Densities of rows with many entries would underflow.
     densities = stats.norm.logpdf(y, np.array([[-1], [9], [1]])) - 2000
     assert versions.stacking_weights(densities) == pytest.approx([0.25, 0, 0.75], abs=0.015)
-
-
-def test_chain_statistics_match_those_of_an_autoregression():
-    noise = np.random.default_rng(0).normal(size=(4000, 12))
-    series = signal.lfilter([1], [1, -0.6], noise, axis=0)
-    assert versions.autocorrelation(series)[1] == pytest.approx([0.6] * 12, abs=0.04)
-    assert versions.bulk_ess(series).mean() == pytest.approx(4000 * 0.4 / 1.6, rel=0.1)
-    series[2000:, 1] += 3
-    steady, shifted = versions.split_rhat(series[:, :2])
-    assert steady < 1.01 and shifted > 1.3

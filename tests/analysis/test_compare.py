@@ -18,6 +18,7 @@ from pyro_swag import (
     TooLargeError,
     baselines,
     compare,
+    diagnose,
     fit_swag,
     lift,
     likelihoods,
@@ -78,7 +79,8 @@ def test_an_mcmc_run_is_a_row_and_the_reference():
 
 def test_network_posteriors():
     swag, x, y = jittered(torch.nn.Linear(3, 4)), torch.randn(30, 3), torch.randint(4, (30,))
-    table = compare({"SWAG": swag, "SWA": swag.variant("swa")}, x, y, fit_seconds={"SWAG": 2.0})
+    methods = {"SWAG": swag, "SWA": swag.variant("swa")}
+    table = compare(methods, x, y, fit_seconds={"SWAG": 2.0})
     assert table.loc["SWA", "nll"] == pytest.approx(
         metrics.nll(predict(swag.variant("swa"), x).mean, y)
     )
@@ -100,7 +102,8 @@ def test_a_collector_with_restarts_is_scored_as_the_mixture_that_it_serves():
     expected = dist.Normal(means, 1.0).log_prob(y).exp().mean(1).log().mean().item()
     assert table["log_density"].tolist()[:2] == pytest.approx([expected] * 2, abs=0.1)
     assert table.loc["alone", "log_density"] < expected - 1
-    assert table["source"].tolist()[:2] == ["mixture", "mixture"]
+    assert table["source"].tolist() == ["mixture", "mixture", "gaussian"]
+    assert "restarts have" in diagnose(swag).finding and "explore" not in str(diagnose(swag))
 
 
 def test_missing_targets_are_refused():

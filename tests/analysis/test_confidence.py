@@ -1,3 +1,5 @@
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 
@@ -26,3 +28,22 @@ def test_a_loader_is_refused():
     batches = [(torch.randn(5, 2), torch.randn(5))] * 2
     with pytest.raises(SWAGError, match="independently"):
         confidence_intervals(regression, batches)
+
+
+def test_censored_rows_count_in_the_sandwich():
+    def model(seen, limits):
+        mu = pyro.sample("mu", dist.Normal(0.0, 100.0))
+        pyro.factor("penalty", -mu.square() / 100)
+        with pyro.plate("seen", len(seen)):
+            pyro.sample("y", dist.Normal(mu, 1.0), obs=seen)
+        with pyro.plate("censored", len(limits)):
+            pyro.factor("above", torch.special.log_ndtr(mu - limits))
+
+    data = torch.special.ndtri((torch.arange(200) + 0.5) / 400), torch.zeros(200)
+    with pytest.raises(SWAGError, match="prior_factors"):
+        confidence_intervals(model, *data)
+    result = confidence_intervals(model, *data, prior_factors=["penalty"], progress=False)
+    # A standard normal that is censored at its mean has a Fisher information of 1/2 + 1/π.
+    variance = 1 / (400 * (0.5 + 1 / torch.pi))
+    assert result.covariances["plug_in"].item() == pytest.approx(variance, rel=0.03)
+    assert result.covariances["batch_means"].item() == pytest.approx(variance, rel=0.6)

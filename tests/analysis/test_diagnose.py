@@ -1,5 +1,6 @@
 import io
 import math
+from types import SimpleNamespace
 
 import arviz as az
 import numpy as np
@@ -10,8 +11,6 @@ from scipy import stats
 
 from benchmarks.diagnostics import SCENARIOS, Simulator, collect
 from pyro_swag import SWAG, MultiSWAG, SWAGError, diagnose, iterates_to_arviz
-from pyro_swag.analysis.gaussianity import check_normality, find_drift
-from pyro_swag.analysis.trajectory import standardise
 from pyro_swag.core import moments as trace
 
 TRUTH = {name: truth for truth, scenarios in SCENARIOS.items() for name in scenarios}
@@ -42,11 +41,10 @@ def test_simulated_runs_get_their_verdict(name):
 
 @pytest.mark.parametrize("correlation", [0.0, 0.7])
 def test_p_values_keep_their_level_under_autocorrelation(correlation):
-    runs = [standardise(Simulator(seed, 200, 8).gaussian(correlation)) for seed in range(40)]
-    drift = [find_drift(run).p_value for run in runs]
-    normality = [check_normality(run, np.ones(8, bool)).p_value for run in runs]
-    assert np.mean(np.less(drift, 0.05)) <= 0.1
-    assert np.mean(np.less(normality, 0.05)) <= 0.1
+    runs = (Simulator(seed, 100, 4).gaussian(correlation) for seed in range(30))
+    found = [diagnose(collect(run)).p_values for run in runs]
+    for test in ("drift", "modes", "normality"):
+        assert sum(p_values[test] < 0.05 for p_values in found) <= 3
 
 
 def test_the_table_matches_scipy_and_arviz():
@@ -132,18 +130,18 @@ def test_one_weight_that_jumps_does_not_hide_a_drift_in_the_rest():
     assert diagnosis.p_values["modes"] < 1e-3 and diagnosis.verdict == "drifting"
 
 
-def test_a_drift_is_given_as_a_share_of_the_variance_and_a_factor_of_the_width():
+def test_a_drift_is_given_as_a_share_of_the_variance():
     simulator = Simulator(0, 400, 30)
     # A uniform ramp of height 6 has variance 3, against the noise's 1.
     diagnosis = diagnose(collect(simulator.gaussian() + 6 * simulator.time))
     assert diagnosis.drift_share == pytest.approx(0.75, abs=0.02)
-    assert "about 2.0 times as wide" in diagnosis.finding
+    assert f"{diagnosis.drift_share:.0%} of the variance" in diagnosis.finding
     assert math.isnan(diagnose(collect(simulator.gaussian())).drift_share)
 
 
 def test_a_run_that_never_settles_is_told_to_tune_and_not_simply_to_collect_later():
     diagnosis = diagnose(collect(Simulator(0, 60, 500).gaussian().cumsum(0)))
-    assert diagnosis.verdict == "drifting" and "normal for a neural network" in diagnosis.finding
+    assert diagnosis.verdict == "drifting" and diagnosis.settled_from is None
     assert diagnosis.advice[0].startswith("Call tune()")
     assert all("only if" in line for line in diagnosis.advice if "later" in line)
     assert diagnosis.trusted is None and "trusted" not in str(diagnosis)
@@ -166,9 +164,9 @@ def test_a_constant_rate_is_seldom_said_to_have_decayed():
 def test_advice_fits_the_fault():
     simulator = Simulator(0, 200, 10)
     assert "MultiSWAG" in diagnose(collect(simulator.modes(8, "all"))).advice[0]
-    assert "less often" in diagnose(collect(simulator.gaussian(0.7))).advice[0]
+    assert "more steps" in diagnose(collect(simulator.gaussian(0.85)[:24])).advice[0]
     assert diagnose(collect(simulator.gaussian())).advice == ()
-    assert "heavy tails along w[0]" in diagnose(collect(simulator.tails(1, 1))).finding
+    assert "not Gaussian along w[0]" in diagnose(collect(simulator.tails(1, 1))).finding
 
 
 def test_a_large_model_is_diagnosed_from_its_saved_trace_without_side_effects():
@@ -232,3 +230,16 @@ def test_a_large_model_exports_labelled_coordinates():
     column = posterior["coordinates"].sel(coordinate=label)[0]
     np.testing.assert_array_equal(column, run[:, int(label[2:-1])])
     assert posterior["projections"].shape == (1, 8, 64)
+
+
+@pytest.mark.parametrize("kept", [1024, 100])
+def test_trajectories_that_gave_snapshots_in_turn_are_read_apart(kept, monkeypatch):
+    monkeypatch.setattr(trace, "MAX_SNAPSHOTS", kept)
+    runs = np.stack([Simulator(seed, 50, 3).gaussian(0.6) for seed in range(4)])
+    moments = collect(runs.swapaxes(0, 1).reshape(-1, 3)[:-1], torch.float64).moments
+    source = SimpleNamespace(moments=moments, report=SimpleNamespace(trajectories=4))
+    expected = runs[:, :49] if kept > 200 else runs[::2]
+    np.testing.assert_array_equal(iterates_to_arviz(source).posterior["w"], expected)
+    diagnosis = diagnose(source)
+    assert diagnosis.verdict == "gaussian"
+    assert diagnosis.directions["lag_one"].iloc[:3].mean() == pytest.approx(0.6, abs=0.12)

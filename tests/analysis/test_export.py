@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import SWAGError, SWAGWarning, TooLargeError, lift, to_arviz
 from pyro_swag.analysis import arviz_versions
-from pyro_swag.fitting.result import ChainDraws, Result
 from tests.analysis.runs import jittered
 from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, fitted, regression
 
@@ -138,20 +135,6 @@ def test_a_corrected_guide_exports_its_own_chains_and_their_statistics():
     np.testing.assert_array_equal(
         thinned["sample_stats"]["lp"], corrected.sample_stats["lp"][:, ::2]
     )
-
-
-def test_the_chains_of_several_modes_are_exported_in_proportion_to_their_mass():
-    data, draws = conjugate(5), torch.randn(4, 300, 3)
-    draws[2:] += 20
-    chains = ChainDraws(draws, {"lp": draws[..., 0]}, (0.25, 0.75))
-    guide = SimpleNamespace(
-        result=Result(chains=chains), latents=fitted().latents, model=regression
-    )
-    result = to_arviz(guide, data.x, data.y)
-    w = result["posterior"]["w"].values[..., 0]
-    assert w.shape == (2, 400) and len(np.unique(w)) > 795
-    assert (w[:, :200] > 10).mean() == (w[:, 200:] > 10).mean() == 0.75
-    np.testing.assert_array_equal(result["sample_stats"]["lp"], w)
 
 
 def test_predictions_come_from_the_exported_draws():

@@ -158,6 +158,13 @@ def test_coverage_of_intervals_that_are_half_too_narrow():
     np.testing.assert_allclose(line(ax, "narrow")[:, 1], expected, atol=0.01)
 
 
+def test_coverage_is_nominal_for_counts_and_ignores_missing_targets():
+    draws = dist.Poisson(0.7).sample((41, 4000))
+    targets = draws[0].index_fill(0, torch.arange(1000), torch.nan)
+    levels, observed = line(plots.plot_coverage({"right": draws[1:]}, targets), "right").T
+    np.testing.assert_allclose(observed, levels, atol=0.035)
+
+
 def test_marginals_overlay_guides_draws_and_point_estimates():
     def model(shift):
         pyro.sample("w", dist.Normal(torch.tensor([0.0, shift]), 1.0).to_event(1))

@@ -8,7 +8,7 @@ import torch
 from pyro import poutine
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from pyro_swag import AutoSWAG, SWAGWarning, compare, to_arviz
+from pyro_swag import AutoSWAG, SWAGError, compare, to_arviz
 
 Y = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 SEEN = torch.arange(36).view(12, 3) % 5 > 0
@@ -65,10 +65,10 @@ def test_masked_entries_are_never_scored(way):
         np.testing.assert_array_equal(export["observed_data"][name], Y.where(SEEN, torch.nan))
 
 
-def test_compare_notices_a_sampler_that_repeats_rows():
+def test_compare_refuses_a_sampler_that_repeats_rows():
     sampler = WeightedRandomSampler(torch.ones(12), 30)
     batches = DataLoader(TensorDataset(Y, SEEN | True), 10, sampler=sampler)
-    with pytest.warns(SWAGWarning, match="repeats rows"):
+    with pytest.raises(SWAGError, match="repeats rows"):
         compare({"fixed": guide}, batches, model=masked_by("handler"), num_samples=2)
 
 
@@ -104,7 +104,7 @@ def precise_rows(y, batch_size=None):
 @pytest.mark.parametrize("given", [(Y[:, 0],), (Y[:, 0], 5), ([(y,) for y in Y[:, 0].split(5)],)])
 @pytest.mark.parametrize("make", [lambda model: model, AutoSWAG])
 def test_a_prior_predictive_check_needs_no_fit(make, given, monkeypatch):
-    monkeypatch.setattr("pyro_swag.models.probing.MERGED_BYTES", 1)
+    monkeypatch.setattr("pyro_swag.models.rows.MERGED_BYTES", 1)
     export = to_arviz(make(precise_rows), *given, num_samples=600)
     assert "observed_data" in export and "posterior" not in export
     draws = export["prior"]["centre"].values[0]

@@ -14,8 +14,6 @@ from pyro_swag import (
     diagnose,
     plots,
 )
-from pyro_swag.analysis.findings import Finding, for_guide
-from pyro_swag.fitting.options import FitOptions
 
 QUICK = {"num_snapshots": 30, "every": 2, "warmup_steps": 50, "progress": False}
 
@@ -38,7 +36,7 @@ def test_a_calibrated_guide_and_its_plots_say_that_the_iterates_were_not_used():
     assert diagnose(guide).trusted is False and "not been fitted" in diagnose(guide).trust
     diagnosis = diagnose(guide.fit())
     assert diagnosis.trusted and not diagnosis.iterates_used and diagnosis.num_snapshots == 30
-    for text in (str(diagnosis), diagnosis._repr_html_().removeprefix("<h4>")):
+    for text in (str(diagnosis), diagnosis._repr_html_().removeprefix("<pre>")):
         assert text.startswith("Can this guide be trusted?") and "does not come from SGD" in text
         assert diagnosis.verdict not in text and "learning rate" not in text
     assert all(notes(guide))
@@ -47,15 +45,6 @@ def test_a_calibrated_guide_and_its_plots_say_that_the_iterates_were_not_used():
     diagnosis = diagnose(published)
     assert diagnosis.trusted is False and "calibrate()" in diagnosis.advice[0]
     assert f"Iterates: {diagnosis.verdict}" in str(diagnosis) and not any(notes(published))
-
-
-@pytest.mark.parametrize("fault", ["few", "correlated", "collapsed", "modes", "tails", "shape"])
-def test_only_a_rate_that_the_user_set_is_blamed(fault):
-    def blames(**options):
-        return " rate" in " ".join(for_guide(Finding(fault, ""), FitOptions(**options), False))
-
-    assert not blames()
-    assert blames(lr=0.1) == (fault in ("modes", "tails", "shape"))
 
 
 def test_guides_from_the_users_own_loops_are_not_called_unfitted():

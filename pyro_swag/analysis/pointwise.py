@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
@@ -25,8 +25,32 @@ from .site_draws import DrawSource, Key, MappableEnumeration, ModelAtDraw, SiteD
 #: Pareto smoothing changes the estimate only for a row whose importance ratios are uneven. So it is
 #: applied where their relative variance is above this, and to this many of the most uneven rows.
 UNEVEN_RATIOS, FEWEST_SMOOTHED = 0.1, 300
-#: The most log-likelihoods that are smoothed at once.
-SMOOTHED_ELEMENTS = 1 << 22
+#: If more rows are uneven than fill this many log-likelihoods, only the worst are smoothed.
+SMOOTHED_ELEMENTS = 5_000_000
+
+
+def evidence(sites: Mapping[str, Message], prior_factors: Collection[str]) -> list[str]:
+    """The observed sites, and the factors that are not part of the prior."""
+    priors = {prior_factors} if isinstance(prior_factors, str) else set(prior_factors)
+    return [n for n, site in sites.items() if is_data(site) or is_factor(site) and n not in priors]
+
+
+def why_inseparable(sites: Iterable[Message]) -> str | None:
+    """What to say of the factors among these that are in no plate, if there are any."""
+    loose = [site["name"] for site in sites if is_factor(site) and not site["cond_indep_stack"]]
+    if not loose:
+        return None
+    return (
+        f"The factor '{loose[0]}' is in no plate, so its rows cannot be separated. If it is a "
+        "likelihood, give it one value for each row, inside a plate. If it is part of the prior, "
+        f"pass prior_factors={loose}."
+    )
+
+
+def rows_key(site: Message) -> tuple:
+    """The same for sites that describe the same rows."""
+    plates = frozenset((frame.name, frame.counter) for frame in site["cond_indep_stack"])
+    return plates, scored_shape(site)
 
 
 @dataclass(frozen=True)
@@ -42,7 +66,7 @@ class Term:
     priors: list[str]
 
 
-class Rows:
+class Pointwise:
     """Reads a model's pointwise log-likelihood: that of observed sites and of factors in plates.
 
     Enumerated latents are summed out row by row.
@@ -56,45 +80,46 @@ class Rows:
         terms: By the name of their first site.
         enumerated: The latents that are summed out.
         across_rows: Those of them that several rows depend on.
+        lacking: The other latents that the guide has no draws of.
         obstacle: Why the rows cannot be separated, or None if they can.
     """
 
     def __init__(
         self, draws: SiteDraws, prior_factors: Collection[str] = (), joins_factors: bool = True
     ) -> None:
-        self.draws, self.obstacle = draws, None
-        sites = draws.sites
-        prior_factors = [prior_factors] if isinstance(prior_factors, str) else prior_factors
-        self.factors = [n for n, s in sites.items() if is_factor(s) and n not in prior_factors]
-        self.names = [name for name, site in sites.items() if is_data(site) or name in self.factors]
+        self.draws, sites = draws, draws.sites
+        self.names = evidence(sites, prior_factors)
+        self.factors = [name for name in self.names if is_factor(sites[name])]
+        self.obstacle = why_inseparable(sites[name] for name in self.names)
         self.enumerated = [
             name for name in draws.unfitted if sites[name]["infer"].get("enumerate") == "parallel"
         ]
+        self.lacking = [name for name in draws.unfitted if name not in self.enumerated]
         frames = (frame for site in sites.values() for frame in site["cond_indep_stack"])
         self.first_dim = min((frame.dim for frame in frames if frame.vectorized), default=0) - 1
         self.across_rows: list[str] = []
+        if split := [name for name in self.enumerated if name in draws.shared]:
+            raise SWAGError(
+                f"The enumerated latent '{split[0]}' needs all the rows in one call. Pass them "
+                "whole, and call the model without subsampling."
+            )
         terms = self._mixtures() if self.enumerated else []
         mixed = {name for term in terms for name in term.sites}
         terms += [Term([name], []) for name in self.names if name not in mixed]
         terms.sort(key=lambda term: self.names.index(term.sites[0]))
         self.terms = {t.sites[0]: t for t in (self._joined(terms) if joins_factors else terms)}
-        if unplated := [name for name in self.factors if not sites[name]["cond_indep_stack"]]:
-            self.obstacle = (
-                f"The factor '{unplated[0]}' is in no plate, so its rows cannot be separated. "
-                "If it is a likelihood, give it one value for each row, inside a plate. If it is "
-                f"part of the prior, pass prior_factors={unplated}."
-            )
         #: By term, which of its rows are not masked.
-        self.counted = {name: mask for (_, name), mask in draws.fixed(self._read_counted).items()}
+        masks = draws.fixed(lambda run: self._combined(run, counted, or_))
+        self.counted = {name: mask for (_, name), mask in masks.items()}
         self.count = sum(int(mask.sum()) for mask in self.counted.values())
 
     @property
     def loo_obstacle(self) -> str | None:
         """Why no row can be left out. Unlike a held-out score, that needs all the latents."""
-        if lacking := [name for name in self.draws.unfitted if name not in self.enumerated]:
+        if self.lacking:
             return (
-                f"The guide has no posterior for '{lacking[0]}'. If it is discrete, sum it out "
-                "with infer={'enumerate': 'parallel'}."
+                f"The guide has no posterior for '{self.lacking[0]}'. If it is discrete, sum it "
+                "out with infer={'enumerate': 'parallel'}."
             )
         if self.obstacle is None and self.count == 1:
             (name,) = (name for name, mask in self.counted.items() if mask.any())
@@ -108,12 +133,7 @@ class Rows:
     def read(self, run: ModelAtDraw) -> dict[Key, Tensor]:
         """Each term's log-likelihood, which is zero where it is masked."""
         if not self.enumerated:
-            return {
-                ("log_likelihood", name): reduce(
-                    add, (log_likelihood(run.sites[n]) for n in t.sites)
-                )
-                for name, t in self._terms_of(run)
-            }
+            return self._combined(run, log_likelihood, add)
         trace, found = self._packed(run), {}
         for name, term in self._terms_of(run):
             shape = scored_shape(trace.nodes[name])
@@ -132,17 +152,15 @@ class Rows:
         parts = []
         for name, mask in self.counted.items():
             part = found["log_likelihood", name].reshape(-1, mask.numel())
-            parts.append(part if mask.all() else part[:, mask.reshape(-1)])
-        return (
-            parts[0] if len(parts) == 1 else torch.cat([p.to(self.draws.device) for p in parts], 1)
-        )
+            parts.append((part if mask.all() else part[:, mask.reshape(-1)]).to(self.draws.device))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def _terms_of(self, run: ModelAtDraw) -> list[tuple[str, Term]]:
         return [(name, term) for name, term in self.terms.items() if name in run.sites]
 
-    def _read_counted(self, run: ModelAtDraw) -> dict[Key, Tensor]:
+    def _combined(self, run: ModelAtDraw, read: Callable, join: Callable) -> dict[Key, Tensor]:
         return {
-            ("log_likelihood", name): reduce(or_, (counted(run.sites[site]) for site in term.sites))
+            ("log_likelihood", name): reduce(join, (read(run.sites[site]) for site in term.sites))
             for name, term in self._terms_of(run)
         }
 
@@ -185,9 +203,7 @@ class Rows:
     def _joined(self, terms: list[Term]) -> list[Term]:
         by_plates = defaultdict(list)
         for term in terms:
-            site = self.draws.sites[term.sites[0]]
-            plates = frozenset((frame.name, frame.counter) for frame in site["cond_indep_stack"])
-            by_plates[plates, scored_shape(site)].append(term)
+            by_plates[rows_key(self.draws.sites[term.sites[0]])].append(term)
         joined = []
         for group in by_plates.values():
             sites = [name for term in group for name in term.sites]
@@ -212,13 +228,13 @@ def _summed_out(trace: Any, names: list[str]) -> Tensor:
     return packed.unpack(total, trace.symbol_to_dim)
 
 
-def leave_one_out(rows: Rows, latents: DrawSource, count: int) -> tuple[Tensor, float] | None:
-    """Each row's PSIS-LOO log density and the worst k̂; None if no draw differs from another.
+def leave_one_out(rows: Pointwise, latents: DrawSource, count: int) -> dict[str, Any]:
+    """Each row's PSIS-LOO log density and the worst k̂; nothing if no draw differs from another.
 
-    The draws are made again for each pass, so that memory grows with the rows alone.
+    The draws are made again for the second pass, so that memory grows with the rows alone.
     """
     if not rows.count:
-        return None
+        return {}
     what = f"Leave-one-out with num_samples={count:,}"
     check_memory(32 * count * min(rows.count, FEWEST_SMOOTHED), "cpu", what, "Use fewer draws.")
     seed = int(torch.randint(1 << 31, (), device="cpu"))
@@ -228,36 +244,30 @@ def leave_one_out(rows: Rows, latents: DrawSource, count: int) -> tuple[Tensor, 
             return latents(part)
 
     def log_likelihoods() -> Iterator[Tensor]:
-        for _, found in rows.draws.stream(rows.read, repeatable, count):
-            yield rows.flat(found)
+        return (rows.flat(found) for _, found in rows.draws.stream(rows.read, repeatable, count))
 
     densities = torch.empty(rows.count, dtype=torch.float64, device="cpu")
     chosen = torch.arange(rows.count, device="cpu")
     if rows.count > FEWEST_SMOOTHED:
         densities, unevenness = _importance_sampled(log_likelihoods(), count)
-        uneven = max(FEWEST_SMOOTHED, int((unevenness > UNEVEN_RATIOS).sum()))
-        chosen = unevenness.topk(uneven).indices
-    shapes = []
-    for block in chosen.split(max(FEWEST_SMOOTHED, SMOOTHED_ELEMENTS // count)):
-        table = torch.cat([part[:, block].cpu() for part in log_likelihoods()]).double()
-        if table.isnan().any():
-            raise SWAGError("The log-likelihood of some training rows is NaN. Check the data.")
-        densities[block], varies = table[0], ~table.isclose(table[:1], 1e-6).all(0)
-        if varies.any():
-            smoothed, pareto_k = pointwise_loo(table[:, varies].numpy())
-            densities[block[varies]] = torch.from_numpy(smoothed)
-            shapes.append(float(pareto_k.max()))
-    return (densities, max(shapes)) if shapes else None
+        uneven = min(int((unevenness > UNEVEN_RATIOS).sum()), SMOOTHED_ELEMENTS // count)
+        chosen = unevenness.topk(max(FEWEST_SMOOTHED, uneven)).indices
+    table = torch.cat([part[:, chosen].cpu() for part in log_likelihoods()]).double()
+    if table.isnan().any():
+        raise SWAGError("The log-likelihood of some training rows is NaN. Check the data.")
+    densities[chosen], varies = table[0], ~table.isclose(table[:1], 1e-6).all(0)
+    if not varies.any():
+        return {}
+    smoothed, shapes = pointwise_loo(table[:, varies].numpy())
+    densities[chosen[varies]] = torch.from_numpy(smoothed)
+    return {"elpd_loo": densities, "loo_max_k": float(shapes.max())}
 
 
 def _importance_sampled(parts: Iterator[Tensor], count: int) -> tuple[Tensor, Tensor]:
     """Plain importance sampling's LOO densities, and the relative variance of its ratios."""
-    origin, sums = None, torch.zeros((), dtype=torch.float64, device="cpu")
+    sums = torch.tensor(-math.inf, dtype=torch.float64, device="cpu")
     for part in parts:
-        origin = part[0].clone() if origin is None else origin
-        ratios = (origin - part).exp_()
-        sums = sums + torch.stack([ratios.sum(0), ratios.square_().sum(0)]).cpu().double()
-    assert origin is not None
-    mean, square = sums / count
-    # Ratios that overflow are the most uneven of all.
-    return origin.cpu().double() - mean.log(), (square / mean**2 - 1).nan_to_num(math.inf)
+        own = torch.stack([(part * power).logsumexp(0) for power in (-1, -2)])
+        sums = sums.logaddexp(own.cpu().double())
+    log_mean, log_square = sums - math.log(count)
+    return -log_mean, (log_square - 2 * log_mean).expm1().nan_to_num(math.inf)

@@ -11,7 +11,7 @@ from scipy import stats
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import SWAGError, SWAGWarning, compare, to_arviz
-from pyro_swag.analysis import rows, site_draws
+from pyro_swag.analysis import pointwise, site_draws
 
 GENERATOR = torch.Generator().manual_seed(0)
 Y = torch.randn(20, generator=GENERATOR)
@@ -191,7 +191,7 @@ def test_a_global_discrete_latent_has_a_posterior_that_predictions_share():
     predicted = result["predictions"]["y"].values[0].mean(1)
     np.testing.assert_allclose(predicted, DRAWS["mu"].numpy() + switch / 2, atol=0.1)
     with pytest.raises(SWAGError, match="all the rows in one call"):
-        to_arviz(DRAWS, [(torch.zeros(1 << 20),)] * 8, model=switching)
+        to_arviz(DRAWS, [(torch.zeros(1 << 18),)] * 2, model=switching)
 
 
 def posterior_of(y, prior_sd):
@@ -210,6 +210,8 @@ def test_leave_one_out_differences_are_paired_even_from_a_shuffled_loader():
         {"tight": tight, "wide": wide}, train=loader, model=vectorised, num_samples=4000
     )
     gap = best - worse
+    held_out = compare({"one": DRAWS, "same": DRAWS}, loader, model=vectorised)
+    assert held_out["log_density_gap_se"].tolist() == [0, 0]
     assert table["elpd_loo_gap"].tolist() == pytest.approx([gap.sum().item(), 0], abs=0.2)
     expected = [gap.std().item() * 20**0.5, 0]
     assert table["elpd_loo_gap_se"].tolist() == pytest.approx(expected, rel=0.05)
@@ -219,15 +221,23 @@ def test_leave_one_out_differences_are_paired_even_from_a_shuffled_loader():
 
 
 def test_streamed_leave_one_out_agrees_with_arviz_and_finds_the_outlier(monkeypatch):
-    monkeypatch.setattr(rows, "FEWEST_SMOOTHED", 3)
-    monkeypatch.setattr(rows, "SMOOTHED_ELEMENTS", 1)
+    monkeypatch.setattr(pointwise, "FEWEST_SMOOTHED", 3)
     monkeypatch.setattr(site_draws, "DRAW_BYTES", 10_000)
     y = torch.cat([Y, torch.tensor([20.0]), Y * 2])
     row = compare([DRAWS], train=(y,), model=vectorised).iloc[0]
-    densities, pareto_k = rows.pointwise_loo(stats.norm.logpdf(y, MU))
+    densities, pareto_k = pointwise.pointwise_loo(stats.norm.logpdf(y, MU))
     assert row["elpd_loo"] == pytest.approx(densities.sum(), abs=0.03)
     assert row["loo_max_k"] == pytest.approx(pareto_k[20], abs=1e-3) and pareto_k[20] > 0.7
 
     guide, exact = posterior_of(Y.repeat(10), 100.0)
     row = compare([guide], train=(Y.repeat(10),), model=vectorised, num_samples=500).iloc[0]
     assert row["elpd_loo"] == pytest.approx(exact.sum().item(), abs=0.2)
+
+
+def test_rows_beyond_those_that_are_smoothed_cannot_overflow(monkeypatch):
+    monkeypatch.setattr(pointwise, "FEWEST_SMOOTHED", 1)
+    monkeypatch.setattr(pointwise, "SMOOTHED_ELEMENTS", 1)
+    y = torch.tensor([900.0, 800.0, -850.0])
+    row = compare([DRAWS], train=(y,), model=vectorised).iloc[0]
+    worst = dist.Normal(MU, 1.0).log_prob(y).amin(0).sum().item()
+    assert row["elpd_loo"] == pytest.approx(worst, rel=1e-3) and row["loo_max_k"] > 0.7
