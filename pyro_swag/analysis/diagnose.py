@@ -170,17 +170,20 @@ def diagnose(source: Any) -> Diagnosis:
     A `MultiSWAG` is diagnosed member by member, and gets its worst member's verdict. The result is
     deterministic, and neither `source` nor any random state is changed.
     """
+    return _diagnose(source, tuple(map(_diagnose, getattr(source, "members", ()))))
+
+
+def _diagnose(source: Any, members: tuple[Diagnosis, ...] = ()) -> Diagnosis:
     is_guide = isinstance(source, FlatGuide) and not isinstance(source, FixedGuide)
-    members = tuple(map(diagnose, getattr(source, "members", ())))
-    if members and getattr(source, "moments", None) is None:
+    has_moments = getattr(source, "moments", None) is not None
+    if members and not has_moments:
         order = [verdict for verdict, _ in _FAULTS.values()]
         worst = min(members, key=lambda member: order.index(member.verdict))
         text = f"Member {members.index(worst)} is the worst of {len(members)}. {worst.finding}"
         fault, diagnosis = "", replace(worst, finding=text)
     else:
-        has_snapshots = not (is_guide and getattr(source, "moments", None) is None)
-        record = Record.of(source) if has_snapshots and moments_of(source) else None
-        fault, diagnosis = _test(record)
+        is_recorded = (has_moments or not is_guide) and moments_of(source)
+        fault, diagnosis = _test(Record.of(source) if is_recorded else None)
         diagnosis = diagnosis if is_guide else _for_collector(diagnosis, fault, source)
     return replace(_for_guide(diagnosis, fault, source) if is_guide else diagnosis, members=members)
 

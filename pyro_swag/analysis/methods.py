@@ -105,9 +105,9 @@ def _in_proportion(chains: ChainDraws) -> tuple[Tensor, Tensor]:
     for mode, weight in enumerate(chains.weights):
         count = round(length * weight / max(chains.weights))
         # If the modes took regular turns, any later thinning could keep just one of them.
-        jitter = torch.rand(size, count, generator=generator, device="cpu").double()
+        times = torch.rand(size, count, generator=generator, device="cpu").sort(dim=1).values
         steps, own = torch.arange(count, device="cpu"), torch.arange(size, device="cpu")[:, None]
-        places = (steps + jitter) / count, mode * size + own, steps * length // max(count, 1)
+        places = times, mode * size + own, steps * length // max(count, 1)
         parts.append(torch.broadcast_tensors(*places))
     times, chain, draw = (torch.cat(each, 1) for each in zip(*parts, strict=True))
     order = times.argsort(dim=1, stable=True)

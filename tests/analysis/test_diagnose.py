@@ -242,4 +242,4 @@ def test_trajectories_that_gave_snapshots_in_turn_are_read_apart(kept, monkeypat
     np.testing.assert_array_equal(iterates_to_arviz(source).posterior["w"], expected)
     diagnosis = diagnose(source)
     assert diagnosis.verdict == "gaussian"
-    assert diagnosis.directions["lag_one"].iloc[:3].mean() == pytest.approx(0.6, abs=0.12)
+    assert diagnosis.directions["lag_one"].iloc[:3].mean() == pytest.approx(0.55, abs=0.1)

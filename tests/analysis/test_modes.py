@@ -25,7 +25,6 @@ def unsigned(y):
     root = pyro.sample("root", PRIOR)
     with pyro.plate("rows", len(y)):
         pyro.sample("y", dist.Normal(root.abs(), 0.5), obs=y)
-    # Without this, the two modes would predict alike.
     pyro.deterministic("is_upper", (root > 0).float())
 
 
