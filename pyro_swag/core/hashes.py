@@ -1,8 +1,8 @@
 """Hashes that tell whether tensors, or single rows of them, are the same as some seen before."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -43,35 +43,12 @@ def row_hashes(parts: Iterable[tuple[Tensor, int]]) -> np.ndarray:
 
     Trailing zeros, as in padding, change nothing.
     """
-    keys = np.zeros(1, np.uint64)
-    for tensor, axis in parts:
-        rows = tensor.detach().to_dense().movedim(axis, 0)
-        words = _words(rows.reshape(-1))
-        words = words.reshape(len(rows), len(words) // max(len(rows), 1))
-        sums = np.einsum("ij,j->i", words, _odd_numbers(words.shape[1]), dtype=np.uint64)
-        keys = _mixed(keys + sums)
-    return keys
+    columns = [_words(tensor.to_dense().movedim(axis, 0)) for tensor, axis in parts]
+    rows = ([part.tobytes().rstrip(b"\0") for part in row] for row in zip(*columns, strict=True))
+    return np.array([zlib.crc32(b"|".join(row)) for row in rows], np.int64)
 
 
-def unordered(hashes: np.ndarray) -> int:
-    """One number for some rows in any order. Those of several batches add up exactly."""
-    return int((hashes >> np.uint64(32)).sum())
-
-
-def _words(flat: Tensor) -> np.ndarray:
-    flat = flat.cpu().float() if flat.element_size() < 4 else flat.cpu()
-    packed = flat.clone(memory_format=torch.contiguous_format)
-    return packed.view(torch.int32).numpy().view(np.uint32)
-
-
-@lru_cache(maxsize=4)
-def _odd_numbers(count: int) -> np.ndarray:
-    return _mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
-
-
-def _mixed(values: np.ndarray) -> np.ndarray:
-    """Scrambles the bits, so that a sum of results does not depend linearly on the values."""
-    for _ in range(2):
-        values = values * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio.
-        values = values ^ (values >> np.uint64(32))
-    return values
+def _words(tensor: Tensor) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    tensor = tensor.detach().cpu()
+    return np.ascontiguousarray((tensor.float() if tensor.element_size() < 4 else tensor).numpy())

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -50,24 +52,51 @@ def with_batches(loader: DataLoader, batches: Iterable[list]) -> DataLoader:
     return DataLoader(loader.dataset, batch_sampler=batches, **options)
 
 
-class WithoutKeys:
-    """A loader's batches of keys without some keys, refilled if the batches have a fixed size."""
+def without_workers(loader: Any) -> DataLoader | None:
+    """A loader whose several workers each read one `IterableDataset`, in this process alone."""
+    if getattr(loader, "num_workers", 0) < 2 or not isinstance(loader.dataset, IterableDataset):
+        return None
+    return DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
 
-    def __init__(self, loader: DataLoader, held: set) -> None:
-        self._batcher: Any = loader.batch_sampler
-        self._held = held
+
+def split_keys(
+    loader: DataLoader, share: float, is_rigid: bool, random: np.random.Generator
+) -> tuple[DataLoader, DataLoader]:
+    """A loader without a share of this one's keys, and a loader of those keys.
+
+    Args:
+        is_rigid: Whether every batch must be full.
+    """
+    batches = list(_WithoutKeys(loader.batch_sampler, set(), False))
+    keys, size = sorted(set().union(*batches)), len(batches[0])
+    count = max(round(share * len(keys)), 1)
+    count = max(count - count % size, size) if is_rigid else count
+    held = [keys[n] for n in random.choice(len(keys), count, replace=count > len(keys))]
+    parts = [held[start : start + size] for start in range(0, count, size)]
+    rest = _WithoutKeys(loader.batch_sampler, set(held), is_rigid)
+    return with_batches(loader, rest), with_batches(loader, parts)
+
+
+@dataclass(frozen=True)
+class _WithoutKeys:
+    """Batches of keys without some keys, refilled if the batches have a fixed size."""
+
+    batcher: Any
+    held: set
+    is_rigid: bool
 
     def __iter__(self) -> Iterator[list]:
-        if type(self._batcher) is not data.BatchSampler:
-            return filter(None, map(self._kept, self._batcher))
-        keys, size = self._kept(self._batcher.sampler), self._batcher.batch_size
+        if type(self.batcher) is not data.BatchSampler:
+            return filter(None, map(self._kept, self.batcher))
+        keys, size = self._kept(self.batcher.sampler), self.batcher.batch_size
+        keys = keys[: len(keys) - len(keys) % size] if self.is_rigid else keys
         # One row is never left alone, because BatchNorm refuses it.
         ends = [0, *range(size, len(keys) - (size > 1), size), len(keys)]
         return (keys[start:stop] for start, stop in pairwise(ends))
 
     def _kept(self, keys: Iterable) -> list:
         plain = (key.item() if isinstance(key, Tensor) else key for key in keys)
-        return [key for key in plain if key not in self._held]
+        return [key for key in plain if key not in self.held]
 
 
 def misstatement(loader: Any) -> str | None:

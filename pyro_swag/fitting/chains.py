@@ -83,12 +83,8 @@ def refusal(target: Target, is_network: bool = False) -> SWAGError | None:
 
 
 def check_all_rows(target: Target) -> None:
-    if not math.isclose(share := target.data.share_seen(), 1):
-        raise SWAGError(
-            f"The data hold {share:.1%} of the rows that the model's plates declare. The model "
-            "scales them up, so the error bars would claim the precision of rows that were never "
-            "seen. Pass all the data, or a loader of it."
-        )
+    """Refuse data that have no exact pass, before any work is done."""
+    iter(target.data.epoch)
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from ..core.gaussian import LowRankGaussian
 from ..core.validation import unvalidated
 from ..models.architecture import Architecture
 from ..models.calls import Arguments, Call
-from ..models.data import Data
+from ..models.data import read_data
 from ..models.log_joint import Bind
 from ..models.observations import held_out_terms
 from ..models.serving import Serving, evaluation_mode
@@ -131,4 +131,4 @@ def validation_calls(target: Target, validation: Any) -> list[Call]:
                 "The validation data have no observations to score. Pass the targets too, as in "
                 "validation=(x, y), to a model that observes them with pyro.sample."
             )
-        return list(Data(target.log_joint, arguments).epoch)
+        return list(read_data(target.log_joint, arguments).covering())

@@ -124,8 +124,6 @@ class Arguments:
         shared = Call((), {name: call.kwargs[name] for name in self._kwargs})
         return range(len(call.arrays()) - len(shared.arrays()))
 
-    batch_tensors = batch_arrays
-
     def _call(self, args: tuple, kwargs: Mapping[str, Any]) -> Call:
         own = {name: value for name, value in kwargs.items() if name not in self._kwargs}
         return Call(*self._convert(args, {**own, **self._kwargs}))
@@ -168,6 +166,19 @@ class Arguments:
                 "make each a tuple of all the arguments, as in list(zip(xs, ys))."
             ) from error
         return True
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two arguments hold the same values. Unknown kinds of object must be identical."""
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        if first.shape != second.shape or first.layout != strided:
+            return False
+        return bool(((first == second) | ((first != first) & (second != second))).all())
+    if hasattr(first, "shape"):
+        return np.array_equal(first, second)
+    return isinstance(first, int | float | str | None) and first == second
 
 
 def _is_numeric(value: Any) -> bool:

@@ -151,13 +151,17 @@ class _Sum(Messenger):
     def _pyro_post_sample(self, msg: Message) -> None:
         if site_is_subsample(msg) or msg["mask"] is False or _is_untraced(msg):
             return
-        log_prob = msg["fn"].log_prob(msg["value"])
-        if isinstance(msg["mask"], Tensor):
-            log_prob = log_prob.where(msg["mask"], 0.0)
-        scale = msg["scale"]
+        log_prob, scale = masked_log_prob(msg), msg["scale"]
         if isinstance(scale, Tensor):
             log_prob, scale = log_prob * scale, 1.0
         self.terms.append(_total(log_prob) if scale == 1 else _total(log_prob) * scale)
+
+
+def masked_log_prob(site: Message) -> Tensor:
+    if site["mask"] is False:
+        return torch.zeros((), device="cpu")
+    log_prob = site["fn"].log_prob(site["value"])
+    return log_prob.where(site["mask"], 0.0) if isinstance(site["mask"], Tensor) else log_prob
 
 
 def _total(terms: Tensor) -> Tensor:

@@ -65,6 +65,12 @@ def held_out_terms(trace: Any) -> Tensor:
     return torch.cat([log_likelihood(site)[counted(site)].reshape(-1) for site in sites])
 
 
+def declared_plates(site: Message) -> dict[str, float]:
+    """The subsampled plates around a site, each with the share that it holds of its rows."""
+    frames = site["cond_indep_stack"]
+    return {f.name: f.size / f.full_size for f in frames if (f.full_size or 0) > f.size > 0}
+
+
 def plate_axes(site: Message) -> dict[str, int]:
     """The axis of `full_shape` along which each of the site's vectorised plates runs."""
     shape = full_shape(site)

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from ..core import private
-from .contexts import watching_generators
+from .contexts import watch_generators
 
 aten = torch.ops.aten
 # These read a tensor's memory without any operation that a dispatch mode would see.
@@ -58,10 +58,10 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -
     Raises:
         UnsafeGraph: If other values of the inputs could take the function another way.
     """
-    recorder = _Recorder(inputs)
-    with watching_generators(function) as watch, _Reads(recorder), recorder:
+    recorder, has_drawn = _Recorder(inputs), watch_generators(function)
+    with _Reads(recorder), recorder:
         results = function()
-    if watch.has_drawn:
+    if has_drawn():
         recorder.refuse("it draws random numbers outside torch, which a graph would freeze")
     outputs = tuple(map(recorder.node, results))
     if recorder.refusal:

@@ -18,20 +18,19 @@ from torch import Tensor
 from torch.distributions import biject_to
 from torch.nn import functional
 
-from ..core.errors import SWAGError
 from ..core.linalg import has_float64
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
-from .calls import Call
+from .calls import Call, is_same
 from .contexts import InFloat64, full_precision, seeded
-from .log_joint import Bind, Unread, declared_scale, overall_scale, trace_with
-from .observations import full_shape, plate_axes
+from .log_joint import Bind, declared_scale, masked_log_prob, overall_scale, trace_with
+from .observations import declared_plates, full_shape, plate_axes
 from .sites import Message, Model, changed_structure, is_data, is_enumerated, sample_sites
 from .vectorize import ByteCounter
 
 #: Scores of the same rows in different batches differ by rounding alone: by this share of their
-#: size in float32, even in a deep network, and by its square in float64.
-ROUNDING = 1e-4
+#: size in float32, even in a deep network, and by that one in float64.
+ROUNDING, FLOAT64_ROUNDING = 1e-4, 1e-10
 #: Runs up to this size are compared in float64, where a large residual cannot hide a small effect.
 FLOAT64_BYTES = 32 << 20
 #: An exact pass joins small batches until one call computes this many bytes. Python's overhead is
@@ -46,30 +45,22 @@ class Run:
     """One run of a model.
 
     Attributes:
-        scales: Each site's scale, without its plates' N/B or any factor on the whole model.
-        terms: Its log probabilities, masked and multiplied by that scale.
+        scores: Each site's log probabilities, masked but not scaled.
+        scales: Its scale, without its plates' N/B or any factor on the whole model.
         nbytes: The size of all the tensors that the model computed.
         has_dropout, has_batchnorm: Whether they would have been at work.
     """
 
     trace: Any
     sites: dict[str, Message]
+    scores: dict[str, Tensor]
     scales: dict[str, Tensor | float]
-    terms: dict[str, Tensor]
     nbytes: int
     has_dropout: bool
     has_batchnorm: bool
 
-    def check_finite(self) -> None:
-        """An enumerated latent is tried at one value only, which the data may well rule out."""
-        is_summed = any(map(is_enumerated, self.sites.values()))
-        for name, term in self.terms.items():
-            if term.isnan().any() or not (is_summed or term.isfinite().all()):
-                raise SWAGError(
-                    "The model's log density is NaN or infinite at the starting point, in "
-                    f"'{name}'. Check the data for NaN and for values outside the likelihood's "
-                    "support, or pass init_loc_fn."
-                )
+    def terms(self, name: str) -> Tensor:
+        return self.scores[name] * self.scales[name]
 
     def changed_in(self, other: "Run", noisy: Collection[str] = ()) -> set[str]:
         """The sites that have other shapes, observations or scores in another run."""
@@ -79,7 +70,7 @@ class Run:
                 return True
             if is_data(ours) and not is_same(ours["value"], theirs["value"]):
                 return True
-            return name not in noisy and not _agree(self.terms[name], other.terms[name])
+            return name not in noisy and not _agree(self.terms(name), other.terms(name))
 
         shared = self.sites.keys() & other.sites.keys()
         return {name for name in shared if is_changed(name, self.sites[name], other.sites[name])}
@@ -112,8 +103,8 @@ class Probe:
             sites = {site["name"]: site for site in sample_sites(trace)}
             overall = overall_scale(list(sites.values()))
             scales = {name: s["scale"] / declared_scale(s) / overall for name, s in sites.items()}
-            terms = {name: _log_prob(site) * scales[name] for name, site in sites.items()}
-        return Run(trace, sites, scales, terms, rest.total, rest.has_dropout, rest.has_batchnorm)
+            scores = {name: masked_log_prob(site) for name, site in sites.items()}
+        return Run(trace, sites, scores, scales, rest.total, rest.has_dropout, rest.has_batchnorm)
 
     def attempt(self, call: Call) -> Run | None:
         """None if the model does not accept this altered call."""
@@ -124,30 +115,12 @@ class Probe:
 
     def noisy_sites(self, call: Call, run: Run) -> set[str]:
         """The sites whose score is random at fixed latents and data. `run` is that of `call`."""
-        drawn = {name for name, site in run.sites.items() if self.is_drawn(site)}
-        return drawn.union(*(run.changed_in(self.run(call, seed)) for seed in (1, 2)))
+        free = {n for n, s in run.sites.items() if not (s["is_observed"] or is_enumerated(s))}
+        changes = (run.changed_in(self.run(call, seed)) for seed in (1, 2))
+        return free.difference(self.values).union(*changes)
 
     def is_latent(self, site: Message) -> bool:
         return not site["is_observed"] and site["name"] in self.values
-
-    def is_drawn(self, site: Message) -> bool:
-        return not (site["is_observed"] or self.is_latent(site) or is_enumerated(site))
-
-    def drawn_plates(self, call: Call, run: Run) -> tuple[dict[str, Message], Call]:
-        """The plates whose subsample Pyro draws and the model reads; and `call` with no others.
-
-        A model that is handed its batch may declare `subsample_size` for the scale alone.
-        """
-        drawn, indices = {}, dict(call.indices)
-        for name, site in run.trace.nodes.items():
-            is_plate = site["type"] == "sample" and site_is_subsample(site)
-            if is_plate and (site["fn"].subsample_size or math.inf) < site["fn"].size:
-                blind = self.attempt(replace(call, indices={**call.indices, name: None}))
-                if blind is None:
-                    drawn[name] = site
-                elif isinstance(blind.trace.nodes[name]["value"], Unread):
-                    indices[name] = None
-        return drawn, replace(call, indices=indices) if indices else call
 
     def sharpened(self, call: Call, run: Run) -> tuple["Probe", Run]:
         """A probe that shows small effects, with its run: no weight is zero, or hides its rows."""
@@ -170,51 +143,37 @@ class Rows:
 
     Attributes:
         axes: For each site that belongs to the batch, the axis of its rows, if it has one.
-        reached: Those of them that follow the arguments in which the rows were looked for.
         declared: The plates around them that put a factor N/B on them.
         self_scaled: Those that the model scales in inverse proportion to the batch by itself.
         coupled: Those in which a row's score depends on the other rows.
-        most_rows: How many rows one call can afford, or None if rows cannot be regrouped.
+        most_rows: How many rows one call can afford, or 0 if rows cannot be regrouped.
         is_steady: Whether a row scores the same in every call: no dropout, BatchNorm or noise.
     """
 
     axes: dict[str, int | None]
-    reached: set[str]
     declared: tuple[str, ...]
     self_scaled: set[str]
     coupled: set[str]
-    most_rows: int | None
+    most_rows: int
     is_steady: bool
 
-    @property
-    def misstatement(self) -> str | None:
-        """Why batches do not add up to all the rows at once, if they do not."""
-        if not self.coupled:
-            return None
-        return (
-            f"In '{min(self.coupled)}', the score of a row depends on the other rows in its batch, "
-            "so the batches do not add up to all the data. Compute any means or other statistics "
-            "over all the rows beforehand, or pass all the rows at once, without subsampling. If "
-            "each batch is a series of its own, pass the list of them by keyword and loop over it."
-        )
-
-    def scaled(
-        self, call: Call, length: int, total: int, kept: float, weights: Mapping[str, float]
-    ) -> Call:
+    def scaled(self, call: Call, length: int, total: int, kept: float) -> Call:
         """`call`, with its `length` rows standing for `total`, which are a share `kept` of all."""
-        scales = {
-            name: weights.get(name, 1.0) * (kept if name in self.self_scaled else total / length)
-            for name in self.axes
-        }
+        scales = {name: kept if name in self.self_scaled else total / length for name in self.axes}
         return replace(call, scales=scales, unscaled=self.declared)
 
-    def plate_weights(self, run: Run, shares: Mapping[str, float]) -> dict[str, float]:
-        """What the declared plates make each site weigh, if the data hold `shares` of them."""
-        return {
-            name: 1 / shares[name]
-            for name in self.axes
-            if any(frame.name in self.declared for frame in run.sites[name]["cond_indep_stack"])
-        }
+
+def likely_axes(site: Message) -> dict[int, int]:
+    """Axes that can hold rows, with their lengths: subsampled plates, any plates, or the first."""
+    plates, shape = plate_axes(site), full_shape(site)
+    declared = [plates[name] for name in declared_plates(site) if name in plates]
+    return {axis: shape[axis] for axis in sorted(declared or plates.values()) or [0][: len(shape)]}
+
+
+def largest_axes(sites: Iterable[Message]) -> dict[int, int]:
+    """The `likely_axes` of the site that has the most entries."""
+    largest = max(sites, key=lambda site: full_shape(site).numel(), default=None)
+    return likely_axes(largest) if largest else {}
 
 
 def read_rows(
@@ -234,8 +193,8 @@ def read_rows(
     """
     probe, run = probe.sharpened(call, run)
     noisy = probe.noisy_sites(call, run)
-    unusable = noisy | {name for name, term in run.terms.items() if term.isnan().any()}
-    tolerance = ROUNDING**2 if probe.in_float64 else ROUNDING
+    unusable = noisy | {name for name, scores in run.scores.items() if scores.isnan().any()}
+    rounding = FLOAT64_ROUNDING if probe.in_float64 else ROUNDING
 
     def runs(*batches: np.ndarray) -> list[Run]:
         found = [probe.attempt(take(torch.from_numpy(rows))) for rows in batches]
@@ -243,7 +202,13 @@ def read_rows(
         return usable if len(usable) == len(batches) else []
 
     def adds_up(name: str, left: Sequence[Run], right: Sequence[Run], factor: int = 1) -> bool:
-        return name in unusable or _sums_agree(name, left, right, factor, tolerance)
+        ours = torch.cat([entries(each.terms(name)) for each in left]).sort().values
+        theirs = factor * torch.cat([entries(each.terms(name)) for each in right]).sort().values
+        # Where each row has scores of its own, none may change. Centring leaves a total alone.
+        is_pointwise = len(right) == 1 and len(ours) == len(theirs)
+        gap = (ours - theirs).abs().sum() if is_pointwise else (ours.sum() - theirs.sum()).abs()
+        tolerance = max(rounding, 8 * torch.finfo(run.scores[name].dtype).eps)
+        return name in unusable or bool(gap <= 2 * tolerance * ours.abs().sum())
 
     # Batches of the same length come first: an index out of range is fatal on an accelerator.
     own, scattered = np.arange(length), np.random.default_rng(0).permutation(length)
@@ -267,48 +232,46 @@ def read_rows(
             self_scaled.add(name)
 
     axes = {name: _row_axis(name, run, small, length) for name in {*reached, *varying}}
-    plates = {
-        plate
-        for name, axis in axes.items()
-        for plate, along in plate_axes(run.sites[name]).items()
-        if along == axis and not probe.is_latent(run.sites[name])
-    }
+    outside = [run.sites[name] for name in axes if not probe.is_latent(run.sites[name])]
+    plates = {p for s in outside for p, axis in plate_axes(s).items() if axis == axes[s["name"]]}
     for name, site in run.sites.items():
         if inside := [axis for plate, axis in plate_axes(site).items() if plate in plates]:
             axes[name] = inside[0]
     axes = {name: axes[name] for name in run.sites if name in axes}
-    declared = {plate for each in (run, *small) for n in axes for plate in _declared(each.sites[n])}
-    is_separable = bool(small and axes and not coupled) and all(
-        name in reached and axis is not None and full_shape(run.sites[name])[axis] == length
-        for name, axis in axes.items()
-    )
-    most_rows = None
-    if is_separable:
+    declared = {p for each in (run, *small) for n in axes for p in declared_plates(each.sites[n])}
+    most_rows = 0
+    if small and axes and not coupled and axes.keys() <= reached:
         row_bytes = (small[2].nbytes - small[0].nbytes) / FEW / (1 + probe.in_float64)
-        most_rows = max(int(MERGED_BYTES / max(row_bytes, 1)), 1)
+        if all(a is not None and full_shape(run.sites[n])[a] == length for n, a in axes.items()):
+            most_rows = math.ceil(MERGED_BYTES / max(row_bytes, 1))
     is_steady = not (noisy or run.has_dropout or run.has_batchnorm)
-    return Rows(axes, reached, (*sorted(declared),), self_scaled, coupled, most_rows, is_steady)
+    return Rows(axes, (*sorted(declared),), self_scaled, coupled, most_rows, is_steady)
+
+
+def entries(scores: Tensor) -> Tensor:
+    """Scores as a float64 vector, with zero for an enumerated value that the data rule out."""
+    return scores.reshape(-1).cpu().double().nan_to_num(math.nan, 0, 0)
 
 
 def _row_axis(name: str, run: Run, small: Sequence[Run], length: int) -> int | None:
-    """The axis that grows with the batch. Failing that, a plate's, or else the first."""
-    site, shape = run.sites[name], full_shape(run.sites[name])
+    """The axis that grows with the batch. Failing that, the likely one."""
+    shape, likely = full_shape(run.sites[name]), likely_axes(run.sites[name])
     if small:
         shorter, longer = (full_shape(each.sites[name]) for each in small[::2])
         if len(shorter) == len(longer) == len(shape) and shorter != longer:
             grown = [axis for axis in range(len(shape)) if shorter[axis] != longer[axis]]
             return grown[0] if len(grown) == 1 else None
-    plates = plate_axes(site)
-    declared = [plates[plate] for plate in _declared(site) if plate in plates]
-    axes = declared or sorted(plates.values()) or [0][: len(shape)]
-    only = axes[0] if len(axes) == 1 and (plates or len(shape) == 1) else None
-    return next((axis for axis in axes if shape[axis] == length), only)
+    is_only = len(likely) == 1 and (plate_axes(run.sites[name]) or len(shape) == 1)
+    return next((axis for axis, size in likely.items() if size == length or is_only), None)
 
 
-def _declared(site: Message) -> list[str]:
-    return [
-        frame.name for frame in site["cond_indep_stack"] if (frame.full_size or 0) > frame.size > 0
-    ]
+def _agree(first: Tensor, second: Tensor) -> bool:
+    """For scores that only the order of an accelerator's sums could make differ."""
+    if first.shape != second.shape:
+        return False
+    tolerance = 100 * min(torch.finfo(first.dtype).eps, ROUNDING)
+    typical = float(first.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0))
+    return torch.allclose(first, second, tolerance, tolerance * typical, equal_nan=True)
 
 
 @dataclass(frozen=True)
@@ -318,20 +281,16 @@ class Cut:
     axes: Mapping[int, int]
 
     @classmethod
-    def along(cls, shapes: Mapping[int, Sequence[Any]], length: Any, preferred: int) -> "Cut":
-        """Those of `shapes` that have this length: on the preferred axis, or else on the first."""
-        found = {
-            n: [a for a, size in enumerate(shape) if size == length] for n, shape in shapes.items()
-        }
-        return cls({n: preferred if preferred in a else a[0] for n, a in found.items() if a})
+    def along(cls, call: Call, places: Iterable[int], axis: int, length: int) -> "Cut":
+        """The arrays at `places` that have this length: on `axis`, or else on their first such."""
+        shapes = [array.shape for array in call.arrays()]
+        found = {n: [a for a, size in enumerate(shapes[n]) if size == length] for n in places}
+        return cls({n: axis if axis in axes else axes[0] for n, axes in found.items() if axes})
 
     def length(self, call: Call) -> int:
-        position, axis = next(iter(self.axes.items()))
-        return call.arrays()[position].shape[axis]
-
-    def can_join(self, call: Call) -> bool:
+        """A call in which no argument has rows counts as one."""
         arrays = call.arrays()
-        return all(isinstance(arrays[position], Tensor) for position in self.axes)
+        return next((arrays[n].shape[axis] for n, axis in self.axes.items()), 1)
 
     def take(self, call: Call, rows: Tensor | slice) -> Call:
         def taken(array: Any, axis: int) -> Any:
@@ -371,46 +330,6 @@ class Cut:
         return calls[0].with_arrays(
             torch.cat(parts, self.axes[n]) if n in self.axes else parts[0] for n, parts in columns
         )
-
-
-def is_same(first: Any, second: Any) -> bool:
-    """Whether two arguments hold the same values. Unknown kinds of object must be identical."""
-    if first is second:
-        return True
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        if first.shape != second.shape or first.layout != torch.strided:
-            return False
-        return bool(((first == second) | ((first != first) & (second != second))).all())
-    if hasattr(first, "shape"):
-        return np.array_equal(first, second)
-    return isinstance(first, int | float | str | None) and first == second
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    """For scores that only the order of an accelerator's sums could make differ."""
-    if first.shape != second.shape:
-        return False
-    tolerance = 100 * min(torch.finfo(first.dtype).eps, ROUNDING)
-    typical = float(first.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0))
-    return torch.allclose(first, second, tolerance, tolerance * typical, equal_nan=True)
-
-
-def _sums_agree(
-    name: str, left: Sequence[Run], right: Sequence[Run], factor: int, tolerance: float
-) -> bool:
-    """Whether a site's total over the runs on the left is `factor` times that on the right."""
-    terms = [run.terms[name] for run in left] + [-factor * run.terms[name] for run in right]
-    tolerance = max(tolerance, 8 * torch.finfo(terms[0].dtype).eps)
-    entries = torch.cat([term.reshape(-1) for term in terms]).cpu().double()
-    entries = entries.nan_to_num(math.nan, 0, 0)  # An enumerated value may be ruled out.
-    return bool(entries.sum().abs() <= tolerance * entries.abs().sum())
-
-
-def _log_prob(site: Message) -> Tensor:
-    if site["mask"] is False:
-        return torch.zeros((), device="cpu")
-    log_prob = site["fn"].log_prob(site["value"])
-    return log_prob.where(site["mask"], 0.0) if isinstance(site["mask"], Tensor) else log_prob
 
 
 class _Fix(Bind):

@@ -272,7 +272,8 @@ def changed_structure(name: str) -> ModelError:
     return ModelError(
         f"The model's structure changes between calls: the latent '{name}' appears, disappears or "
         "changes shape. A Gaussian guide needs the same latents in every call, so sample them "
-        "all unconditionally, with shapes that do not depend on the batch."
+        "all unconditionally. Sample a local latent, one for each row, in a plate over all the "
+        "rows, and index it with the batch's row numbers."
     )
 
 
@@ -396,36 +397,24 @@ def init_near_prior(site: dict[str, Any]) -> Tensor:
     """
     if INITIAL_VALUE in site["infer"]:
         return site["infer"][INITIAL_VALUE].clone()
-    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"], PRIOR_DRAWS)[0])
+    return biject_to(site["fn"].support)(_centre_and_spread(site["fn"])[0])
 
 
 def init_near_zero(site: dict[str, Any]) -> Tensor:
     """Where `AutoNormal` starts, at an unconstrained zero, unless the prior lies far from there."""
     if INITIAL_VALUE in site["infer"]:
         return site["infer"][INITIAL_VALUE].clone()
-    centre, spread = _centre_and_spread(site["fn"], PRIOR_DRAWS)
+    centre, spread = _centre_and_spread(site["fn"])
     is_plausible = centre.abs() < PLAUSIBLE_ZERO * spread
     return biject_to(site["fn"].support)(centre.masked_fill(is_plausible, 0.0))
 
 
 def is_users_choice(init: Callable) -> bool:
-    return getattr(init, "func", init) not in (init_near_prior, init_dispersed)
+    return getattr(init, "func", init) is not init_near_prior
 
 
-def init_dispersed(
-    offsets: dict[tuple[int, str], Tensor], run: int, site: dict[str, Any]
-) -> Tensor:
-    """A start for run number `run` of several. Runs that share `offsets` mirror in pairs."""
-    centre, spread = _centre_and_spread(site["fn"], 16 * PRIOR_DRAWS)
-    key = (run // 2, site["name"])
-    if key not in offsets or offsets[key].shape != centre.shape:
-        offsets[key] = torch.randn_like(centre)
-    offset = offsets[key].sign() * (0.3 + 0.5 * offsets[key].abs()) * spread.clamp_max(2)
-    return biject_to(site["fn"].support)(centre + (-offset if run % 2 else offset))
-
-
-def _centre_and_spread(prior: Any, count: int) -> tuple[Tensor, Tensor]:
-    transform = biject_to(prior.support)
+def _centre_and_spread(prior: Any) -> tuple[Tensor, Tensor]:
+    transform, count = biject_to(prior.support), PRIOR_DRAWS
     try:
         samples = prior.sample((count,))
     except NotImplementedError:

@@ -1,75 +1,173 @@
-"""Data that are passed all at once: whole, cut into batches, or drawn by a subsampled plate."""
+"""A model's data as minibatches, as one exact pass, and with some rows held out.
+
+Here are the data that are passed all at once: whole, cut into batches, or drawn by a plate.
+"""
 
 import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import ModelError
+from ..core.errors import ModelError, SWAGError, check_count, warn
 from ..core.hashes import checksum
+from ..core.loaders import misstatement
 from ..core.memory import installed_memory
-from .calls import Call
+from .calls import Arguments, Call
 from .log_joint import declared_scale
-from .observations import full_shape, plate_axes
-from .rows import FEW, Cut, Probe, Rows, Run, read_rows
-from .sites import Message, is_data, is_derived, is_factor, scored_shape
+from .observations import declared_plates, plate_axes
+from .rows import FEW, ROUNDING, Cut, Probe, Rows, Run, largest_axes, read_rows
+from .sites import Message, is_data, is_derived, is_enumerated, scored_shape
 
 #: An exact pass up to this size is kept in memory. A larger one is read again each time.
 CACHE_BYTES = 256 << 20
+#: An exact pass over a random model averages this many runs for each minibatch that it takes to
+#: cover the rows, which leaves an error of about a fifth of a posterior sd.
+RUNS_PER_BATCH = 25
+#: The fewest and the most of those runs, for the sake of the error and of the cost.
+FEWEST_RUNS, MOST_RUNS = 32, 256
 
-#: The source of the training rows, and calls for the rows that were held out.
-Split = tuple["Source", list[Call]]
+#: The data of the training rows, and calls for the rows that were held out.
+Split = tuple["Data", list[Call]]
 #: Calls that give every row once, in order, and the axis along which each site's parts join.
 Parts = tuple[list[Call], dict[str, int | None]]
 
 
-class Source(ABC):
-    """One way in which data reach a model. `Data` describes the methods.
+class Data(ABC):
+    """One way in which rows reach a model. `read_data` chooses it.
 
     Attributes:
         call, run: One batch, or all the rows, and the model's run on it.
-        misstatement: Why the batches do not add up to all the data, if they do not.
+        num_batches: How many calls of `stream` it takes to cover the rows.
+        coupled: The sites in which a row's score depends on the other rows of its batch.
     """
 
-    probe: Probe
-    call: Call
-    run: Run
-    num_rows: int
-    num_batches: int
-    share_seen: float
-    misstatement: str | None = None
-
-    @abstractmethod
-    def exact(self) -> Sequence[Call]: ...
-
-    @abstractmethod
-    def parts(self, cuts_whole: bool) -> Parts: ...
-
-    @abstractmethod
-    def stream(self, random: np.random.Generator) -> Iterator[Call]: ...
-
-    @abstractmethod
-    def hold_out(self, count: int, random: np.random.Generator) -> Split | None: ...
-
-    def in_batches(self, size: int) -> "Source":
-        return self
-
-    def fingerprint(self) -> int:
-        """Covers the observations too, since a model may close over its data."""
-        sites = () if self.is_noisy else filter(is_data, self.run.sites.values())
-        return checksum([*self.call.leaves(), *(site["value"] for site in sites)])
+    def __init__(self, probe: Probe, arguments: Arguments, call: Call, run: Run) -> None:
+        self.probe, self.arguments, self.call, self.run = probe, arguments, call, run
+        self.num_rows = self.num_batches = 1
+        self.coupled: set[str] = set()
 
     @cached_property
-    def is_noisy(self) -> bool:
-        return bool(self.probe.noisy_sites(self.call, self.run))
+    def is_random(self) -> bool:
+        """Whether the model has randomness of its own, so that `epoch` is approximate."""
+        return self.run.has_dropout or bool(self.probe.noisy_sites(self.call, self.run))
+
+    @property
+    def is_minibatch(self) -> bool:
+        """Whether the calls in `stream` give different gradients at one point."""
+        return self.num_batches > 1 or self.is_random
+
+    @abstractmethod
+    def covering(self) -> Iterable[Call]:
+        """Weighted calls that cover the rows once, whether or not they misstate the data."""
+
+    @cached_property
+    def epoch(self) -> Iterable[Call]:
+        """Calls whose weighted log densities sum to that of all the data.
+
+        Raises:
+            ModelError: If the batches misstate the data, so that no posterior could be right.
+        """
+        self.check_batches()
+        calls = self.covering()
+        self._check_pass(calls)
+        return self._averaged(calls) if self.is_random else calls
+
+    def parts(self) -> Parts:
+        """See `all_rows`."""
+        return [self.call], {}
+
+    def stream(self, generator: torch.Generator | None = None) -> Iterator[Call]:
+        """Endless minibatches, each scaled to stand for all the data.
+
+        A loader's own shuffling and augmentation still draw from the global generators.
+        """
+        return self._stream(_numpy_generator(generator))
+
+    def in_batches(self, size: int) -> "Data":
+        """Whole tensors in minibatches, if they can be cut. A plate or a loader keeps its own."""
+        return self
+
+    def hold_out(
+        self, share: float, most_rows: int, generator: torch.Generator | None = None
+    ) -> Split | None:
+        """The data of the other rows alone, and calls in which only the held-out rows count.
+
+        None if the rows are too few, are not scored one by one, or cannot be recognised from one
+        pass to the next.
+        """
+        count = min(round(share * self.num_rows), most_rows)
+        if any(map(is_enumerated, self.run.sites.values())) or not 0 < count < self.num_rows:
+            return None
+        return self._hold_out(count, _numpy_generator(generator))
+
+    def fingerprint(self) -> list[float]:
+        """Tells a resumed fit whether these are its data, which the model may close over."""
+        sites = () if self.is_random else filter(is_data, self.run.sites.values())
+        return [float(checksum([*self.call.leaves(), *(site["value"] for site in sites)]))]
+
+    def check_batches(self) -> None:
+        """Refuse batches that do not add up to all the rows at once."""
+        if fault := misstatement(self.arguments.loader):
+            raise ModelError(f"The loader {fault}")
+        if self.coupled:
+            raise ModelError(
+                f"In '{min(self.coupled)}', the score of a row depends on the other rows in its "
+                f"batch, {_NO_SUM} If each batch is a series of its own, pass the list of them by "
+                "keyword and loop over it."
+            )
+
+    @abstractmethod
+    def _stream(self, random: np.random.Generator) -> Iterator[Call]: ...
+
+    @abstractmethod
+    def _hold_out(self, count: int, random: np.random.Generator) -> Split | None: ...
+
+    def _shares(self) -> dict[str, float]:
+        """For each subsampled plate, the share of its rows that a pass gives, unless it draws."""
+        sites = (s for s in self.run.sites.values() if s["is_observed"] and not is_derived(s))
+        shares = {plate: share for site in sites for plate, share in declared_plates(site).items()}
+        return {} if shares and self.is_random else shares
+
+    def _check_pass(self, calls: Iterable[Call]) -> None:
+        if self.run.has_batchnorm and self.num_batches > 1:
+            raise ModelError(f"BatchNorm in train mode uses statistics of the batch, {_NO_SUM}")
+        for plate, share in self._shares().items():
+            if not math.isclose(share, 1, rel_tol=ROUNDING):
+                raise ModelError(
+                    f"These data hold {share:.1%} of the rows that the plate '{plate}' declares, "
+                    "so the error bars would be for rows that are not there. Pass all the rows or "
+                    "all the batches, or give the plate the number of rows that there are."
+                )
+
+    def _averaged(self, calls: Iterable[Call]) -> Iterable[Call]:
+        warn(
+            "The model's log density is random even at fixed latents and data, so full-data "
+            "gradients are averaged over a few dozen runs, and the posterior is less exact. Turn "
+            "off dropout with eval(), or let pyro.plate(subsample_size=...) draw the rows."
+        )
+        scales = (_fixed_scale(site) for site in self.run.sites.values())
+        runs = min(max(RUNS_PER_BATCH * max(self.num_batches, *scales), FEWEST_RUNS), MOST_RUNS)
+        repeats = math.ceil(runs / self.num_batches)
+
+        def make() -> Iterator[Call]:
+            passes = itertools.chain.from_iterable(itertools.repeat(calls, repeats))
+            return (replace(c, weight=c.weight / repeats, seed=n) for n, c in enumerate(passes))
+
+        return Reread(make)
+
+    def _changed(self, **attributes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).pop("epoch", None)
+        vars(other).update(attributes)
+        return other
 
     def _scoring_only(self, call: Call, run: Run, names: Container[str]) -> Call:
         """`call` with every observed site masked but those in `names`."""
@@ -77,301 +175,263 @@ class Source(ABC):
         others = [name for name, site in run.sites.items() if is_data(site) and name not in names]
         return replace(call, masks={**call.masks, **dict.fromkeys(others, nothing)})
 
-    def _scores_each_row(self, rows: Rows) -> bool:
-        """Whether regrouping leaves the pointwise scores alone, which `to_event` would not."""
-        observed = ((self.run.sites[name], axis) for name, axis in rows.axes.items())
-        return rows.is_steady and all(
-            axis is not None and axis < len(scored_shape(site))
-            for site, axis in observed
-            if is_data(site)
-        )
 
-
-class Reread(Sequence):
-    """Calls that are made again for each pass, so that they never fill the memory."""
-
-    def __init__(self, make: Callable[[], Iterator[Call]], length: int | None = None) -> None:
-        self._make, self._length = make, length
-
-    def __iter__(self) -> Iterator[Call]:
-        return self._make()
-
-    def __len__(self) -> int:
-        if self._length is None:
-            self._length = sum(1 for _ in self)
-        return self._length
-
-    def __getitem__(self, number: Any) -> Any:
-        return next(itertools.islice(self, number if number >= 0 else len(self) + number, None))
-
-
-def fits_in_cache(nbytes: int) -> bool:
-    """Joining the batches of a pass briefly takes twice its size, and the fit needs room too."""
-    return nbytes <= min(CACHE_BYTES, installed_memory(torch.device("cpu")) / 8)
-
-
-def _declared_share(run: Run, covered: float = 1.0) -> float:
-    """The share that a call holds of its plates' rows, given the scale that a pass makes up for."""
-    scales = [declared_scale(site) for site in run.sites.values() if _is_evidence(site)]
-    return min(covered / max(scales, default=1.0), 1.0)
-
-
-def _is_evidence(site: Message) -> bool:
-    return is_data(site) or is_factor(site)
-
-
-class Tensors(Source):
-    """One call, which can be cut into batches if the model scores each of its rows on its own."""
-
-    def __init__(self, probe: Probe, call: Call, run: Run, keeps_batch: bool) -> None:
-        self.probe, self.call, self.run, self._keeps_batch = probe, call, run, keeps_batch
-        self.num_batches, self.share_seen = 1, _declared_share(run)
-        observed = [s for s in run.sites.values() if s["is_observed"] and not is_derived(s)]
-        largest = max(observed, key=lambda site: full_shape(site).numel(), default=None)
-        shape = full_shape(largest) if largest else ()
-        plates = sorted(plate_axes(largest).values()) if largest else []
-        #: Where the rows can be: along a plate of the largest observed site, or its first axis.
-        self._axes = {
-            axis: shape[axis] for axis in plates or range(len(shape))[:1] if shape[axis] > 1
-        }
-        self.num_rows = next(iter([*self._axes.values(), *(n for n in shape if n > 1)]), 1)
-        #: The rows in use, if the call has been cut.
-        self._chosen: Tensor | None = None
-        self._batch_size = 0
-
-    @cached_property
-    def _reading(self) -> tuple[Cut, Rows] | None:
-        shapes = {n: a.shape for n, a in enumerate(self.call.arrays()) if isinstance(a, Tensor)}
-        for axis, length in () if self.call.masks else self._axes.items():
-            cut = Cut.along(shapes, length, axis)
-            if cut.axes:
-                take = partial(cut.take, self.call)
-                rows = read_rows(self.probe, self.call, self.run, take, length)
-                latents = (self.probe.is_latent(self.run.sites[name]) for name in rows.axes)
-                if rows.most_rows and not any(latents):
-                    self.num_rows = length
-                    return cut, rows
-        return None
-
-    def exact(self) -> Sequence[Call]:
-        if self._chosen is None or self._reading is None:
-            return [self.call]
-        is_steady = self._reading[1].is_steady
-        blocks = (
-            self._blocks(self._chosen) if is_steady else self._chosen.tensor_split(self.num_batches)
-        )
-
-        def make() -> Iterator[Call]:
-            return (replace(self._part(rows), weight=len(rows) / self.num_rows) for rows in blocks)
-
-        is_kept = len(blocks) == 1 or fits_in_cache(self.call.nbytes)
-        return list(make()) if is_kept else Reread(make, len(blocks))
-
-    def parts(self, cuts_whole: bool) -> Parts:
-        if cuts_whole and self._reading and self._scores_each_row(self._reading[1]):
-            cut, rows = self._reading
-            return list(cut.regroup([self.call], rows.most_rows or self.num_rows)), rows.axes
-        return [self.call], {}
-
-    def stream(self, random: np.random.Generator) -> Iterator[Call]:
-        if self._chosen is None or self.num_batches == 1:
-            yield from itertools.repeat(self.exact()[0])
-            return
-        shape = self.num_batches, self._batch_size
-        while True:
-            # The last batch is filled up from the first, so that all have one shape.
-            order = np.resize(random.permutation(self.num_rows), shape)
-            yield from map(self._part, self._chosen[torch.from_numpy(order)])
-
-    def in_batches(self, size: int) -> Source:
-        if self._keeps_batch or self._reading is None or size >= self.num_rows:
-            return self
-        return self._with(self._all_rows(), size)
-
-    def hold_out(self, count: int, random: np.random.Generator) -> Split | None:
-        if self._reading is None:
-            return self._masked(count / self.num_rows, random)
-        cut, rows = self._reading
-        order = self._all_rows()[torch.from_numpy(random.permutation(self.num_rows))]
-        held = [cut.take(self.call, block) for block in self._blocks(order[:count])]
-        training = self._with(order[count:], self._batch_size or self.num_rows)
-        return training, [self._scoring_only(call, self.run, rows.axes) for call in held]
-
-    def _all_rows(self) -> Tensor:
-        return torch.arange(self.num_rows, device="cpu") if self._chosen is None else self._chosen
-
-    def _with(self, chosen: Tensor, size: int) -> "Tensors":
-        other = copy.copy(self)
-        other._chosen, other.num_rows = chosen, len(chosen)
-        other._batch_size, other.num_batches = min(size, len(chosen)), math.ceil(len(chosen) / size)
-        return other
-
-    def _blocks(self, chosen: Tensor) -> Sequence[Tensor]:
-        assert self._reading is not None
-        size = max(self._reading[1].most_rows or 0, self._batch_size or self.num_rows)
-        return chosen.tensor_split(math.ceil(len(chosen) / size))
-
-    def _part(self, chosen: Tensor) -> Call:
-        """Some rows, scaled to stand for all those in use."""
-        assert self._reading is not None
-        cut, rows = self._reading
-        shares = {name: 1 / declared_scale(self.run.sites[name]) for name in rows.axes}
-        kept, weights = self.num_rows / cut.length(self.call), rows.plate_weights(self.run, shares)
-        return rows.scaled(cut.take(self.call, chosen), len(chosen), self.num_rows, kept, weights)
-
-    def _masked(self, share: float, random: np.random.Generator) -> Split | None:
-        """Where rows cannot be cut out, single observations are masked instead."""
-        sites = [site for site in self.run.sites.values() if is_data(site) and scored_shape(site)]
-        if not sites or self.call.masks:
-            return None
-        held = {}
-        for site in sites:
-            shape = scored_shape(site)
-            chosen = random.permutation(shape.numel()) < round(share * shape.numel())
-            held[site["name"]] = torch.from_numpy(chosen).reshape(shape).to(site["value"].device)
-        training = copy.copy(self)
-        training.call = replace(self.call, masks={name: ~mask for name, mask in held.items()})
-        training.num_rows = round(self.num_rows * (1 - share))
-        return training, [self._scoring_only(replace(self.call, masks=held), self.run, held)]
+_NO_SUM = (
+    "so the batches do not add up to all the data. Compute any means or other statistics over all "
+    "the rows beforehand, or pass all the rows at once, without subsampling."
+)
 
 
 @dataclass(frozen=True)
-class _Plate:
-    """A plate of `size` rows that draws `batch_size` at a time.
+class Reread:
+    """Calls that are made again for each pass, so that they never fill the memory."""
+
+    make: Callable[[], Iterator[Call]]
+
+    def __iter__(self) -> Iterator[Call]:
+        return self.make()
+
+
+def kept_if_small(make: Callable[[], Iterator[Call]], nbytes: int) -> Iterable[Call]:
+    """Joining the batches of a pass briefly takes twice its size, and the fit needs room too."""
+    room = min(CACHE_BYTES, installed_memory(torch.device("cpu")) / 8)
+    return list(make()) if nbytes <= room else Reread(make)
+
+
+def check_finite(run: Run) -> None:
+    """An enumerated latent is tried at one value only, which the data may well rule out."""
+    is_summed = any(map(is_enumerated, run.sites.values()))
+    for name in run.sites:
+        if (terms := run.terms(name)).isnan().any() or not (is_summed or terms.isfinite().all()):
+            raise SWAGError(
+                f"The model's log density is NaN or infinite at the starting point, in '{name}'. "
+                "Check the data for NaN and for values outside the likelihood's support, or pass "
+                "init_loc_fn."
+            )
+
+
+class Whole(Data):
+    """One call, which can be cut into batches if the model scores each of its rows on its own."""
+
+    def __init__(self, probe: Probe, arguments: Arguments, call: Call, run: Run) -> None:
+        super().__init__(probe, arguments, call, run)
+        axes = largest_axes(s for s in run.sites.values() if s["is_observed"] and not is_derived(s))
+        self._axes = {axis: length for axis, length in axes.items() if length > 1}
+        self.num_rows = next(iter(self._axes.values()), 1)
+
+    @cached_property
+    def _in_rows(self) -> "_Tensors | None":
+        call, run = self.call, self.run
+        places = [n for n, array in enumerate(call.arrays()) if isinstance(array, Tensor)]
+        for axis, length in () if call.masks else self._axes.items():
+            if (cut := Cut.along(call, places, axis, length)).axes:
+                rows = read_rows(self.probe, call, run, partial(cut.take, call), length)
+                if rows.most_rows and not any(
+                    self.probe.is_latent(run.sites[n]) for n in rows.axes
+                ):
+                    return _Tensors(self, cut, rows)
+        return None
+
+    def covering(self) -> Iterable[Call]:
+        return [self.call]
+
+    def in_batches(self, size: int) -> Data:
+        is_wanted = check_count("batch_size", size) < self.num_rows and not self.arguments.is_loader
+        return self._in_rows.in_batches(size) if is_wanted and self._in_rows else self
+
+    def _stream(self, random: np.random.Generator) -> Iterator[Call]:
+        return itertools.repeat(self.call)
+
+    def _hold_out(self, count: int, random: np.random.Generator) -> Split | None:
+        """Where rows cannot be cut out, single observations are masked instead."""
+        if self._in_rows:
+            return self._in_rows._hold_out(count, random)
+        held = {}
+        for name, site in self.run.sites.items():
+            if is_data(site) and (shape := scored_shape(site)):
+                chosen = random.permutation(shape.numel()) * self.num_rows < count * shape.numel()
+                held[name] = torch.from_numpy(chosen).reshape(shape).to(site["value"].device)
+        if not held:
+            return None
+        rest = replace(self.call, masks={name: ~mask for name, mask in held.items()})
+        scored = self._scoring_only(replace(self.call, masks=held), self.run, held)
+        return self._changed(call=rest, num_rows=self.num_rows - count), [scored]
+
+
+class _Numbered(Data):
+    """Rows that can be asked for by their numbers.
 
     Attributes:
-        rows: The rows in use, in the order of an exact pass.
-        most_rows: How many one call of an exact pass takes, if the model accepts any number.
+        _numbers: The rows in use.
+        _block_size: How many of them one call of an exact pass takes.
     """
 
-    name: str
-    size: int
-    batch_size: int
-    rows: Tensor
-    most_rows: int | None = None
+    _numbers: Tensor
+    _batch_size: int
+    _block_size: int
 
-    def blocks(self) -> Sequence[Tensor]:
-        if self.most_rows is None:
-            return self.rows.split(self.batch_size)
-        return self.rows.tensor_split(math.ceil(len(self.rows) / self.most_rows))
+    @abstractmethod
+    def _part(self, numbers: Tensor) -> Call:
+        """Some rows, scaled to stand for all those in use."""
 
-    def shuffled(self, random: np.random.Generator) -> "_Plate":
-        return replace(self, rows=self.rows[torch.from_numpy(random.permutation(len(self.rows)))])
+    @abstractmethod
+    def _held(self, numbers: Tensor) -> Call:
+        """Some rows, of which alone the observations count."""
+
+    def _using(self, numbers: Tensor, batch_size: int) -> Self:
+        count = len(numbers)
+        sizes = {"num_rows": count, "num_batches": math.ceil(count / batch_size)}
+        return self._changed(_numbers=numbers, _batch_size=batch_size, **sizes)
+
+    def _blocks(self, numbers: Tensor) -> Sequence[Tensor]:
+        size = max(self._block_size, self._batch_size)
+        return numbers.tensor_split(math.ceil(len(numbers) / size))
+
+    def _pass(self) -> Iterator[Call]:
+        for numbers in self._blocks(self._numbers):
+            yield replace(self._part(numbers), weight=len(numbers) / self.num_rows)
+
+    def _hold_out(self, count: int, random: np.random.Generator) -> Split | None:
+        order = self._numbers[torch.from_numpy(random.permutation(self.num_rows))]
+        held = [*map(self._held, self._blocks(order[:count]))]
+        return self._using(order[count:], self._batch_size), held
 
 
-class Subsampled(Source):
-    """A model whose plates draw the minibatches. The rows are those of the largest plate."""
+class _Tensors(_Numbered):
+    """Whole tensors, cut along their rows."""
 
-    def __init__(self, probe: Probe, call: Call, drawn: Mapping[str, Message]) -> None:
-        self.probe, self._base = probe, call
-        plates = []
-        for name, site in drawn.items():
-            size, count = int(site["fn"].size), int(site["fn"].subsample_size)
-            plates.append(
-                _Plate(name, size, count, torch.arange(size, device=site["value"].device))
-            )
-        self._use(sorted(plates, key=lambda plate: -plate.size))
-        self.call = next(self.stream(np.random.default_rng(0)))
-        self.run = probe.run(self.call)
-        self.share_seen = _declared_share(
-            self.run, math.prod(p.size / p.batch_size for p in plates)
+    def __init__(self, whole: Whole, cut: Cut, rows: Rows) -> None:
+        super().__init__(whole.probe, whole.arguments, whole.call, whole.run)
+        self._cut, self._rows, self._block_size = cut, rows, rows.most_rows * rows.is_steady
+        self.num_rows = self._batch_size = self._total = cut.length(self.call)
+        self._numbers = torch.arange(self._total, device="cpu")
+
+    def covering(self) -> Iterable[Call]:
+        return kept_if_small(self._pass, self.call.nbytes)
+
+    def in_batches(self, size: int) -> Data:
+        return self._using(self._numbers, size)
+
+    def _stream(self, random: np.random.Generator) -> Iterator[Call]:
+        shape = self.num_batches, min(self._batch_size, self.num_rows)
+        while self.num_batches > 1:
+            # The last batch is filled up from the first, so that all have one shape.
+            order = np.resize(random.permutation(self.num_rows), shape)
+            yield from map(self._part, self._numbers[torch.from_numpy(order)])
+        yield from itertools.repeat(self._part(self._numbers))
+
+    def _part(self, numbers: Tensor) -> Call:
+        call, kept = self._cut.take(self.call, numbers), self.num_rows / self._total
+        return self._rows.scaled(call, len(numbers), self.num_rows, kept)
+
+    def _held(self, numbers: Tensor) -> Call:
+        return self._scoring_only(self._cut.take(self.call, numbers), self.run, self._rows.axes)
+
+
+class Subsampled(_Numbered):
+    """A model whose plates draw the minibatches.
+
+    The rows are those of the largest plate. An exact pass takes any other plate whole.
+    """
+
+    def __init__(
+        self, probe: Probe, arguments: Arguments, call: Call, run: Run, drawn: Mapping[str, Message]
+    ) -> None:
+        super().__init__(probe, arguments, call, run)
+        self._sizes = {name: (int(s["fn"].size), len(s["value"])) for name, s in drawn.items()}
+        every = {n: torch.arange(s["fn"].size, device=s["value"].device) for n, s in drawn.items()}
+        self._plate = max(every, key=lambda name: len(every[name]))
+        self._whole = replace(call, indices={**call.indices, **every})
+        self._numbers, (self.num_rows, self._batch_size) = (
+            every[self._plate],
+            self._sizes[self._plate],
         )
+        self.num_batches = math.ceil(self.num_rows / self._batch_size)
+        self.call = next(self._stream(np.random.default_rng(0)))
+        self.run = probe.run(self.call)
         frames = [frame for site in self.run.sites.values() for frame in site["cond_indep_stack"]]
         #: In a sequential plate, the sites' names change with the rows.
-        self._loops = {frame.name for frame in frames if not frame.vectorized} & drawn.keys()
-        self._is_steady = not (self.run.has_dropout or self.run.has_batchnorm)
-        self._plates = [p if p.name in self._loops else self._enlarged(p) for p in self._plates]
+        self._loops = {frame.name for frame in frames if not frame.vectorized}
+        sizes = {name: self._most_rows(name) for name in drawn if name not in self._loops}
+        self._block_size = sizes.get(self._plate, 0)
+        if len(drawn) > 1 and probe.attempt(next(self._pass())) is None:
+            raise ModelError(
+                f"The model fails unless its plates other than '{self._plate}' give exactly their "
+                "subsample_size. Let it take any number of rows from them, or subsample one plate."
+            )
 
-    def _use(self, plates: list[_Plate]) -> None:
-        self._plates, self.num_rows = plates, len(plates[0].rows)
-        self.num_batches = math.prod(math.ceil(len(p.rows) / p.batch_size) for p in plates)
-
-    def _enlarged(self, plate: _Plate) -> _Plate:
-        """The plate with larger blocks, if the model scores those as it does small ones."""
-        batch: Any = self.call.indices[plate.name]
+    def _most_rows(self, plate: str) -> int:
+        """Zero unless the model scores a block of any size as it does a batch."""
+        batch: Any = self.call.indices[plate]
 
         def take(places: Tensor) -> Call:
-            return replace(self.call, indices={**self.call.indices, plate.name: batch[places]})
+            return replace(self.call, indices={**self.call.indices, plate: batch[places]})
 
-        may_resize = plate.size > 2 * FEW  # `pyro.subsample` ignores a full plate's indices.
+        may_resize = self._sizes[plate][0] > 2 * FEW  # `pyro.subsample` ignores a full plate.
         rows = read_rows(self.probe, self.call, self.run, take, len(batch), (), may_resize)
-        self.misstatement = self.misstatement or rows.misstatement
-        self._is_steady &= rows.is_steady
+        self.coupled |= rows.coupled
         scaled_once = (
-            (plate.name in plate_axes(self.run.sites[name])) != (name in rows.self_scaled)
+            (plate in plate_axes(self.run.sites[name])) != (name in rows.self_scaled)
             for name in rows.axes
             if not is_derived(self.run.sites[name])
         )
-        if rows.most_rows is None or not all(scaled_once):
-            return plate
-        return replace(plate, most_rows=max(rows.most_rows, plate.batch_size))
+        return rows.most_rows if rows.is_steady and all(scaled_once) else 0
 
-    def exact(self) -> Sequence[Call]:
-        plates = self._plates
-        if not self._is_steady:
-            # Batch statistics need the user's batch size, and rows that are not sorted.
-            random = np.random.default_rng(0)
-            plates = [replace(plate.shuffled(random), most_rows=None) for plate in plates]
-        return list(self._covering(plates))
+    def covering(self) -> Iterable[Call]:
+        return list(self._pass())
 
-    def parts(self, cuts_whole: bool) -> Parts:
-        """A plate that can be resized is taken whole if another has to be taken in blocks."""
-        main, *others = sorted(self._plates, key=lambda p: (p.most_rows is not None, -p.size))
-        if any(plate.most_rows is None for plate in others):
-            raise ModelError(
-                "The model subsamples in more than one way, so its rows cannot be lined up. Pass "
-                "model=, with a version of it that does not subsample."
-            )
+    def parts(self) -> Parts:
         for name, site in self.run.sites.items():
-            inside = [plate.name for plate in self._plates if plate.name in plate_axes(site)]
-            if inside and self.probe.is_latent(site):
+            if self.probe.is_latent(site) and (inside := plate_axes(site).keys() & self._sizes):
                 raise ModelError(
-                    f"'{name}' is a latent inside the subsampled plate '{inside[0]}', so the guide "
-                    "has draws of it for only some rows. Call the model without subsampling."
+                    f"'{name}' is a latent inside the subsampled plate '{min(inside)}', so the "
+                    "guide has draws of it for only some rows. Call the model without subsampling."
                 )
-        calls = self._covering([main, *(replace(plate, most_rows=plate.size) for plate in others)])
-        along = {name: plate_axes(site).get(main.name) for name, site in self.run.sites.items()}
-        return list(calls), {name: axis for name, axis in along.items() if axis is not None}
+        along = {name: plate_axes(site).get(self._plate) for name, site in self.run.sites.items()}
+        return list(self._pass()), {name: axis for name, axis in along.items() if axis is not None}
 
-    def stream(self, random: np.random.Generator) -> Iterator[Call]:
+    def _shares(self) -> dict[str, float]:
+        return {name: share for name, share in super()._shares().items() if name not in self._sizes}
+
+    def _stream(self, random: np.random.Generator) -> Iterator[Call]:
         """Independent batches, as Pyro's are, but without its permutation of all the rows."""
-        scales = {p.name: len(p.rows) / p.size for p in self._plates if len(p.rows) < p.size}
+        every: Any = {**self._whole.indices, self._plate: self._numbers}
         while True:
-            indices = dict(self._base.indices)
-            for plate in self._plates:
-                count, size = len(plate.rows), plate.batch_size
+            indices = dict(every)
+            for name, (_, size) in self._sizes.items():
+                count = len(every[name])
                 chosen = random.choice(count, size, replace=count < size, shuffle=False)
-                indices[plate.name] = plate.rows[torch.from_numpy(chosen)]
-            yield Call(self._base.args, self._base.kwargs, indices, scales=scales)
+                indices[name] = every[name][torch.from_numpy(chosen)]
+            yield self._call(indices)
 
-    def hold_out(self, count: int, random: np.random.Generator) -> Split | None:
-        main, *others = self._plates
-        order, calls = main.shuffled(random).rows, []
-        for call in self._covering([replace(main, rows=order[:count]), *others]):
-            run = self.probe.run(call) if self._loops else self.run
-            inside = [
-                name
-                for name, site in run.sites.items()
-                if any(frame.name == main.name for frame in site["cond_indep_stack"])
-            ]
-            calls.append(self._scoring_only(call, run, inside))
-        training = copy.copy(self)
-        training._use([replace(main, rows=order[count:].sort().values), *others])
-        return training, calls
+    def _blocks(self, numbers: Tensor) -> Sequence[Tensor]:
+        return super()._blocks(numbers) if self._block_size else numbers.split(self._batch_size)
 
-    def _covering(self, plates: Sequence[_Plate]) -> Iterator[Call]:
-        """A plate that insists on full blocks has its last one padded, under a mask."""
-        for blocks in itertools.product(*(plate.blocks() for plate in plates)):
-            indices, masks, scales, weight = dict(self._base.indices), {}, {}, 1.0
-            for plate, rows in zip(plates, blocks, strict=True):
-                missing = 0 if plate.most_rows else plate.batch_size - len(rows)
-                indices[plate.name] = rows
-                if missing:
-                    padding = torch.arange(missing, device=rows.device) % len(plate.rows)
-                    indices[plate.name] = torch.cat([rows, plate.rows[padding]])
-                    places = torch.arange(plate.batch_size, device=self.probe.device)
-                    masks[plate.name] = places < len(rows)
-                if missing or len(plate.rows) < plate.size:
-                    scales[plate.name] = len(plate.rows) / plate.size * (1 + missing / len(rows))
-                weight *= len(rows) / len(plate.rows)
-            yield replace(self._base, indices=indices, masks=masks, scales=scales, weight=weight)
+    def _part(self, numbers: Tensor) -> Call:
+        """A model that insists on full batches has its last one padded, under a mask."""
+        if self._block_size or len(numbers) == self._batch_size:
+            return self._call({**self._whole.indices, self._plate: numbers})
+        places = torch.arange(self._batch_size, device=numbers.device)
+        padded = torch.cat([numbers, self._numbers[places[len(numbers) :] % self.num_rows]])
+        call = self._call({**self._whole.indices, self._plate: padded}, len(padded) / len(numbers))
+        return replace(call, masks={self._plate: (places < len(numbers)).to(self.probe.device)})
+
+    def _call(self, indices: dict[str, Tensor | None], factor: float = 1.0) -> Call:
+        factor *= self.num_rows / self._sizes[self._plate][0]
+        scales = {} if factor == 1 else {self._plate: factor}
+        return Call(self._whole.args, self._whole.kwargs, indices, scales=scales)
+
+    def _held(self, numbers: Tensor) -> Call:
+        call = self._part(numbers)
+        run = self.probe.run(call) if self._loops else self.run
+        inside = [name for name, site in run.sites.items() if self._plate in declared_plates(site)]
+        return self._scoring_only(call, run, inside)
+
+
+def _fixed_scale(site: Message) -> float:
+    return declared_scale(site) if getattr(site["scale"], "ndim", 0) else float(site["scale"])
+
+
+def _numpy_generator(generator: torch.Generator | None) -> np.random.Generator:
+    """NumPy can draw a few of many rows without permuting them all."""
+    return np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device="cpu")))

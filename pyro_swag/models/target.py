@@ -20,11 +20,12 @@ from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
 from .calls import Arguments, Call
 from .contexts import InFloat64, ScratchBuffers, forked_rng, full_precision, kept_buffers, seeded
-from .data import Data
+from .data import read_data
 from .evaluator import BOTH, LOSS, Evaluator, Outputs
 from .log_joint import LogJoint, trace_at
 from .params import Params, lent, live_params
 from .sites import Latents, Model, check_static, find_latents, unblocked
+from .sources import Data
 from .vectorize import DrawMapper, Values
 
 #: A dense Hessian of this many latents takes 200 MB, and about a minute to factorise.
@@ -73,7 +74,6 @@ class Target:
         init: Callable,
         args: tuple,
         kwargs: Mapping[str, Any],
-        compile: bool = False,
         schema: Schema | None = None,
     ) -> "Target":
         whole = unblocked(model)
@@ -92,7 +92,7 @@ class Target:
         harmless = ScratchBuffers(run.updated)(whole) if run.updated else whole
         log_joint = LogJoint(harmless, latents, trace)
         with full_precision():
-            data = Data(log_joint, arguments)
+            data = read_data(log_joint, arguments)
         fixed = [] if arguments.is_loader else call.tensors()
         params = Params(live_params(trace))
         evaluator = Evaluator(log_joint, params, fixed, run.modules.values())
@@ -102,10 +102,6 @@ class Target:
     def fallback(self) -> str | None:
         """Why the model runs eagerly, if it does."""
         return self._evaluator.fallback
-
-    @property
-    def compile_seconds(self) -> float:
-        return 0.0
 
     def on(self, data: Data) -> "Target":
         """The same model on other data."""

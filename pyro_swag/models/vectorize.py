@@ -14,7 +14,7 @@ from ..core.memory import check_memory
 from ..core.private import quiet_vmap
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
-from .contexts import forked_rng, watching_generators
+from .contexts import forked_rng, watch_generators
 
 Values = Mapping[Any, Tensor]
 DEFAULT_MAX_BYTES = 128 << 20
@@ -49,14 +49,11 @@ class DrawMapper:
                 self.device = device  # Only now is it known whose random stream to repeat.
                 with forked_rng(device):
                     self.example = program(example)
-            with (
-                forked_rng(self.device),
-                watching_generators(program) as watch,
-                ByteCounter(example) as counter,
-            ):
+            has_drawn = watch_generators(program)
+            with forked_rng(self.device), ByteCounter(example) as counter:
                 again = program(example)
         self.chunk = max(1, max_bytes // max(counter.total, 1))
-        if watch.has_drawn or not _same(self.example, again):
+        if has_drawn() or not _same(self.example, again):
             self.fallback = "it keeps state, or draws random numbers outside torch"
 
     @one_at_a_time()

@@ -1,5 +1,7 @@
 """Measuring what some data mean to a model, without a fit."""
 
+from itertools import islice
+
 import pyro
 import pyro.distributions as dist
 import torch
@@ -41,14 +43,17 @@ def target_of(model, *args, **kwargs):
     return Target.of(model, init_near_prior, args, kwargs)
 
 
-def losses(data, calls=None):
+def losses(target, calls=None):
     """The loss at `POINTS`: of the exact pass, or the mean over some minibatches."""
-    weighted = (
-        [(c, c.weight) for c in data.epoch]
-        if calls is None
-        else [(c, 1 / len(calls)) for c in calls]
-    )
-    return torch.stack([-sum(w * data.log_joint(z, c) for c, w in weighted) for z in POINTS])
+    if calls is None:
+        weighted = [(call, call.weight) for call in target.data.epoch]
+    else:
+        weighted = [(call, 1 / len(calls)) for call in calls]
+    return torch.stack([-sum(w * target.log_joint(z, c) for c, w in weighted) for z in POINTS])
+
+
+def batches_of(target, count):
+    return list(islice(target.data.stream(), count))
 
 
 def linear_losses(x, y, row_weights=1.0):

@@ -41,28 +41,28 @@ def test_codes_of_any_width_are_indices(dtype):
 
     codes = FRAME.group.cat.codes.astype(dtype)
     for group in (codes, codes.to_numpy(dtype.lower()), FRAME.group):
-        assert_close(losses(target_of(model, group, FRAME.y).data), linear_losses(DUMMIES, Y))
+        assert_close(losses(target_of(model, group, FRAME.y)), linear_losses(DUMMIES, Y))
 
 
 @pytest.mark.parametrize("dtype", [bool, "uint8", int, float])
 def test_dummies_are_features(dtype):
-    data = target_of(linear, pd.get_dummies(FRAME.group, dtype=dtype), FRAME.y).data
-    assert_close(losses(data), linear_losses(DUMMIES, Y))
+    target = target_of(linear, pd.get_dummies(FRAME.group, dtype=dtype), FRAME.y)
+    assert_close(losses(target), linear_losses(DUMMIES, Y))
 
 
 def test_a_table_of_mixed_types_in_batches():
     table = pd.get_dummies(FRAME[["a", "group"]], drop_first=True).astype({"a": "Float64"})
     batches = [(table[start : start + 25], FRAME.y[start : start + 25]) for start in (0, 25, 50)]
     expected = linear_losses(torch.stack([X[:, 0], GROUPS], 1), Y)
-    assert_close(losses(target_of(linear, batches).data), expected)
+    assert_close(losses(target_of(linear, batches)), expected)
 
 
 def test_a_model_that_reads_columns_keeps_its_table():
     def model(table, y):
         linear(torch.tensor(np.stack([table[0], table[1]], 1)), y)
 
-    data = target_of(model, pd.DataFrame(X.numpy()), FRAME.y).data
-    assert_close(losses(data), linear_losses(X, Y))
+    target = target_of(model, pd.DataFrame(X.numpy()), FRAME.y)
+    assert_close(losses(target), linear_losses(X, Y))
 
 
 @pytest.mark.parametrize("dtype", [bool, int])
@@ -73,12 +73,12 @@ def test_labels_may_be_integers_or_booleans(dtype):
             pyro.sample("y", dist.Bernoulli(logits=x @ w), obs=y)
 
     likelihood = dist.Bernoulli(logits=POINTS @ X.T).log_prob((Y > 0).float()).sum(1)
-    data = target_of(model, pd.DataFrame(X.numpy()), (FRAME.y > 0).astype(dtype)).data
-    assert_close(losses(data), linear_losses(X, Y, 0.0) - likelihood)
+    target = target_of(model, pd.DataFrame(X.numpy()), (FRAME.y > 0).astype(dtype))
+    assert_close(losses(target), linear_losses(X, Y, 0.0) - likelihood)
 
 
 def test_masked_arrays_are_refused_only_if_something_is_masked():
-    assert_close(losses(target_of(linear, X, np.ma.array(Y.numpy())).data), linear_losses(X, Y))
+    assert_close(losses(target_of(linear, X, np.ma.array(Y.numpy()))), linear_losses(X, Y))
     gappy = np.ma.masked_less(Y.numpy(), 0)
     for model in (linear, lambda x, y: linear(x, torch.from_numpy(y))):
         with pytest.raises(SWAGError, match="masked entries.*poutine.mask"):

@@ -77,8 +77,8 @@ def test_a_loader_gives_the_potential_and_the_export_of_the_whole_tensors(
     ).double()
     before, rows_module.MERGED_BYTES = rows_module.MERGED_BYTES, merged_bytes
     try:
-        assert_close(losses(target_of(model, *whole).data), expected)
-        assert_close(losses(target_of(model, batches).data), expected)
+        assert_close(losses(target_of(model, *whole)), expected)
+        assert_close(losses(target_of(model, batches)), expected)
         exports = [
             to_arviz(guide, *args, model=model, num_samples=2) for args in (whole, [batches])
         ]

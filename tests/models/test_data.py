@@ -7,7 +7,7 @@ import torch
 from pyro.infer import Trace_ELBO
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from pyro_swag import AutoSWAG, SWAGError, SWAGInference, SWAGWarning, baselines
+from pyro_swag import AutoSWAG, SWAGError, SWAGInference, baselines
 from tests.scenarios import QUICK, conjugate, regression
 
 Y = 2 + torch.randn(100, generator=torch.Generator().manual_seed(0))
@@ -48,7 +48,7 @@ def test_models_whose_batches_do_not_add_up_are_refused(model, message):
         AutoSWAG(model, **QUICK).fit(BATCHES)
 
 
-def test_calibrating_on_only_some_scaled_batches_gets_a_warning():
+def test_calibrating_on_only_some_scaled_batches_is_refused():
     def model(y):
         w = pyro.sample("w", dist.Normal(0.0, 1000.0))
         with pyro.plate("rows", len(Y), subsample=y):
@@ -58,9 +58,9 @@ def test_calibrating_on_only_some_scaled_batches_gets_a_warning():
     svi = SWAGInference(model, guide, pyro.optim.Adam({"lr": 0.1}), Trace_ELBO(), start=20, every=1)
     for batch in 8 * BATCHES:
         svi.step(*batch)
-    with pytest.warns(SWAGWarning, match="one minibatch"):
+    with pytest.raises(SWAGError, match="20.0% of the rows"):
         svi.calibrate(*batch)
-    with pytest.warns(SWAGWarning, match="40.0% of the rows"):
+    with pytest.raises(SWAGError, match="40.0% of the rows"):
         svi.calibrate(BATCHES[:2])
     svi.calibrate(BATCHES)
     assert guide.median()["w"].item() == pytest.approx(Y.mean().item(), abs=1e-3)

@@ -1,7 +1,5 @@
 """Which sites hold a loader's rows, and who scales them, is read from the model."""
 
-from itertools import islice
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -10,13 +8,15 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import init_to_value
 from pyro.infer.reparam import ConjugateReparam
-from torch.utils.data import IterableDataset
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from pyro_swag import SWAGError
 from pyro_swag.models.target import Target
 from tests.models.potentials import (
     POINTS,
     assert_close,
+    batches_of,
     declared,
     linear,
     linear_losses,
@@ -68,17 +68,16 @@ MODELS = [linear, declared, without_plate, scaled_inside_a_factor, summed_and_sc
 
 @pytest.mark.parametrize("model", [*MODELS, fixed_length, fixed_subsample])
 def test_the_exact_pass_and_the_stream_stand_for_all_the_rows(model):
-    data = target_of(model, loader(X, Y, size=15, shuffle=True)).data
-    stream = data.stream()
-    assert_close(losses(data), linear_losses(X, Y))
-    assert_close(losses(data, [next(stream) for _ in range(4)]), linear_losses(X, Y))
-    assert (data.num_rows, data.num_batches, data.share_seen()) == (60, 4, 1)
+    target = target_of(model, loader(X, Y, size=15, shuffle=True))
+    assert_close(losses(target), linear_losses(X, Y))
+    assert_close(losses(target, batches_of(target, 4)), linear_losses(X, Y))
+    assert (target.data.num_rows, target.data.num_batches) == (60, 4)
 
 
 @pytest.mark.parametrize("factor", [0.5, 2.0])
 def test_a_fixed_factor_too_small_to_be_the_batch_scale_is_a_weight(factor):
-    data = target_of(scaled(lambda x: factor), loader(X, Y)).data
-    assert_close(losses(data), linear_losses(X, Y, factor))
+    target = target_of(scaled(lambda x: factor), loader(X, Y))
+    assert_close(losses(target), linear_losses(X, Y, factor))
 
 
 @pytest.mark.parametrize("factor", [60 / 16, 4, 9.0])
@@ -87,13 +86,14 @@ def test_a_fixed_factor_that_could_be_the_batch_scale_is_refused(factor):
         target_of(scaled(lambda x: factor), loader(X, Y))
 
 
-@pytest.mark.parametrize("inner", [linear, declared])
 @pytest.mark.parametrize("gaps", [[0, 1, 40], [40, 41, 59]])
-def test_a_model_that_drops_its_missing_rows(inner, gaps):
+def test_a_model_that_drops_its_missing_rows(gaps):
     y = Y.clone().index_fill(0, torch.tensor(gaps), torch.nan)
     kept = ~y.isnan()
-    data = target_of(lambda x, y: inner(x[y == y], y[y == y]), loader(X, y)).data
-    assert_close(losses(data), linear_losses(X[kept], y[kept], 1 if inner is linear else 60 / 57))
+    target = target_of(lambda x, y: linear(x[y == y], y[y == y]), loader(X, y))
+    assert_close(losses(target), linear_losses(X[kept], y[kept]))
+    with pytest.raises(SWAGError, match="95.0% of the rows that the plate 'rows' declares"):
+        losses(target_of(lambda x, y: declared(x[y == y], y[y == y]), loader(X, y)))
 
 
 def test_two_data_sets_batched_together_and_labels_that_rarely_change():
@@ -107,9 +107,7 @@ def test_two_data_sets_batched_together_and_labels_that_rarely_change():
     batches = list(
         zip(X[:48].split(12), Y[:48].split(12), X[48:].split(3), y[48:].split(3), strict=True)
     )
-    assert_close(
-        losses(target_of(model, batches).data), linear_losses(X, torch.cat([Y[:48], y[48:]]))
-    )
+    assert_close(losses(target_of(model, batches)), linear_losses(X, torch.cat([Y[:48], y[48:]])))
 
 
 def test_a_prior_that_depends_on_the_batch_is_refused():
@@ -164,17 +162,17 @@ COUPLED = {
 @pytest.mark.parametrize("case", COUPLED)
 def test_a_statistic_of_the_batch_can_be_trained_on_but_has_no_exact_pass(case):
     model, *args = COUPLED[case]
-    data = Target.of(model, init_to_value(values={"w": torch.zeros(2)}), (*args,), {}).data
-    assert losses(data, list(islice(data.stream(), 2))).isfinite().all()
+    target = Target.of(model, init_to_value(values={"w": torch.zeros(2)}), (*args,), {})
+    assert losses(target, batches_of(target, 2)).isfinite().all()
     with pytest.raises(SWAGError, match="'y'.*other rows in its batch.*all the rows at once"):
-        losses(data)
+        losses(target)
 
 
 def test_a_statistic_of_all_the_rows_is_no_fault():
     def model(x, y):
         subsampling(lambda x: x)(x - x.mean(0), y)
 
-    assert_close(losses(target_of(model, X, Y).data), linear_losses(X - X.mean(0), Y))
+    assert_close(losses(target_of(model, X, Y)), linear_losses(X - X.mean(0), Y))
 
 
 @pytest.mark.parametrize("size", [15, 16])
@@ -184,9 +182,9 @@ def test_rows_along_the_second_axis(size):
         with pyro.plate("rows", x.shape[1]), poutine.scale(scale=60 / x.shape[1]):
             pyro.sample("y", dist.Normal(w @ x, 1.0), obs=y[0])
 
-    data = target_of(model, [(x.T, y[None]) for x, y in loader(X, Y, size=size)]).data
-    assert data.num_rows == 60
-    assert_close(losses(data), linear_losses(X, Y))
+    target = target_of(model, [(x.T, y[None]) for x, y in loader(X, Y, size=size)])
+    assert target.data.num_rows == 60
+    assert_close(losses(target), linear_losses(X, Y))
 
 
 def test_one_subject_a_batch_on_a_shared_grid_of_times():
@@ -194,12 +192,69 @@ def test_one_subject_a_batch_on_a_shared_grid_of_times():
         linear(times, y - subject)
 
     batches = [(X[:12], y + n, n) for n, y in enumerate(Y.split(12))]
-    assert_close(losses(target_of(model, batches).data), linear_losses(X[:12].repeat(5, 1), Y))
+    assert_close(losses(target_of(model, batches)), linear_losses(X[:12].repeat(5, 1), Y))
 
 
-def test_a_loader_with_more_rows_than_the_plate_declares_is_refused():
-    with pytest.raises(SWAGError, match="2 times as many rows"):
-        losses(target_of(declared, 2 * list(loader(X, Y))).data)
+class Again:
+    """An iterable of the user's own, whose sampler cannot be seen."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+class Unshared(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+class SharedOut(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        own = slice(worker.id, None, worker.num_workers) if worker else slice(None)
+        return zip(X[own], Y[own], strict=True)
+
+
+NORM = nn.BatchNorm1d(2, affine=False)
+MISSTATED = {
+    "twice the rows": ("200.0% of the rows", declared, 2 * list(loader(X, Y))),
+    "some batches": ("53.3% of the rows", declared, list(loader(X, Y))[:2]),
+    "one batch": ("26.7% of the rows", declared, X[:16], Y[:16]),
+    "hidden drop_last": (
+        "different totals",
+        linear,
+        Again(lambda: loader(X, Y, shuffle=True, drop_last=True)),
+    ),
+    "resampling": (
+        "different totals",
+        scaled(lambda x: 60 / len(x)),
+        Again(lambda: ((X[rows], Y[rows]) for rows in torch.randint(60, (4, 15)))),
+    ),
+    "augmentation": (
+        "different totals",
+        linear,
+        Again(lambda: ((x + torch.randn_like(x), y) for x, y in loader(X, Y))),
+    ),
+    "workers": ("every row is repeated", linear, DataLoader(Unshared(), 16, num_workers=2)),
+    "BatchNorm": ("statistics of the batch", lambda x, y: linear(NORM(x), y), loader(X, Y)),
+    "BatchNorm in a plate": ("statistics of the batch", subsampling(NORM), X, Y),
+}
+
+
+@pytest.mark.parametrize("case", MISSTATED)
+def test_batches_that_misstate_the_data_can_be_trained_on_but_have_no_exact_pass(case):
+    message, *given = MISSTATED[case]
+    target = target_of(*given)
+    assert losses(target, batches_of(target, 2)).isfinite().all()
+    with pytest.raises(SWAGError, match=message):
+        losses(target)
+
+
+def test_workers_that_share_the_rows_out():
+    target = target_of(linear, DataLoader(SharedOut(), 16, num_workers=2))
+    assert_close(losses(target), linear_losses(X, Y))
 
 
 def test_batches_from_a_reused_buffer_are_copied():
@@ -212,30 +267,26 @@ def test_batches_from_a_reused_buffer_are_copied():
     class Reused:
         __iter__ = staticmethod(fill)
 
-    data = target_of(linear, Reused()).data
-    stream = data.stream()
-    assert_close(losses(data), linear_losses(X, Y))
-    assert_close(losses(data, [next(stream) for _ in range(6)]), linear_losses(X, Y))
+    target = target_of(linear, Reused())
+    assert_close(losses(target), linear_losses(X, Y))
+    assert_close(losses(target, batches_of(target, 6)), linear_losses(X, Y))
 
 
 def test_a_loader_too_large_to_keep_is_read_for_each_pass(monkeypatch):
     class Counted(IterableDataset):
-        passes, rows = 0, 60
+        passes = 0
 
         def __iter__(self):
             self.passes += 1
-            return ((X[part], Y[part]) for part in torch.randperm(self.rows).split(8))
+            return ((X[part], Y[part]) for part in torch.randperm(60).split(8))
 
     monkeypatch.setattr("pyro_swag.models.sources.CACHE_BYTES", 100)
     source = Counted()
-    data = target_of(linear, source).data
+    target = target_of(linear, source)
+    assert_close(losses(target), linear_losses(X, Y))
     before = source.passes
-    assert_close(losses(data), linear_losses(X, Y))
-    assert_close(losses(data), linear_losses(X, Y))
-    assert source.passes == before + 2
-    source.rows = 50
-    with pytest.raises(SWAGError, match="60 rows in one pass and 50"):
-        losses(data)
+    assert_close(losses(target), linear_losses(X, Y))
+    assert source.passes == before + 1
 
 
 def test_a_list_of_bare_tensors_is_a_loader_unless_the_model_takes_it_whole():
@@ -244,9 +295,9 @@ def test_a_list_of_bare_tensors_is_a_loader_unless_the_model_takes_it_whole():
 
     parts = list(torch.cat([X, Y[:, None]], 1).split(25))
     for model, is_loader in [(one, True), (lambda parts: one(torch.cat(parts)), False)]:
-        data = target_of(model, parts).data
-        assert data.arguments.is_loader == is_loader
-        assert_close(losses(data), linear_losses(X, Y))
+        target = target_of(model, parts)
+        assert target.data.arguments.is_loader == is_loader
+        assert_close(losses(target), linear_losses(X, Y))
     with pytest.raises(SWAGError, match=r"one by one, as in fit\(x, y\)"):
         target_of(linear, [X, Y])
 
@@ -258,8 +309,8 @@ def test_side_data_in_a_keyword_count_once():
         pyro.sample("y", dist.Normal(x @ w, 1.0).to_event(1), obs=y)
 
     side = torch.cat([X, Y[:, None]], 1)[45:].numpy()
-    data = target_of(model, loader(X[:45], Y[:45], size=15), side=side).data
-    assert_close(losses(data), linear_losses(X, Y))
+    target = target_of(model, loader(X[:45], Y[:45], size=15), side=side)
+    assert_close(losses(target), linear_losses(X, Y))
 
 
 def test_a_factor_on_the_prior_alone_is_kept_beside_row_weights():
@@ -272,7 +323,7 @@ def test_a_factor_on_the_prior_alone_is_kept_beside_row_weights():
             pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
     expected = linear_losses(X, Y, counts) - 0.75 * linear_losses(X, Y, 0.0)
-    assert_close(losses(target_of(model, loader(X, Y, counts)).data), expected)
+    assert_close(losses(target_of(model, loader(X, Y, counts))), expected)
 
 
 def test_enumerated_rows_in_a_loader():
@@ -282,10 +333,10 @@ def test_enumerated_rows_in_a_loader():
             sign = pyro.sample("sign", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
             pyro.sample("y", dist.Normal((2 * sign - 1) * (x @ w), 1.0), obs=y)
 
-    data = target_of(model, loader(X, Y, size=15)).data
-    expected, stream = losses(target_of(model, X, Y).data), data.stream()
-    assert_close(losses(data), expected)
-    assert_close(losses(data, [next(stream) for _ in range(4)]), expected)
+    target = target_of(model, loader(X, Y, size=15))
+    expected = losses(target_of(model, X, Y))
+    assert_close(losses(target), expected)
+    assert_close(losses(target, batches_of(target, 4)), expected)
 
 
 def test_a_list_argument_to_a_model_whose_prior_cannot_be_sampled():
@@ -294,7 +345,7 @@ def test_a_list_argument_to_a_model_whose_prior_cannot_be_sampled():
         pyro.sample("y", dist.Normal(parts[0] @ w, 1.0).to_event(1), obs=parts[1])
 
     expected = linear_losses(X, Y) - linear_losses(X, Y, 0.0)
-    assert_close(losses(target_of(model, [X, Y]).data), expected)
+    assert_close(losses(target_of(model, [X, Y])), expected)
 
 
 def test_a_model_that_takes_arrays_and_scales_them_itself():
@@ -302,7 +353,7 @@ def test_a_model_that_takes_arrays_and_scales_them_itself():
         scaled(lambda x: 60 / len(x))(torch.from_numpy(x), torch.from_numpy(y))
 
     batches = [(x.numpy(), y.numpy()) for x, y in loader(X, Y)]
-    assert_close(losses(target_of(model, batches).data), linear_losses(X, Y))
+    assert_close(losses(target_of(model, batches)), linear_losses(X, Y))
 
 
 def test_a_plate_whose_size_is_a_multiple_of_the_batch():
@@ -311,7 +362,7 @@ def test_a_plate_whose_size_is_a_multiple_of_the_batch():
         with pyro.plate("rows", 4 * len(x), subsample=y):
             pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
 
-    assert_close(losses(target_of(model, loader(X, Y)).data), linear_losses(X, Y))
+    assert_close(losses(target_of(model, loader(X, Y))), linear_losses(X, Y))
 
 
 def test_rows_whose_latents_a_reparameteriser_draws_by_itself():
@@ -325,6 +376,6 @@ def test_rows_whose_latents_a_reparameteriser_draws_by_itself():
     counts = Y.abs().round()
     marginal = dist.GammaPoisson((POINTS @ X.T).exp(), 1.0).log_prob(counts).sum(1)
     for given in [(X, counts), (loader(X, counts, size=15),)]:
-        data = target_of(model, *given).data
-        batches = list(islice(data.stream(), data.num_batches))
-        assert_close(losses(data, batches), linear_losses(X, Y, 0.0) - marginal)
+        target = target_of(model, *given)
+        batches = batches_of(target, target.data.num_batches)
+        assert_close(losses(target, batches), linear_losses(X, Y, 0.0) - marginal)

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from pyro_swag import SWAGWarning
-from pyro_swag.models import data as data_module
+from pyro_swag import SWAGError, SWAGWarning
 from pyro_swag.models.log_joint import trace_at
 from pyro_swag.models.observations import counted, held_out_terms
 from tests.models.potentials import (
     POINTS,
     assert_close,
+    batches_of,
     declared,
     linear,
     linear_losses,
@@ -93,36 +93,45 @@ WAYS = {
 }
 
 
-def observed(data, calls):
+def observed(target, calls):
     """Which of the rows some calls score."""
-    traces = (trace_at(data.log_joint.model, {"w": POINTS[0]}, call) for call in calls)
+    traces = (trace_at(target.model, {"w": POINTS[0]}, call) for call in calls)
     values = [t.nodes["y"]["value"][counted(t.nodes["y"])] for t in traces]
     return torch.isin(Y, torch.cat(values))
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_held_out_rows_stay_out_and_the_rest_stand_for_themselves(way):
-    whole = target_of(*WAYS[way](X, Y)).data
-    assert_close(losses(whole), linear_losses(X, Y))
-    whole = whole.in_batches(16)
-    training, calls = whole.hold_out(0.5, 12, torch.Generator().manual_seed(3))
-    is_held = observed(whole, calls)
-    assert (whole.num_rows, is_held.sum(), training.num_rows) == (60, 12, 48)
+    target = target_of(*WAYS[way](X, Y))
+    assert_close(losses(target), linear_losses(X, Y))
+    whole = target.data.in_batches(16)
+    rest, calls = whole.hold_out(0.5, 12, torch.Generator().manual_seed(3))
+    training, is_held = target.on(rest), observed(target, calls)
+    assert (whole.num_rows, is_held.sum(), rest.num_rows) == (60, 12, 48)
     expected = linear_losses(X[~is_held], Y[~is_held])
     assert_close(losses(training), expected)
-    batches = list(islice(training.stream(), 20 * training.num_batches))
-    assert observed(whole, batches).equal(~is_held)
+    batches = batches_of(training, 20 * rest.num_batches)
+    assert observed(target, batches).equal(~is_held)
     assert torch.allclose(
         losses(training, batches), expected, rtol=0.08 if "plate" in way else 1e-5
     )
-    assert training.num_batches == {"closed over": 1, "whole batches": 4}.get(way, 3)
-    terms = torch.cat(
-        [held_out_terms(trace_at(whole.log_joint.model, {"w": POINTS[0]}, c)) for c in calls]
-    )
+    assert rest.num_batches == {"closed over": 1, "whole batches": 4}.get(way, 3)
+    terms = torch.cat([held_out_terms(trace_at(target.model, {"w": POINTS[0]}, c)) for c in calls])
     assert_close(terms.sum(), dist.Normal(X @ POINTS[0], 1.0).log_prob(Y)[is_held].sum())
     if way != "shuffling stream":
         _, again = whole.hold_out(0.5, 12, torch.Generator().manual_seed(3))
-        assert observed(whole, again).equal(is_held)
+        assert observed(target, again).equal(is_held)
+
+
+def test_a_model_that_needs_full_batches_gets_them_beside_held_out_rows():
+    def model(x, y):
+        linear(x.view(8, 2), y)
+
+    target = target_of(model, loader(X, Y, size=8, shuffle=True, drop_last=True))
+    rest, calls = target.data.hold_out(0.2, 100)
+    is_held = observed(target, calls)
+    assert is_held.sum() == 8
+    assert observed(target, batches_of(target.on(rest), 60)).equal(~is_held)
 
 
 def test_rows_that_cannot_be_recognised_are_not_held_out():
@@ -152,8 +161,8 @@ def test_a_fingerprint_ignores_the_order_of_the_rows():
 
 def test_a_table_that_is_as_long_as_the_rows_by_chance_is_not_cut():
     codes = torch.randint(3, (60,))
-    data = target_of(lambda table, codes, y: linear(table[codes], y), X, codes, Y).data
-    assert data.in_batches(20) is data
+    target = target_of(lambda table, codes, y: linear(table[codes], y), X, codes, Y)
+    assert target.data.in_batches(20) is target.data
 
 
 def test_rows_that_are_indexed_never_meet_an_index_out_of_range():
@@ -163,29 +172,30 @@ def test_rows_that_are_indexed_never_meet_an_index_out_of_range():
         lengths.add(len(x))
         linear(x + x[neighbours], y)
 
-    data = target_of(model, X, Y).data
-    assert data.in_batches(20) is data and lengths == {60}
+    target = target_of(model, X, Y)
+    assert target.data.in_batches(20) is target.data and lengths == {60}
 
 
 def test_rows_along_the_last_axis_are_cut_there():
-    data = target_of(lambda x, y: linear(x.T, y), X.T, Y).data.in_batches(25)
-    assert next(data.stream()).args[0].shape == (2, 25)
-    assert_close(losses(data), linear_losses(X, Y))
+    target = target_of(lambda x, y: linear(x.T, y), X.T, Y)
+    target = target.on(target.data.in_batches(25))
+    assert batches_of(target, 1)[0].args[0].shape == (2, 25)
+    assert_close(losses(target), linear_losses(X, Y))
 
 
 def test_rows_that_depend_on_each_other_are_not_cut():
-    data = target_of(lambda x, y: linear(x.cumsum(0), y), X, Y).data
-    assert data.in_batches(20) is data
+    target = target_of(lambda x, y: linear(x.cumsum(0), y), X, Y)
+    assert target.data.in_batches(20) is target.data
 
 
 @pytest.mark.parametrize("merged_bytes", [1, 1500, 1 << 22])
 def test_an_exact_pass_takes_as_many_rows_at_a_time_as_it_can_afford(merged_bytes, monkeypatch):
     monkeypatch.setattr("pyro_swag.models.rows.MERGED_BYTES", merged_bytes)
     for given in [(subsampled, X, Y), (linear, loader(X, Y, size=4))]:
-        data = target_of(*given).data
-        assert_close(losses(data), linear_losses(X, Y))
-        assert (len(data.epoch) == 1) == (merged_bytes > 1500)
-        assert (len(data.epoch) == data.num_batches) == (merged_bytes == 1)
+        target = target_of(*given)
+        assert_close(losses(target), linear_losses(X, Y))
+        assert (len(target.data.epoch) == 1) == (merged_bytes > 1500)
+        assert (len(target.data.epoch) == target.data.num_batches) == (merged_bytes == 1)
 
 
 @pytest.mark.parametrize("merged_bytes", [1, 1 << 22])
@@ -204,13 +214,17 @@ def test_nested_and_sequential_subsampled_plates(merged_bytes, monkeypatch):
 
     monkeypatch.setattr("pyro_swag.models.rows.MERGED_BYTES", merged_bytes)
     for model in (nested, sequential):
-        assert_close(losses(target_of(model, X, Y).data), linear_losses(X, Y))
+        assert_close(losses(target_of(model, X, Y)), linear_losses(X, Y))
 
 
-def test_one_batch_of_a_declared_plate_is_not_mistaken_for_all_the_rows():
-    data = target_of(declared, X[:16], Y[:16]).data
-    assert data.share_seen() == pytest.approx(16 / 60)
-    assert_close(losses(data), linear_losses(X[:16], Y[:16], 60 / 16))
+def test_a_second_plate_that_insists_on_its_size_is_refused():
+    def model(x, y):
+        full_blocks_only(x, y)
+        with pyro.plate("others", 20, subsample_size=5) as chosen:
+            pyro.sample("z", dist.Normal(torch.zeros(5), 1.0), obs=y[chosen])
+
+    with pytest.raises(SWAGError, match="other than 'rows'.*any number of rows"):
+        target_of(model, X, Y)
 
 
 @pytest.mark.parametrize("given", [(X, Y), (loader(X, Y, shuffle=True),)])
@@ -222,8 +236,15 @@ def test_dropout_and_batchnorm_are_batched_quietly_and_left_as_they_were(given):
     assert min(len(call.args[0]) for call in islice(training.stream(), 8)) >= 16
     assert training.is_random and net.training
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_exact_pass_of_a_random_model_averages_fixed_runs():
+    target = target_of(lambda x, y: linear(x, y + torch.randn_like(y)), X, Y)
     with pytest.warns(SWAGWarning, match="random"):
-        assert len(training.epoch) >= data_module.FEWEST_RUNS
+        found = target.value(POINTS, target.params)
+    assert found.equal(target.value(POINTS, target.params))
+    # Each of the 60 noises adds a half on average, and one run is off by about 15.
+    torch.testing.assert_close(found, linear_losses(X, Y) + 30, rtol=0, atol=9)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
