@@ -16,12 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.errors import ModelError
 from ..guides.fast_predictive import served
-from ..models.calls import Arguments, Call
+from ..models.calls import Arguments, Call, is_same
 from ..models.contexts import kept_buffers
 from ..models.data import all_rows
 from ..models.log_joint import Bind
 from ..models.observations import counted_entries, full_shape, plate_axes
-from ..models.rows import is_same
 from ..models.sites import (
     Message,
     Model,
