@@ -33,7 +33,7 @@ def token_scores(vocabulary: int, length: int, sequences: int) -> Iterator[Row]:
     tokens = torch.randint(vocabulary, (4 * sequences, length))
     run = partial(predict, swag, num_samples=2, batch_size=1)
     full, few, many = (
-        allocated(partial(run, (tokens[:count], tokens[:count]), scores_only=only))
+        allocated(partial(run, (tokens[:count], tokens[-count:].flip(1)), scores_only=only))
         for count, only in [(sequences, False), (sequences, True), (4 * sequences, True)]
     )
     size = f"{sequences * length:,} tokens"

@@ -348,7 +348,7 @@ class _Adapter(nn.Module):
     def forward(self, inputs: dict[str, Any]) -> Tensor:
         selected = self.select(inputs)
         if isinstance(self.likelihood, Categorical):
-            return selected.movedim(self.likelihood.class_dim(selected.dim()), -1)
+            return selected
         return (selected / self.noise).reshape(len(inputs["input_ids"]), -1)
 
     def select(self, inputs: dict[str, Any]) -> Tensor:

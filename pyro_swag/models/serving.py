@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..core.errors import StateError
-from ..core.private import BatchNorm, Dropout, tree_map_only
+from ..core.private import BatchNorm, tree_map_only
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from ..networks.batchnorm import Normalising, Statistics, batchnorm_layers
+from ..networks.likelihoods import Calls
 from .calls import Call
 from .contexts import forked_rng
 from .log_joint import Bind, trace_at
@@ -26,6 +27,8 @@ from .target import Target
 
 #: A guide's statistics are measured once, on this many rows, in batches of at most this size.
 STATISTICS_ROWS, STATISTICS_BATCH = 4096, 512
+#: The layers whose mode matters, besides any that call one of torch's dropout functions.
+_MODAL = (BatchNorm, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
 
 
 @dataclass(frozen=True)
@@ -92,21 +95,20 @@ class Serving:
         """
         call = Call(args, dict(kwargs))
         device = next((tensor.device for tensor in call.tensors()), torch.device("cpu"))
-        with (
-            forked_rng(device),
-            unvalidated(),
-            evaluation_mode(model) as training,
-            self._normalising() as used,
-        ):
+        drops = Calls(lambda func: "dropout" in getattr(func, "__name__", ""))
+        normalising = self._normalising()
+        called = evaluation_mode(None)  # Only a module that is called runs its hooks.
+        with forked_rng(device), unvalidated(), called as training, drops, normalising as used:
             trace_at(model, {}, call)
         for mean, variance, statistics in used.layers.values() if used else ():
             if statistics is not None:
                 mean.copy_(statistics.mean)
                 variance.copy_(statistics.variance)
+        if not drops.seen and not any(isinstance(module, _MODAL) for module in training):
+            return
         inner = {child for module in training for child in module.modules() if child is not module}
-        for root in (module for module in training if module not in inner):
-            depends_on_mode = any(isinstance(m, (BatchNorm, Dropout)) for m in root.modules())
-            if depends_on_mode and _enter_predictive not in root._forward_pre_hooks.values():
+        for root in set(training) - inner:
+            if _enter_predictive not in root._forward_pre_hooks.values():
                 root.register_forward_pre_hook(_enter_predictive)
                 root.register_forward_hook(_leave_predictive, always_call=True)
 
@@ -138,21 +140,15 @@ class Serving:
             parts = (saved.args, saved.kwargs, saved.indices)
             call = Call(*tree_map_only(Tensor, lambda tensor: tensor.to(device), parts))
             unknown = {*self.latents} - {*values}
-            with (
-                poutine.block(expose_fn=_sampling(unknown)),
-                _normalising(self.refreshed, found),
-                unvalidated(),
-            ):
+            exposed = poutine.block(expose_fn=_sampling(unknown))
+            with exposed, _normalising(self.refreshed, found), unvalidated():
                 bound = Bind(values, call, strict=False)(model)
                 nodes = poutine.trace(bound).get_trace(*call.args, **call.kwargs).nodes
             values.update({name: nodes[name]["value"] for name in unknown if name in nodes})
         for statistics in found:
             statistics.fix()
-        with (
-            poutine.block(hide_fn=_sampling(values)),
-            Bind(values, given, strict=False),
-            _normalising(self.refreshed, found),
-        ):
+        hidden = poutine.block(hide_fn=_sampling(values))
+        with hidden, Bind(values, given, strict=False), _normalising(self.refreshed, found):
             yield
 
 
@@ -186,14 +182,11 @@ class _Served:
         return getattr(self.model, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if not self.is_training:
-                stack.enter_context(evaluation_mode(self.model))
-            if self.serving.calls:
-                stack.enter_context(self.serving._refreshing(self.model, Call(args, kwargs)))
-            else:
-                stack.enter_context(self.serving._normalising())
-            return self.model(*args, **kwargs)
+        serving, model = self.serving, self.model
+        refreshing = serving.calls and serving._refreshing(model, Call(args, kwargs))
+        mode = nullcontext() if self.is_training else evaluation_mode(model)
+        with mode, refreshing or serving._normalising():
+            return model(*args, **kwargs)
 
 
 def _bare(model: Model) -> Model:

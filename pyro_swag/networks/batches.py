@@ -3,8 +3,6 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..core.errors import SWAGError, check_count, check_reiterable, warn
 from ..core.hashes import checksum
-from ..core.loaders import is_loader, misstatement
+from ..core.loaders import is_loader, misstatement, sampled_rows, shuffles
 from ..core.private import tree_leaves, tree_map, tree_map_only
 from ..core.tables import Schema, as_tensor, empty_cells, is_array, is_labelled, is_table
 
@@ -39,12 +37,8 @@ class Batch:
 
     def tensors(self) -> list[Tensor]:
         """The input tensors."""
-        return [
-            leaf
-            for value in (*self.args, *self.kwargs.values())
-            for leaf in ([value] if isinstance(value, Tensor) else tree_leaves(value))
-            if isinstance(leaf, Tensor)
-        ]
+        leaves = tree_leaves((self.args, self.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def is_one_row(self) -> bool:
         return any(first.dim() > 1 and len(first) == 1 for first in self.tensors()[:1])
@@ -69,23 +63,24 @@ class Batch:
 
         A copy, because a `forward` that works in place would change the next draw's inputs.
         """
-        return Batch(_moved(self.args, like, keep), _moved(self.kwargs, like, keep), self.targets)
+
+        def moved_tensor(value: Tensor) -> Tensor:
+            is_cast = value.is_floating_point() and value.dtype not in keep
+            return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
+
+        def moved(value: Any) -> Any:
+            if _is_packed(value):  # Its batch sizes must stay on the CPU.
+                data, sizes, *orders = value
+                orders = tree_map_only(Tensor, moved_tensor, orders)
+                return PackedSequence(moved_tensor(data), sizes, *orders)
+            return moved_tensor(value) if isinstance(value, Tensor) else value
+
+        args, kwargs = tree_map(moved, (self.args, self.kwargs), is_leaf=_is_packed)
+        return Batch(args, kwargs, self.targets)
 
 
-def _moved(value: Any, like: Tensor, keep: Collection[torch.dtype]) -> Any:
-    # Not a closure, whose cycle would keep `like`, and so a whole draw, until garbage collection.
-    if isinstance(value, Tensor):
-        is_cast = value.is_floating_point() and value.dtype not in keep
-        return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
-    moved = partial(_moved, like=like, keep=keep)
-    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        data, sizes, *orders = value
-        return PackedSequence(moved(data), sizes, *map(moved, orders))
-    if type(value) in (list, tuple):
-        return type(value)(map(moved, value))
-    if type(value) is dict:
-        return {key: moved(item) for key, item in value.items()}
-    return tree_map_only(Tensor, moved, value)
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, PackedSequence)
 
 
 def forward_of(network: nn.Module) -> Callable[[Batch], Any]:
@@ -96,7 +91,7 @@ def forward_of(network: nn.Module) -> Callable[[Batch], Any]:
 
     def forward(batch: Batch) -> Any:
         moved = batch.to(weights[0], dtypes)
-        if weights[0].is_cpu or not any(map(_could_be_lengths, batch.tensors())):
+        if weights[0].is_cpu or not any(t.is_cpu and t.dim() == 1 for t in batch.tensors()):
             return moved.run(network)
         with _LengthsOnCpu():
             return moved.run(network)
@@ -110,16 +105,10 @@ class _LengthsOnCpu(TorchFunctionMode):
     Inputs cannot simply stay behind, since the same lengths often make a mask on the device.
     """
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "").endswith("pack_padded_sequence"):
             args = (args[0], args[1].cpu(), *args[2:])
         return func(*args, **(kwargs or {}))
-
-
-def _could_be_lengths(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dim() == 1
 
 
 @dataclass
@@ -192,17 +181,15 @@ class BatchParser:
             and first.shape[1] != last.shape[1]
         )
 
-    def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
+    def __call__(self, batch: Any) -> Batch:
         batch = dict(batch) if isinstance(batch, Mapping) else batch
-        has_arrays = not isinstance(batch, Tensor) and any(map(is_array, tree_leaves(batch)))
+        has_arrays = any(map(is_array, tree_leaves(batch)))
         if self.unpack is not None:
-            parsed = (
-                self._unpacked(self.unpack, batch) if has_arrays else unpacked(self.unpack, batch)
-            )
+            parsed = (self._unpacked if has_arrays else unpacked)(self.unpack, batch)
         elif isinstance(batch, dict):
             parsed = self._parse_dict(batch)
         elif _is_sequence(batch):
-            parsed = self._parse_sequence(tuple(batch), from_loader)
+            parsed = self._parse_sequence(tuple(batch))
         else:
             parsed = Batch((batch,), {})
         if self.labelled and parsed.targets is None:
@@ -245,7 +232,8 @@ class BatchParser:
         def converted(value: Any) -> Any:
             tensor = _as_tensor(value)
             # Whole numbers, as from `get_dummies`, are features unless the network looks them up.
-            if value is first and _holds_features(value) and not tensor.is_floating_point():
+            is_flags = isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype == bool
+            if value is first and (is_table(value) or is_flags) and not tensor.is_floating_point():
                 layers = self.network.modules()
                 if not any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in layers):
                     return tensor.float()
@@ -278,7 +266,7 @@ class BatchParser:
             and any(map(_is_encoder_decoder, self.network.modules()))
         )
 
-    def _parse_sequence(self, items: tuple, from_loader: bool) -> Batch:
+    def _parse_sequence(self, items: tuple) -> Batch:
         if len(items) > self.most_positional + 1:
             raise SWAGError(
                 f"A batch has {len(items)} items, but forward() takes {self.most_positional}, "
@@ -289,64 +277,48 @@ class BatchParser:
             return self._parse_dict(dict(items[0]), items[1])
         if len(items) == 2 and _is_sequence(items[0]) and self.most_positional > 1:
             return Batch(tuple(items[0]), {}, items[1])
-        has_targets = len(items) > max(len(self.required), 1) and self._ends_in_targets(
-            items, from_loader
-        )
+        has_targets = len(items) > max(len(self.required), 1) and self._ends_in_targets(items)
         return Batch(items[:-1], {}, items[-1]) if has_targets else Batch(items, {})
 
-    def _ends_in_targets(self, items: tuple, from_loader: bool) -> bool:
+    def _ends_in_targets(self, items: tuple) -> bool:
         """Whether an item beyond the required inputs is the targets, or an optional input."""
+        size, last, sizes = len(items), _as_tensor(items[-1]), self.forms.sizes
         if self.labelled:
-            self.forms.sizes.add(len(items))
+            sizes.add(size)
+        name = self.names[size - 1] if size <= len(self.names) else "*args"
+        if self.labelled or size > self.most_positional or name in TARGET_KEYS:
             return True
-        slot = len(items) - 1
-        name = self.names[slot] if slot < len(self.names) else "*args"
-        if len(items) > self.most_positional or name in TARGET_KEYS:
-            return True
-        if name in self.flags:
-            return _is_numeric(items[-1]) and items[-1].ndim > 0
-        if "mask" in name:
-            return not _could_be_mask(_as_tensor(items[-1]))
-        if len(items) in self.forms.sizes or not from_loader:
-            return len(items) in self.forms.sizes
+        if not isinstance(last, Tensor) or name in self.flags:
+            return isinstance(last, Tensor) and last.dim() > 0
+        if size in sizes or size + 1 in sizes:
+            return size in sizes
+        if "mask" in name and (last.dtype == torch.bool or not _could_be_mask(last)):
+            return not _could_be_mask(last)
         raise SWAGError(
-            f"The last item of each batch could be the targets or forward()'s '{name}'. Say which "
-            "with unpack=, a function from a batch to (inputs, targets): unpack=tuple for the "
-            "targets of a pair, or unpack=lambda batch: (batch, None) for an input."
+            f"The last item of each batch could be the targets or forward()'s '{name}'. Name the "
+            "items in a dict, or pass unpack=, a function from a batch to (inputs, targets): "
+            "unpack=tuple for the targets of a pair, or unpack=lambda batch: (batch, None) for "
+            "an input."
         )
 
 
 def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
-    schema = getattr(network.forward, "schema", None)
-    if schema is None:
-        method = getattr(network.forward, "__func__", None)
-        if method is not None:
-            return _method_parameters(method)
+    """Scripted and traced modules have a schema in place of a signature."""
+    if (schema := getattr(network.forward, "schema", None)) is None:
         return list(inspect.signature(network.forward).parameters.values())
-    return [  # Scripted and traced modules have a schema in place of a signature.
-        inspect.Parameter(
-            argument.name,
-            inspect.Parameter.POSITIONAL_OR_KEYWORD,
-            default=None if argument.has_default_value() else inspect.Parameter.empty,
-        )
-        for argument in schema.arguments[1:]
+    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return [
+        inspect.Parameter(each.name, kind, default=None if each.has_default_value() else empty)
+        for each in schema.arguments[1:]
     ]
-
-
-@lru_cache
-def _method_parameters(method: Callable) -> list[inspect.Parameter]:
-    """Cached, because reading a signature takes longer than a small network's forward pass."""
-    return list(inspect.signature(MethodType(method, object())).parameters.values())
 
 
 def _is_encoder_decoder(module: nn.Module) -> bool:
     return bool(getattr(vars(module).get("config"), "is_encoder_decoder", False))
 
 
-def _could_be_mask(value: Any) -> bool:
+def _could_be_mask(value: Tensor) -> bool:
     """Anything but one number for each row, or integers other than 0 and 1."""
-    if not isinstance(value, Tensor):
-        return True
     if value.dim() and value.numel() == len(value):
         return False
     return value.is_floating_point() or bool(((value == 0) | (value == 1)).all())
@@ -368,15 +340,8 @@ def _as_tensor(value: Any) -> Any:
     return as_tensor(value) if is_array(value) and _is_numeric(value) else value
 
 
-def _holds_features(array: Any) -> bool:
-    """Whether it is a table, or the matrix that a table of flags becomes."""
-    return is_table(array) or (
-        isinstance(array, np.ndarray) and array.ndim == 2 and array.dtype == bool
-    )
-
-
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not isinstance(value, PackedSequence)
+    return isinstance(value, list | tuple) and not _is_packed(value)
 
 
 class Batches:
@@ -408,61 +373,59 @@ class Batches:
         self.name, self.data, self.parser, self.ordered = name, data, parser, ordered
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self._cache: list[Batch] | None = None
-        self._fingerprints: list[int] | None = None
+        self._checksums: list[int] = []
         if parser.is_one_batch(data):
-            self._cache = list(parser(data, from_loader=False).split(self.batch_size))
-        elif isinstance(data, list | tuple):
+            self._cache = list(parser(data).split(self.batch_size))
+            if all(map(_has_no_rows, self._cache)):
+                raise SWAGError(f"{name} is empty: it has no rows.")
+        elif isinstance(data, list | tuple) and data:
             self._cache = list(self._read())
-        if self._cache is not None and all(map(_has_no_rows, self._cache)):
-            raise SWAGError(f"{name} is empty: it has no rows.")
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._cache is not None:
-            return iter(self._cache)
-        return self._first_pass() if self._fingerprints is None else self._later_pass()
+        return self._remembering() if self._cache is None else iter(self._cache)
 
     def once(self) -> Iterator[Batch]:
         """One pass, of which nothing is kept."""
-        return self._stream() if self._cache is None else iter(self._cache)
+        if self._cache is not None:
+            return iter(self._cache)
+        # Copies, since a loader may fill the same tensors again for its next batch.
+        return (batch.map(torch.clone) for batch in self._read())
+
+    def lined_up(self, targets: Any) -> Tensor:
+        """Targets that were given apart from the batches, for all their rows in order."""
+        data = self.data
+        if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+            keys = [] if shuffles(data) else list(sampled_rows(data))
+            if shuffles(data) or keys != sorted(keys):
+                raise SWAGError(
+                    "The loader shuffles or reorders its rows, so they would not line up with "
+                    "targets=. Turn off shuffling, or put the targets in the batches."
+                )
+        return torch.atleast_1d(self.parser.given_targets(targets, data))
 
     def _read(self) -> Iterator[Batch]:
         return (part for batch in self.data for part in self.parser(batch).split(self.batch_size))
 
-    def _stream(self) -> Iterator[Batch]:
-        """Copies, since a loader may fill the same tensors again for its next batch."""
-        return (batch.map(torch.clone) for batch in self._read())
-
-    def _first_pass(self) -> Iterator[Batch]:
-        cache, fingerprints, size = [], [], 0
-        for batch in self._stream():
-            size += sum(tensor.nbytes for tensor in batch.tensors())
-            cache.append(batch)
-            if size > CACHE_BYTES:
-                cache.clear()
-            fingerprints.append(_fingerprint(batch))
-            yield batch
-        if not fingerprints:
-            raise SWAGError(f"{self.name} is empty: it gave no batches. Check the loader.")
-        self._cache, self._fingerprints = cache or None, fingerprints
-
-    def _later_pass(self) -> Iterator[Batch]:
-        expected = iter(self._fingerprints or ())
+    def _remembering(self) -> Iterator[Batch]:
         changed = SWAGError(
             f"{self.name} gave different batches on a later pass, so rows cannot be matched "
             "across draws. Turn off shuffling and random augmentation."
         )
-        count = 0
-        for batch in self._stream():
-            if self.ordered and _fingerprint(batch) != next(expected, None):
+        earlier, cache, checksums, size = self._checksums, [], [], 0
+        for number, batch in enumerate(self.once()):
+            checksums.append(checksum(batch.tensors(), most=256))
+            if earlier and checksums[number:] != earlier[number : number + 1]:
                 raise changed
-            count += 1
+            size += sum(tensor.nbytes for tensor in batch.tensors())
+            cache.append(batch)
+            if earlier or size > CACHE_BYTES:
+                cache.clear()
             yield batch
-        if not count or (self.ordered and next(expected, None) is not None):
+        if len(checksums) < len(earlier):
             raise changed
-
-
-def _fingerprint(batch: Batch) -> int:
-    return checksum(batch.tensors(), most=256)
+        if not checksums:
+            raise SWAGError(f"{self.name} is empty: it gave no batches. Check the loader.")
+        self._cache, self._checksums = cache or None, checksums if self.ordered else []
 
 
 def _has_no_rows(batch: Batch) -> bool:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
-from ..core.private import BatchNorm, tree_flatten, tree_unflatten
+from ..core.private import BatchNorm, tree_map, tree_map_only
 from .batches import CACHE_BYTES, Batch, forward_of
 
 #: How many rows of a training set are kept for statistics, if the user has chosen none. Their
@@ -27,13 +27,9 @@ def batchnorm_layers(network: nn.Module) -> list[Any]:
     return [
         module
         for module in network.modules()
-        if (isinstance(module, BatchNorm) or "BatchNorm" in _scripted_class(module))
+        if (isinstance(module, BatchNorm) or "BatchNorm" in getattr(module, "original_name", ""))
         and getattr(module, "num_batches_tracked", None) is not None
     ]
-
-
-def _scripted_class(module: nn.Module) -> str:
-    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else ""
 
 
 @dataclass
@@ -155,15 +151,18 @@ class BatchNormRows:
                 held, count = _lowest(held, int(most)), int(most)
         if not count:
             raise SWAGError("bn_data is empty: it has no rows.")
-        held = _lowest(held, int(most))
-        self._groups, self._only = list(_shuffled(held)), held[0] if len(held) == 1 else None
+        self._groups = list(_joined(_lowest(held, int(most))))
 
-    def batches(self, size: int | None = None) -> list[Batch]:
-        """Batches of `size` rows; by default as large as those that were given."""
-        size = size or self._size
-        if self._only and len(self._only[0]) <= size:  # Left in order: it may be a graph's nodes.
-            return [self._only[1]]
-        return [part for b in self._groups for part in b.split(size if _is_rows(b) else None)]
+    def batches(self, size: int | None = None) -> Iterator[Batch]:
+        """Batches of `size` rows; by default as large as those that were given.
+
+        Within a batch the rows keep their order, since they may be the nodes of a graph.
+        """
+        return (
+            batch if len(rows) == len(keys) else batch.rows(rows.sort().values)
+            for keys, batch in self._groups
+            for rows in keys.argsort().split(size or self._size)
+        )
 
     def __reduce__(self) -> tuple:
         return type(None), ()
@@ -192,22 +191,17 @@ def _lowest(held: list[tuple[Tensor, Batch]], count: int) -> list[tuple[Tensor, 
     ]
 
 
-def _shuffled(held: list[tuple[Tensor, Batch]]) -> Iterator[Batch]:
-    """Batches that differ only in their rows, joined into one in the order of their keys."""
-    groups: dict[Any, list[tuple[Tensor, list, Any]]] = {}
+def _joined(held: list[tuple[Tensor, Batch]]) -> Iterator[tuple[Tensor, Batch]]:
+    """Copies, in which batches that differ only in their rows are one."""
+    groups: dict[Any, list[tuple]] = {}
     for keys, batch in sorted(held, key=lambda pair: pair[0][:1].tolist()):
         if not _is_rows(batch):
-            yield batch
+            yield keys, batch
             continue
         targets = batch.targets if getattr(batch.targets, "shape", ())[:1] == keys.shape else None
-        leaves, layout = tree_flatten((batch.args, batch.kwargs, targets))
-        form = [(x.shape[1:], x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
-        groups.setdefault((str(layout), *form), []).append((keys, leaves, layout))
+        parts = batch.args, batch.kwargs, targets
+        form = repr(tree_map_only(Tensor, lambda x: (x.shape[1:], x.dtype), parts))
+        groups.setdefault(form, []).append((keys, parts))
     for group in groups.values():
-        every_key, every_leaf, layouts = zip(*group, strict=True)
-        order = torch.cat(every_key).argsort()
-        joined = [
-            torch.cat(parts)[order] if isinstance(parts[0], Tensor) else parts[0]
-            for parts in zip(*every_leaf, strict=True)
-        ]
-        yield Batch(*tree_unflatten(joined, layouts[0]))
+        keys, parts = tree_map(lambda *x: torch.cat(x) if torch.is_tensor(x[0]) else x[0], *group)
+        yield keys, Batch(*parts)

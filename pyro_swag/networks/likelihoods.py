@@ -1,21 +1,21 @@
 """Likelihoods: from a network's outputs to a distribution over targets."""
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import product
 from numbers import Real
 from typing import Any, ClassVar
 
 import torch
 from pyro import distributions as dist
 from torch import Tensor
-from torch.distributions import Distribution, OneHotCategorical
+from torch.distributions import Distribution
 from torch.nn import functional
 from torch.nn.functional import pad, softplus
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from ..core import metrics
 from ..core.errors import SWAGError, check_choice, check_positive
 from ..core.linalg import working_dtype
 from ..core.tables import as_tensor, class_labels, match_shape
@@ -59,7 +59,10 @@ def checked_noise(noise: Any) -> float | tuple[float, ...]:
 
 
 class Likelihood:
-    """Base class. `spread` is what `tune` can choose: a temperature or a noise scale."""
+    """Base class. `spread` is what `tune` can choose: a temperature or a noise scale.
+
+    Except for a custom one, `distribution` also takes a stack of several draws' outputs.
+    """
 
     name: ClassVar[str]
     output: Output = None
@@ -80,31 +83,29 @@ class Likelihood:
         """A batch's targets, and a mask of those that count if the outputs have a say in that."""
         return targets, None
 
-    def stacked_distribution(self, stacked: Any, spread: Any, scores: bool) -> Distribution | None:
-        """For several draws' outputs, with draws first. None if each needs its own call.
-
-        Unless it `scores` targets, only its moments are needed.
-        """
-        return self.distribution(stacked, spread)
-
     def restore_layout(self, per_class: Tensor) -> Tensor:
         """Put a tensor shaped like the distribution's mean in the layout of the outputs."""
         return per_class
 
-    def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
-        """Targets that `distribution` can score, and a mask of those that count."""
-        if isinstance(distribution, torch.distributions.Categorical):
-            logits = distribution.logits
-            ignore_index = getattr(self, "ignore_index", None)
-            labels = class_labels(targets, logits.shape[:-1], logits.shape[-1], ignore_index)
-            labels = labels.to(logits.device)
-            if ignore_index is None:
-                return labels, None
-            return labels.masked_fill(labels == ignore_index, 0), labels != ignore_index
+    def align(
+        self, targets: Any, distribution: Any, check: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
+        """Targets that `distribution` can score, and a mask of those that count.
+
+        Args:
+            check: Whether to look at their values, which a tracer cannot do.
+        """
         shape = distribution.batch_shape + distribution.event_shape
+        if isinstance(distribution, torch.distributions.Categorical):
+            logits, ignored = distribution.logits, getattr(self, "ignore_index", None)
+            if check:
+                targets = class_labels(targets, shape, logits.shape[-1], ignored)
+            labels = match_shape(targets, shape).long().to(logits.device)
+            scored = None if ignored is None else labels != ignored
+            return labels if scored is None else labels * scored, scored
         values = match_shape(targets, shape).to(mean_and_variance(distribution)[0])
         support = distribution.support or dist.constraints.real
-        if not (values.isfinite().all() and support.check(values).all()):
+        if check and not (values.isfinite().all() and support.check(values).all()):
             raise SWAGError(
                 f"Some targets are out of range for a {type(distribution).__name__} likelihood, "
                 f"whose support is {support}, or are not finite."
@@ -145,54 +146,42 @@ class Categorical(Likelihood):
     probabilities: bool = False
 
     def select(self, outputs: Any) -> Tensor:
+        """The logits, with the classes last."""
         selected = super().select(outputs)
+        selected = selected.movedim(self._class_dim(selected.dim()), -1)
         if self.probabilities:
             return selected.clamp_min(torch.finfo(selected.dtype).tiny).log()
         return selected
 
-    def class_dim(self, rank: int) -> int:
-        dim = self.dim if self.dim is not None else (1 if rank > 3 else -1)
-        return -1 if dim >= rank - 1 else dim
-
     def distribution(self, selected: Tensor, spread: Any) -> Distribution:
-        logits = self._logits(selected, self.class_dim(selected.dim()), spread)
-        return dist.Categorical(logits=logits, validate_args=False)
-
-    def stacked_distribution(self, stacked: Tensor, spread: Any, scores: bool) -> Distribution:
-        dim = self.class_dim(stacked.dim() - 1)
-        logits = self._logits(stacked, dim + (dim >= 0), spread)
-        if scores:
-            return dist.Categorical(logits=logits, validate_args=False)
-        return torch.distributions.Categorical(logits.softmax(-1), validate_args=False)
-
-    def _logits(self, outputs: Tensor, dim: int, spread: Any) -> Tensor:
-        logits = outputs if dim == -1 else outputs.movedim(dim, -1)
-        if logits.shape[-1] < 2:
+        if not selected.dim() or selected.shape[-1] < 2:
             raise SWAGError(
                 "A categorical likelihood needs two or more outputs per row. For one logit use "
                 "likelihood='bernoulli', and for regression likelihood='gaussian'."
             )
-        return logits / spread if spread else logits
+        logits = selected / spread if spread else selected
+        return dist.Categorical(logits=logits, validate_args=False)
 
-    def align(self, targets: Any, distribution: Distribution) -> tuple[Tensor, Tensor | None]:
-        assert isinstance(distribution, torch.distributions.Categorical)
+    def align(
+        self, targets: Any, distribution: Any, check: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
         shape = distribution.logits.shape
         if len(shape) == 3 and shape[1] != shape[2] and as_tensor(targets).shape == shape[::2]:
             raise SWAGError(
                 f"Targets of shape {tuple(shape[::2])} suggest that the classes are in another "
                 "dimension. For (rows, classes, length), pass likelihood=Categorical(dim=1)."
             )
-        return super().align(self.shifted(targets, distribution.batch_shape), distribution)
-
-    def shifted(self, targets: Any, shape: torch.Size) -> Any:
-        """The target that each position predicts."""
-        if not self.shift:
-            return targets
-        return pad(match_shape(targets, shape).long()[..., 1:], (0, 1), value=self.ignore_index)
+        if self.shift:
+            following = match_shape(targets, shape[:-1]).long()[..., 1:]
+            targets = pad(following, (0, 1), value=self.ignore_index)
+        return super().align(targets, distribution, check)
 
     def restore_layout(self, per_class: Tensor) -> Tensor:
-        dim = self.class_dim(per_class.dim())
-        return per_class if dim == -1 else per_class.movedim(-1, dim)
+        return per_class.movedim(-1, self._class_dim(per_class.dim()))
+
+    def _class_dim(self, rank: int) -> int:
+        dim = self.dim if self.dim is not None else (1 if rank > 3 else -1)
+        return -1 if dim >= rank - 1 else dim
 
 
 @dataclass(frozen=True)
@@ -257,9 +246,8 @@ class Gaussian(Likelihood):
                 "last dimension holds the means and then as many raw values."
             )
         mean, raw = map(_widened, picked)
-        return mean, _NOISE_LINKS[self.noise](
-            raw if raw.numel() == 1 else match_shape(raw, mean.shape)
-        )
+        raw = raw.reshape(()).expand_as(mean) if raw.numel() == 1 else match_shape(raw, mean.shape)
+        return mean, _NOISE_LINKS[self.noise](raw)
 
     def distribution(self, selected: Any, spread: Any) -> Distribution:
         if isinstance(self.noise, str):
@@ -267,9 +255,7 @@ class Gaussian(Likelihood):
             return dist.Normal(mean, scale * (spread or 1.0) ** 0.5, validate_args=False)
         # Noise that is not known yet is NaN, so nothing that needs it can pass for a number.
         noise = self.noise or spread or float("nan")
-        if not isinstance(noise, tuple):
-            return dist.Normal(selected, selected.new_full((), noise), validate_args=False)
-        if selected.shape[-1:] != (len(noise),):
+        if isinstance(noise, tuple) and selected.shape[-1:] != (len(noise),):
             raise SWAGError(
                 f"There are {len(noise)} noise scales, for outputs of shape "
                 f"{tuple(selected.shape)}. Give one, or one for each entry of the last dimension."
@@ -278,7 +264,9 @@ class Gaussian(Likelihood):
 
 
 @dataclass(frozen=True)
-class _Custom(Likelihood):
+class Custom(Likelihood):
+    """A function from the network's outputs to a distribution."""
+
     name: ClassVar[str] = "custom"
     function: Callable[[Any], Distribution]
 
@@ -288,9 +276,6 @@ class _Custom(Likelihood):
 
     def select(self, outputs: Any) -> Any:
         return outputs
-
-    def stacked_distribution(self, stacked: Any, spread: Any, scores: bool) -> None:
-        return None
 
     def distribution(self, selected: Any, spread: Any) -> Distribution:
         with validated():
@@ -335,7 +320,7 @@ def as_likelihood(likelihood: Any) -> Likelihood:
     if isinstance(likelihood, type) and issubclass(likelihood, Likelihood):
         return likelihood()
     if callable(likelihood):
-        return _Custom(likelihood)
+        return Custom(likelihood)
     return _BY_NAME[check_choice("likelihood", likelihood, _BY_NAME)]
 
 
@@ -343,11 +328,9 @@ def options_of(likelihood: Likelihood) -> dict[str, Any]:
     """The arguments that make `likelihood`, as JSON values."""
     if type(likelihood) not in (Categorical, Bernoulli, Gaussian):
         return {"function": _UNSAVED}
-    assert isinstance(likelihood, Categorical | Bernoulli | Gaussian)
-    options = {field.name: getattr(likelihood, field.name) for field in fields(likelihood)}
     return {
         name: value if isinstance(value, str | int | float | tuple | None) else _UNSAVED
-        for name, value in options.items()
+        for name, value in vars(likelihood).items()
     }
 
 
@@ -409,24 +392,20 @@ def likelihood_of_loss(loss_fn: Callable, outputs: Any, targets: Any) -> Likelih
         return None
     if not isinstance(likelihood := _LOSSES[loss], Categorical):
         return likelihood if _same_values(inputs, own) else None
-    table = inputs.movedim(min(1, inputs.dim() - 1), -1).reshape(-1, inputs.shape[:2][-1])
-    for dim in (1, -1) if own.dim() > 3 else (-1, 1)[: own.dim()]:
-        last = own.movedim(dim, -1)
-        forms = [(last, False), (last.log_softmax(-1), False), (last.log(), True)]
-        for form, probabilities in forms if last.shape[-1] == table.shape[-1] else ():
-            if _same_values(table, form):
-                is_default = dim == Categorical().class_dim(own.dim())
-                ignored = options.get("ignore_index", -100)
-                return Categorical(
-                    None if is_default else dim, ignored, probabilities=probabilities
-                )
+    # torch's losses have the classes in dimension 1. Try each way of reading the outputs.
+    scored = inputs.movedim(min(1, inputs.dim() - 1), -1).log_softmax(-1)
+    for dim, probabilities in product((None, 1, -1), (False, True)):
+        likelihood = Categorical(dim, options["ignore_index"], probabilities=probabilities)
+        if _same_values(scored, likelihood.select(own).log_softmax(-1)):
+            return likelihood
     return None
 
 
 def _same_values(first: Tensor, second: Tensor) -> bool:
-    return first.numel() == second.numel() and torch.allclose(
-        first.flatten().float(), second.flatten().float().to(first.device), atol=1e-6
-    )
+    """To within the rounding of `first`."""
+    tolerance = 8 * torch.finfo(first.dtype).eps if first.is_floating_point() else 0
+    first, second = (each.flatten().float().to(first.device) for each in (first, second))
+    return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance)
 
 
 def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
@@ -436,43 +415,12 @@ def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
     try:
         return distribution.mean, distribution.variance
     except NotImplementedError:
-        like = next(_parameters(distribution))
+        inner: Any = distribution
+        while hasattr(inner, "base_dist"):
+            inner = inner.base_dist
+        like = next(x for x in vars(inner).values() if torch.is_tensor(x) and x.is_floating_point())
         unknown = like.new_full(distribution.batch_shape + distribution.event_shape, torch.nan)
         return unknown, unknown
-
-
-def task_of(distribution: Distribution) -> str:
-    """``"categorical"``, ``"bernoulli"`` or ``"regression"``."""
-    if isinstance(distribution, torch.distributions.Independent):
-        return task_of(distribution.base_dist)
-    if isinstance(distribution, torch.distributions.Categorical | OneHotCategorical):
-        return "categorical"
-    return "bernoulli" if isinstance(distribution, torch.distributions.Bernoulli) else "regression"
-
-
-def is_standard(distribution: Distribution) -> bool:
-    """Whether it is over labels, or Gaussian, so that its mean and variance define it."""
-    if isinstance(distribution, torch.distributions.Independent):
-        return is_standard(distribution.base_dist)
-    families = torch.distributions
-    return isinstance(distribution, families.Categorical | families.Bernoulli | families.Normal)
-
-
-def entropy_from_moments(task: str, mean: Tensor, variance: Tensor) -> Tensor:
-    """Exact for labels. For regression, that of the Gaussian with this variance."""
-    if task == "categorical":
-        return metrics.entropy(mean)
-    if task == "bernoulli":
-        return metrics.entropy(torch.stack([mean, 1 - mean], dim=-1))
-    return 0.5 * (2 * torch.pi * torch.e * variance).log()
-
-
-def _parameters(distribution: Distribution) -> Iterator[Tensor]:
-    for value in vars(distribution).values():
-        if isinstance(value, Distribution):
-            yield from _parameters(value)
-        elif isinstance(value, Tensor) and value.is_floating_point():
-            yield value
 
 
 def _pick(outputs: Any, output: Output) -> Any:

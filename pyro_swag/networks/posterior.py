@@ -404,9 +404,7 @@ class _Validation:
     def _log_densities(self, parts: list[Any], targets: Tensor, spread: Spread) -> Tensor:
         """Of one batch's targets under each draw's outputs, with draws first."""
         if self._is_small:
-            together = self.likelihood.stacked_distribution(torch.stack(parts), spread, True)
-            if together is not None:
-                return together.log_prob(targets)
+            return self.likelihood.distribution(torch.stack(parts), spread).log_prob(targets)
         return torch.stack(
             [self.likelihood.distribution(p, spread).log_prob(targets) for p in parts]
         )

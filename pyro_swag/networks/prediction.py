@@ -2,19 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
 from torch.distributions import Distribution
 
+from ..core import metrics
 from ..core.errors import SWAGError, check_count, check_probability
 from ..core.memory import check_memory
 from ..core.tables import as_tensor, match_shape
-from .likelihoods import UNKNOWN_NOISE, Likelihood, entropy_from_moments, mean_and_variance, task_of
+from .likelihoods import UNKNOWN_NOISE, Likelihood, mean_and_variance
+
+_STANDARD = (distributions.Categorical, distributions.Bernoulli, distributions.Normal)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Average:
     """Moments of a weighted mixture of predictive distributions, for one batch.
 
     Attributes:
+        family: The class of the draws' distributions.
         share: The total weight of the draws so far.
         epistemic: The variance, over draws, of their means.
         aleatoric: The mean, over draws, of their variances.
@@ -29,7 +35,7 @@ class Average:
         log_density: The mixture's log density at the targets, if there are any.
     """
 
-    task: str
+    family: type
     share: float
     mean: Tensor
     epistemic: Tensor
@@ -38,36 +44,21 @@ class Average:
     log_density: Tensor | None
 
     @classmethod
-    def of(cls, distribution: Distribution, share: float, targets: Tensor | None) -> "Average":
-        task = task_of(distribution)
-        mean, variance = mean_and_variance(distribution)
-        entropy = entropy_from_moments(task, mean, variance)
-        log_density = None if targets is None else distribution.log_prob(targets)
-        # The outputs can be a view of the weights, which the next draw overwrites.
-        return cls(
-            task, share, mean.clone(), torch.zeros_like(mean), variance, entropy, log_density
-        )
-
-    @classmethod
-    def of_stack(
-        cls, distributions: Distribution, share: float, targets: Tensor | None
-    ) -> "Average":
-        """The average over the first batch dimension, in which each draw has `share`."""
-        task = task_of(distributions)
-        means, variances = mean_and_variance(distributions)
-        (epistemic, mean), count = torch.var_mean(means, 0, correction=0), means.shape[0]
-        log_density = None
-        if targets is not None:
-            log_density = distributions.log_prob(targets).logsumexp(0) - math.log(count)
-        return cls(
-            task,
-            share * count,
-            mean,
-            epistemic,
-            variances.mean(0),
-            entropy_from_moments(task, means, variances).mean(0),
-            log_density,
-        )
+    def of(cls, draws: Any, share: float, targets: Tensor | None, is_stacked: bool) -> "Average":
+        """Of one draw's distribution, or of a stack of them, in which each has `share`."""
+        mean, variance = mean_and_variance(draws)
+        density = None if targets is None else draws.log_prob(targets)
+        while isinstance(draws, distributions.Independent):
+            draws = draws.base_dist
+        family = type(draws)
+        entropy = _entropy(_task(family), mean, variance)
+        if not is_stacked:  # The outputs can be a view of weights that the next draw overwrites.
+            own = mean.clone()
+            return cls(family, share, own, torch.zeros_like(own), variance, entropy, density)
+        (epistemic, centre), count = torch.var_mean(mean, 0, correction=0), len(mean)
+        density = None if density is None else density.logsumexp(0) - math.log(count)
+        aleatoric = variance.mean(0)
+        return cls(family, share * count, centre, epistemic, aleatoric, entropy.mean(0), density)
 
     def merge(self, other: "Average") -> "Average":
         share = self.share + other.share
@@ -79,7 +70,7 @@ class Average:
                 self.log_density + math.log1p(-step), other.log_density + math.log(step)
             )
         return Average(
-            self.task,
+            self.family,
             share,
             self.mean.add(gap, alpha=step),
             self.epistemic.lerp(other.epistemic, step).addcmul(gap, gap, value=step * (1 - step)),
@@ -87,6 +78,19 @@ class Average:
             self.draw_entropy.lerp(other.draw_entropy, step),
             log_density,
         )
+
+
+def _task(family: type) -> str:
+    if issubclass(family, distributions.Categorical | distributions.OneHotCategorical):
+        return "categorical"
+    return "bernoulli" if issubclass(family, distributions.Bernoulli) else "regression"
+
+
+def _entropy(task: str, mean: Tensor, variance: Tensor) -> Tensor:
+    """Exact for labels. For regression, that of the Gaussian with this variance."""
+    if task == "regression":
+        return 0.5 * (2 * torch.pi * torch.e * variance).log()
+    return metrics.entropy(mean if task == "categorical" else torch.stack([mean, 1 - mean], -1))
 
 
 def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
@@ -104,20 +108,6 @@ def join_rows(parts: Sequence[Tensor], fill: float = float("nan")) -> Tensor:
         return torch.nn.functional.pad(part, widths, value=fill) if any(widths) else part
 
     return torch.cat([padded(part) for part in parts])
-
-
-@dataclass(frozen=True)
-class KeptDraws:
-    """Per-draw means and variances, draws first, and each draw's share of the average.
-
-    Attributes:
-        distributions: For each draw, each batch's distribution, unless its moments define it.
-    """
-
-    means: Tensor
-    variances: Tensor
-    shares: Tensor
-    distributions: Sequence[Sequence[Distribution]] = ()
 
 
 @dataclass(frozen=True)
@@ -197,11 +187,11 @@ class Prediction(Scores):
         averages: Sequence[Average],
         likelihood: Likelihood,
         labels: Labels,
-        kept: KeptDraws | None = None,
-        is_standard: bool = True,
+        kept: Sequence[tuple[Sequence[Distribution], float]],
     ) -> None:
-        self.task = averages[0].task
-        self.likelihood, self._kept, self._is_standard = likelihood, kept, is_standard
+        # `kept` has, for each draw, each batch's distribution and the draw's share.
+        self.likelihood, self._kept, self._family = likelihood, kept, averages[0].family
+        self.task = _task(self._family)
         self._mean, self._epistemic, self._aleatoric, draw_entropy = (
             join_rows([getattr(average, name) for average in averages])
             for name in ("mean", "epistemic", "aleatoric", "draw_entropy")
@@ -237,14 +227,14 @@ class Prediction(Scores):
     def entropy(self) -> Tensor:
         """The predictive entropy in nats; for regression, of a Gaussian with this variance."""
         self._require_noise()
-        return entropy_from_moments(self.task, self._mean, self._epistemic + self._aleatoric)
+        return _entropy(self.task, self._mean, self._epistemic + self._aleatoric)
 
     @property
     def draws(self) -> Tensor:
         """Each draw's mean, draws first. Needs ``keep_draws=True``."""
-        if self._kept is None:
+        if not self._kept:
             raise SWAGError("Per-draw outputs were not kept. Pass keep_draws=True.")
-        return torch.stack([self.likelihood.restore_layout(mean) for mean in self._kept.means])
+        return torch.stack([self.likelihood.restore_layout(mean) for mean in self._moments[0]])
 
     @torch.no_grad()
     def sample(self, n: int = 1, generator: torch.Generator | None = None) -> Tensor:
@@ -256,33 +246,21 @@ class Prediction(Scores):
         or NaN.
         """
         self._require_noise()
-        like, kept = self._mean, self._kept
+        like = self._mean
         size = 2 * check_count("n", n) * like.nbytes
         check_memory(size, like.device, f"Holding n={n:,} sets of targets", "Draw fewer.")
-        device = like.device if generator is None else generator.device
-        if kept is None:
-            if not self._is_standard:
-                raise SWAGError(
-                    "A mean and a variance do not define this likelihood's distribution. To "
-                    "sample from it, predict with keep_draws=True."
-                )
-            means, variances = (
-                x.expand(n, *x.shape) for x in (like, self._epistemic + self._aleatoric)
-            )
-        else:
-            chosen = torch.multinomial(kept.shares.to(device), n, True, generator=generator)
-            if kept.distributions:
-                return _sampled(kept.distributions, chosen.tolist(), generator, like.device)
-            means, variances = (x[chosen.to(like.device)] for x in (kept.means, kept.variances))
-        shape = (*means.shape[:-1], 1) if self.task == "categorical" else means.shape
-        draw = torch.randn if self.task == "regression" else torch.rand
-        noise = draw(shape, generator=generator, device=device, dtype=like.dtype).to(like.device)
-        if self.task == "regression":
-            return means + variances.sqrt() * noise
-        if self.task == "bernoulli":
-            return (noise < means).to(like.dtype).where(means.isfinite(), means)
-        labels = (means.cumsum(-1)[..., :-1] <= noise).sum(-1)
-        return labels.masked_fill(means[..., 0].isnan(), -1)
+        with _following(generator, like.device):
+            if not self._kept:
+                sets = self._row_by_row().sample((n,))
+                fill = math.nan if sets.is_floating_point() else -1
+                return sets.masked_fill(self._draw_entropy.isnan(), fill)
+            shares = like.new_tensor([share for _, share in self._kept])
+            chosen, made = torch.multinomial(shares, n, True).tolist(), {}
+            for draw, count in Counter(chosen).items():
+                parts = [part.sample((count,)).movedim(0, -1) for part in self._kept[draw][0]]
+                fill = math.nan if parts[0].is_floating_point() else -1
+                made[draw] = iter(join_rows(parts, fill).unbind(-1))
+        return torch.stack([next(made[draw]) for draw in chosen])
 
     def cdf(self, values: Any) -> Tensor:
         """The distribution function behind `interval`, at one value or one for each output."""
@@ -301,6 +279,7 @@ class Prediction(Scores):
         tail = (1 - check_probability("level", level)) / 2
         return self._quantile(tail), self._quantile(1 - tail)
 
+    @torch.no_grad()
     def conformal(self, level: float = 0.95) -> "Conformal":
         """Calibrate sets or intervals on this prediction's targets, by split conformal prediction.
 
@@ -308,8 +287,21 @@ class Prediction(Scores):
         like them with probability `level` or more, however wide or narrow the posterior is. Use
         one `Predictor` here and later, so that all rows are scored by the same draws.
         """
-        self._scored_density()
-        return _calibrated(self, level, self._has_noise())
+        level, scored = check_probability("level", level), self._scored_density()[1]
+        targets: Any = self.targets
+        if self.task == "regression":
+            score = "standardised" if self._has_noise() else "residual"
+            scores = (targets - self.mean).abs() / _unit(self, score)
+        else:
+            if self.task == "categorical" and targets.shape == self._mean.shape:
+                targets = targets.argmax(-1)  # One-hot labels.
+            labels = targets.long().clamp(0, self.probabilities.shape[-1] - 1)  # Ignored ones.
+            score, scores = "probability", -self.probabilities.gather(-1, labels[..., None])[..., 0]
+        # Columns are outputs with their own meaning, unless they are the tokens of a sequence.
+        is_table = scores.dim() == 2 and scores.shape[1] > 1 and self.task != "categorical"
+        if is_table and scored.all():
+            return Conformal(level, tuple(_threshold(column, level) for column in scores.T), score)
+        return Conformal(level, _threshold(scores[scored].flatten(), level), score)
 
     def _quantile(self, probability: float) -> Tensor:
         means, scales, _ = self._components()
@@ -325,10 +317,28 @@ class Prediction(Scores):
         if self.task != "regression":
             raise SWAGError("Intervals are for regression. For a classifier, use entropy.")
         self._require_noise()
-        if self._kept is None:
+        if not self._kept:
             return self.mean[None], self.variance.sqrt()[None], self.mean.new_ones(())
-        shares = self._kept.shares.reshape(-1, *[1] * self.mean.dim())
-        return self._kept.means, self._kept.variances.sqrt(), shares
+        shares = self.mean.new_tensor([share for _, share in self._kept])
+        means, variances = self._moments
+        return means, variances.sqrt(), shares.reshape(-1, *[1] * self.mean.dim())
+
+    @cached_property
+    def _moments(self) -> list[Tensor]:
+        """The kept draws' means and variances, with the draws first."""
+        each = [[*zip(*map(mean_and_variance, parts), strict=True)] for parts, _ in self._kept]
+        return [torch.stack([join_rows(moments[n]) for moments in each]) for n in (0, 1)]
+
+    def _row_by_row(self) -> Distribution:
+        if not issubclass(self._family, _STANDARD):
+            raise SWAGError(
+                "A mean and a variance do not define this likelihood's distribution. To sample "
+                "from it, predict with keep_draws=True."
+            )
+        mean = self._mean.nan_to_num(1.0)  # Padding.
+        if self.task == "regression":
+            return distributions.Normal(mean, self.variance.nan_to_num(1.0).sqrt(), False)
+        return self._family(probs=mean.clamp(0, 1), validate_args=False)
 
     def _has_noise(self) -> bool:
         return self.likelihood.spread_name != "noise" or not self._aleatoric.isnan().all()
@@ -338,30 +348,19 @@ class Prediction(Scores):
             raise SWAGError(f"Only mean and epistemic are available. {UNKNOWN_NOISE}")
 
 
-def _sampled(
-    distributions: Sequence[Sequence[Distribution]],
-    chosen: list[int],
-    generator: torch.Generator | None,
-    device: torch.device,
-) -> Tensor:
-    """One sample from each chosen draw. Distributions take no generator, so it seeds torch's."""
+@contextmanager
+def _following(generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
+    """Distributions take no generator, so it seeds torch's own, which is then put back."""
     source = "cpu" if generator is None else generator.device
     seed = int(torch.randint(2**62, (), generator=generator, device=source))
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng(
-        [] if on_cpu else [device], device_type="cuda" if on_cpu else device.type
-    ):
-        (
-            torch.default_generator.manual_seed
-            if on_cpu
-            else torch.get_device_module(device).manual_seed
-        )(seed)
-        samples = {}
-        for draw, count in Counter(chosen).items():
-            parts = [part.sample((count,)).movedim(0, -1) for part in distributions[draw]]
-            fill = math.nan if parts[0].is_floating_point() else -1
-            samples[draw] = iter(join_rows(parts, fill).unbind(-1))
-    return torch.stack([next(samples[draw]) for draw in chosen])
+    backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    where = () if backend is torch else (device,)
+    before = backend.get_rng_state(*where)
+    try:
+        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
+        yield
+    finally:
+        backend.set_rng_state(before, *where)
 
 
 @dataclass(frozen=True)
@@ -406,34 +405,6 @@ class Conformal:
         return thresholds
 
 
-@torch.no_grad()
-def _calibrated(prediction: Prediction, level: float, has_noise: bool) -> Conformal:
-    """The rule that the targets of `prediction` give (Lei et al., 2018)."""
-    level = check_probability("level", level)
-    targets, scored = prediction.targets, prediction.scored
-    assert targets is not None and scored is not None
-    if prediction.task == "regression":
-        score = "standardised" if has_noise else "residual"
-        scores = (targets - prediction.mean).abs() / _unit(prediction, score)
-    else:
-        score, probabilities = "probability", prediction.probabilities
-        if prediction.task == "categorical" and targets.shape == probabilities.shape:
-            targets = targets.argmax(-1)  # One-hot labels.
-        labels = targets.long().masked_fill(~_spread_over(scored, targets), 0)
-        scores = -probabilities.gather(-1, labels[..., None])[..., 0]
-    scored = _spread_over(scored, scores)
-    # Columns are outputs with their own meaning, unless they are the tokens of a sequence.
-    is_table = scores.dim() == 2 and scores.shape[1] > 1 and prediction.task != "categorical"
-    if is_table and scored.all():
-        return Conformal(level, tuple(_threshold(column, level) for column in scores.T), score)
-    return Conformal(level, _threshold(scores[scored], level), score)
-
-
-def _spread_over(scored: Tensor, values: Tensor) -> Tensor:
-    """A multivariate likelihood has one flag for all the values of a row."""
-    return scored.reshape(*scored.shape, *[1] * (values.dim() - scored.dim())).expand_as(values)
-
-
 def _unit(prediction: Prediction, score: str) -> Tensor | float:
     if score == "residual":
         return 1.0
@@ -441,7 +412,7 @@ def _unit(prediction: Prediction, score: str) -> Tensor | float:
 
 
 def _threshold(scores: Tensor, level: float) -> float:
-    """The score of rank ⌈(n + 1) level⌉, which a new score exceeds with probability ≤ 1 − level."""
+    """The score of rank ⌈(n + 1) level⌉, which covers a new one (Lei et al., 2018)."""
     share = Fraction(str(level))  # In floating point, 0.55 × 100 is above 55.
     rank = math.ceil((len(scores) + 1) * share)
     if rank > len(scores):

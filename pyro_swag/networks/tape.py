@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.private import tree_flatten, tree_leaves, tree_unflatten
+from .batches import CACHE_BYTES
 from .weights import NetworkWeights, named_tensors
 
 _PLAIN = (bool, int, float, str, torch.Size, torch.dtype, torch.device, torch.layout, type(None))
@@ -23,7 +24,7 @@ class _Slot:
     key: str | int
 
 
-class Tape:
+class Tape(TorchFunctionMode):
     """Runs a function of the network once, and keeps the steps that the chosen weights reach.
 
     Whatever frozen layers computed before those steps is kept as a constant. So a head on a frozen
@@ -39,6 +40,7 @@ class Tape:
     """
 
     def __init__(self, weights: NetworkWeights, function: Callable[[], Any]) -> None:
+        super().__init__()
         self.is_whole, self.skips_weights, self.feeds_batchnorm = True, False, False
         self.nbytes, self.largest = 0, [1, 1]
         self._steps: list[tuple[Callable, list, Any, list]] = []
@@ -48,7 +50,7 @@ class Tape:
         self._names = {id(tensor): name for name, tensor in named.items()}
         self._dependent = WeakIdKeyDictionary((named[n], n) for n in weights.layout.shapes)
         self._count = 0
-        with _Recording(self._record):
+        with self:
             self.result = function()
         leaves, self._layout = tree_flatten(self.result)
         self.is_whole &= all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in leaves)
@@ -83,7 +85,8 @@ class Tape:
                     values.pop(leaf.key, None)
         return tree_unflatten(list(map(resolved, self._results)), self._layout)
 
-    def _record(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         leaves, layout = tree_flatten((args, kwargs))
         is_dependent = any(map(self._depends, leaves))
         inputs = [self._reference(leaf) for leaf in leaves] if is_dependent else []
@@ -121,10 +124,35 @@ class Tape:
         return _Slot(key)
 
 
-class _Recording(TorchFunctionMode):
-    def __init__(self, record: Callable[[Callable, tuple, dict], Any]) -> None:
-        super().__init__()
-        self._record = record
+class Replays:
+    """Tapes of one network on some batches, in at most `CACHE_BYTES`, if they save any work."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._record(func, args, kwargs or {})
+    def __init__(self, weights: NetworkWeights) -> None:
+        self._weights, self._room, self._is_verified = weights, CACHE_BYTES, False
+        self._tapes: dict[int, Tape] = {}
+        self._is_on = weights.is_plain and has_frozen_weights(weights)
+
+    def run(self, number: int, in_full: Callable[[], Any]) -> Any:
+        """What `in_full`, which runs the network on batch `number`, would return."""
+        if self._is_on and number not in self._tapes and self._room > 0:
+            tape = Tape(self._weights, in_full)
+            self._is_on, self._room = tape.is_whole and tape.skips_weights, self._room - tape.nbytes
+            self._tapes[number] = tape
+            return vars(tape).pop("result")
+        is_taped = self._is_on and number in self._tapes
+        if not is_taped or (replayed := self._tapes[number].replay(self._weights)) is None:
+            return in_full()
+        if self._is_verified:
+            return replayed
+        # A tape misses what happens outside torch's functions, as in a custom kernel.
+        real = in_full()
+        self._is_on = self._is_verified = all(
+            one.shape == other.shape and torch.allclose(one, other, rtol=1e-4, atol=1e-5)
+            for one, other in zip(tree_leaves(replayed), tree_leaves(real), strict=True)
+            if isinstance(one, Tensor)
+        )
+        return real
+
+
+def has_frozen_weights(weights: NetworkWeights) -> bool:
+    return sum(1 for _ in weights.network.parameters()) > len(weights.layout.shapes)

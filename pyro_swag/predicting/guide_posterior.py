@@ -4,7 +4,8 @@ import builtins
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from pyro import distributions as dist
@@ -17,7 +18,7 @@ from torch.distributions import Distribution
 from ..core.errors import StateError, SWAGError
 from ..core.mixture import Mixture
 from ..core.validation import unvalidated
-from ..guides.flat_guide import FlatGuide
+from ..guides.flat_guide import FlatGuide, free_of_data
 from ..models.calls import Arguments, Call
 from ..models.contexts import forked_rng
 from ..models.log_joint import Bind, trace_at
@@ -27,7 +28,7 @@ from ..models.serving import Serving
 from ..models.sites import Latents, Message, Model, is_derived, is_factor, unblocked
 from ..networks.batches import TARGET_KEYS, Batch, BatchForms, BatchParser, Unpack, unpacked
 from ..networks.draws import Draw, Tuning
-from ..networks.likelihoods import Likelihood
+from ..networks.likelihoods import Custom
 from ..networks.posterior import NetworkPosterior
 from ..networks.weights import NetworkWeights
 
@@ -77,7 +78,7 @@ class ModelNetwork(nn.Module):
         self.flat = nn.Parameter(latents.initial().to(_device_of(model)))
         self.fit = _Fit(model if serving is None else serving.wrap(model), latents, params, serving)
 
-    def forward(self, *args: Any, **kwargs: Any) -> "Observed":
+    def forward(self, *args: Any, **kwargs: Any) -> SimpleNamespace:
         fit, call = self.fit, Call(args, kwargs)
         values, is_exporting = fit.latents.constrain(self.flat), torch.compiler.is_compiling()
         if fit.params.values and not fit.params.live and not is_exporting:  # As after loading.
@@ -93,7 +94,7 @@ class ModelNetwork(nn.Module):
                 "predict() needs a model with one site besides its latents, and this one has "
                 f"{[site['name'] for site in observing.sites]}. {_USE_PREDICTIVE}"
             )
-        return Observed(observing.sites[0])
+        return SimpleNamespace(**observing.sites[0])  # One leaf, unlike a dict.
 
     def state(self) -> dict[str, Any]:
         fit = self.fit
@@ -138,17 +139,10 @@ class _Fit:
     def __deepcopy__(self, memo: dict) -> "_Fit":
         return self
 
-
-@dataclass(frozen=True)
-class Observed:
-    """A model's observed site in one run."""
-
-    site: Message
-
-    @property
-    def distribution(self) -> Distribution:
-        fn = self.site["fn"]
-        return fn.base_dist if isinstance(fn, dist.MaskedDistribution) else fn
+    def __getstate__(self) -> dict[str, Any]:
+        if free_of_data(self.model) is None:
+            raise SWAGError("The model holds data, or cannot be pickled. Use Predictor.save().")
+        return vars(self)
 
 
 class _Observing(Messenger):
@@ -161,9 +155,8 @@ class _Observing(Messenger):
 
     def _pyro_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
-            if (msg["fn"].subsample_size or msg["fn"].size) < msg["fn"].size and msg[
-                "value"
-            ] is None:
+            plate = msg["fn"]
+            if msg["value"] is None and (plate.subsample_size or plate.size) < plate.size:
                 raise SWAGError(
                     f"The plate '{msg['name']}' draws a subsample, so the predictions would be "
                     "for random rows. Call the model so that it uses all the rows that it is given."
@@ -173,31 +166,19 @@ class _Observing(Messenger):
             if msg["value"] is None:
                 is_index = isinstance(msg["fn"], torch.distributions.Categorical)
                 like = next(iter(self._latents.values()))
-                msg["value"] = like.new_zeros(
-                    msg["fn"].shape(), dtype=torch.long if is_index else None
-                )
+                dtype = torch.long if is_index else None
+                msg["value"] = like.new_zeros(msg["fn"].shape(), dtype=dtype)
 
 
-class _SiteLikelihood(Likelihood):
+def _unmasked(site: SimpleNamespace) -> Distribution:
+    return site.fn.base_dist if isinstance(site.fn, dist.MaskedDistribution) else site.fn
+
+
+class _SiteLikelihood(Custom):
     """The model's own, with the targets and masks that it gives its observed site."""
 
-    name: ClassVar[str] = "custom"
-
-    @property
-    def spread_name(self) -> None:
-        return None
-
-    def select(self, outputs: Observed) -> Observed:
-        return outputs
-
-    def distribution(self, selected: Observed, spread: Any) -> Distribution:
-        return selected.distribution
-
-    def stacked_distribution(self, stacked: Any, spread: Any, scores: bool) -> None:
-        return None
-
-    def observed(self, selected: Observed, targets: Any) -> tuple[Any, Tensor | None]:
-        site = selected.site
+    def observed(self, selected: SimpleNamespace, targets: Any) -> tuple[Any, Tensor | None]:
+        site = vars(selected)
         if targets is not None or not site["is_observed"]:
             return targets, None
         if (entries := counted_entries(site)).all():
@@ -205,14 +186,14 @@ class _SiteLikelihood(Likelihood):
         if not torch.equal(entries.sum(), counted(site).sum() * site["fn"].event_shape.numel()):
             raise SWAGError(f"'{site['name']}' is masked inside its events. {_USE_PREDICTIVE}")
         with forked_rng(entries.device):  # A masked value need not lie in the support.
-            valid = selected.distribution.sample()
+            valid = _unmasked(selected).sample()
         return site["value"].to(valid).where(entries, valid), counted(site)
 
 
 class ModelWeights(NetworkWeights):
     """The latents of a `ModelNetwork`. Each batch is the model's arguments, targets and all."""
 
-    likelihood = _SiteLikelihood()
+    likelihood = _SiteLikelihood(_unmasked)
 
     def parser(self, labelled: bool = False, unpack: Unpack | None = None) -> BatchParser:
         return _ArgumentParser(self.network, unpack)
@@ -224,15 +205,11 @@ class _ArgumentParser(BatchParser):
     def __init__(self, network: Any, unpack: Unpack | None) -> None:
         self._model, latents = network.fit.model, network.fit.latents
         super().__init__(network, False, unpack, BatchForms(schema=latents.schema))
-        known = (
-            name for name in (*latents.others, *TARGET_KEYS) if name in latents.schema.categories
-        )
-        self.targets_name = next(known, "targets")
+        names = (*latents.others, *TARGET_KEYS)
+        self.targets_name = next((n for n in names if n in latents.schema.categories), "targets")
 
-    def __call__(self, batch: Any, from_loader: bool = True) -> Batch:
+    def __call__(self, batch: Any) -> Batch:
         parsed = unpacked(self.unpack or (lambda whole: (whole, None)), batch)
         call = Arguments(self._model, parsed.args, parsed.kwargs, self.forms.schema).first()
-        targets = parsed.targets
-        return Batch(
-            call.args, call.kwargs, None if targets is None else self.given_targets(targets, None)
-        )
+        targets = None if parsed.targets is None else self.given_targets(parsed.targets, None)
+        return Batch(call.args, call.kwargs, targets)

@@ -14,13 +14,13 @@ from ..core.errors import SWAGError, check_count, check_positive
 from ..core.estimators import LABELS
 from ..core.mixture import Empirical, Mixture
 from ..core.private import tree_map_only
-from ..core.tables import Schema, match_shape
+from ..core.tables import Schema
 from ..guides.flat_guide import FixedGuide
 from ..models.sites import INITIAL_VALUE, Latents, LatentSite
 from ..networks.batches import Batch, forward_of
 from ..networks.draws import Draw, Tuning
 from ..networks.evaluation import DrawRunner, likelihood_for
-from ..networks.likelihoods import UNKNOWN_NOISE, Categorical, Likelihood, LikelihoodLike
+from ..networks.likelihoods import UNKNOWN_NOISE, Likelihood, LikelihoodLike
 from ..networks.posterior import NetworkPosterior
 from ..networks.weights import NetworkWeights
 
@@ -53,10 +53,8 @@ class NetworkModel:
         batch = self._batch(inputs, named_inputs)
         values = []
         for name, start in self.start.items():
-            prior = (
-                dist.Normal(start.new_zeros(()), self.prior_scale).expand(start.shape).to_event()
-            )
-            values.append(pyro.sample(name, prior, infer={INITIAL_VALUE: start}))
+            prior = dist.Normal(start.new_zeros(()), self.prior_scale).expand(start.shape)
+            values.append(pyro.sample(name, prior.to_event(), infer={INITIAL_VALUE: start}))
             if values[-1].numel() != start.numel():
                 raise SWAGError("A network takes one draw at a time. Use FastPredictive for many.")
         flat = torch.cat([value.reshape(-1) for value in values])
@@ -71,10 +69,10 @@ class NetworkModel:
             outputs = tree_map_only(Tensor, lambda t: t.squeeze(-1) if t.dim() > 1 else t, outputs)
         distribution = self.likelihood.distribution(outputs, self.spread)
         self._observe(distribution, batch.targets if y is None else y)
-        if self.spread is None or self.likelihood.spread_name != "temperature":
-            return outputs
-        is_gaussian = self.likelihood.name == "gaussian"
-        return (outputs[0], distribution.stddev) if is_gaussian else outputs / self.spread
+        if self.spread is not None and self.likelihood.spread_name == "temperature":
+            is_gaussian = self.likelihood.name == "gaussian"
+            outputs = (outputs[0], distribution.stddev) if is_gaussian else outputs / self.spread
+        return self.likelihood.restore_layout(outputs)
 
     def _batch(self, inputs: tuple, named: dict[str, Any]) -> Batch:
         inputs = inputs[:-1] if inputs and inputs[-1] is None else inputs
@@ -86,18 +84,9 @@ class NetworkModel:
 
     def _observe(self, distribution: Any, targets: Tensor | None) -> None:
         scored = None
-        if targets is not None and dist.is_validation_enabled():
-            targets, scored = self.likelihood.align(targets, distribution)
-        elif targets is not None and isinstance(self.likelihood, Categorical):
-            # The same without its checks, which branch on values and so cannot be traced.
-            shape, device = distribution.batch_shape, distribution.logits.device
-            labels = match_shape(self.likelihood.shifted(targets, shape), shape).long().to(device)
-            scored = labels != self.likelihood.ignore_index
-            targets = labels * scored
-        elif targets is not None:
-            targets = match_shape(targets, distribution.batch_shape + distribution.event_shape)
-            if not isinstance(distribution, torch.distributions.Categorical):
-                targets = targets.to(distribution.mean)
+        if targets is not None:
+            checks = dist.is_validation_enabled()
+            targets, scored = self.likelihood.align(targets, distribution, checks)
         shape = distribution.batch_shape
         with ExitStack() as stack:
             if self.num_rows is not None and shape:
@@ -138,16 +127,13 @@ def lift(
             "lift() takes a SWAG collector, a network baseline or a Predictor, not a "
             f"{type(posterior).__name__}. A guide needs no lifting."
         )
-    weights, distribution = (
-        posterior.weights,
-        posterior.distribution(),
-    )
-    rows = DrawRunner(weights.network, bn_data).bn_rows(weights)
+    weights, distribution = posterior.weights, posterior.distribution()
+    rows = list(DrawRunner(weights.network, bn_data).rows(weights))
     first = next(posterior.draws(1, torch.Generator(weights.reference().device)))
     keeps_statistics = bn_data is False or not (rows or first.needs_refresh or first.buffers)
     for member in getattr(posterior, "members", ()):
         _check_shares_model(member, posterior, refreshes_buffers=not keeps_statistics)
-    likelihood = likelihood_for(posterior, likelihood, rows.batches() if rows else ())
+    likelihood = likelihood_for(posterior, likelihood, rows)
     main = distribution
     while isinstance(main, Mixture):  # The mean of several modes is no network at all.
         main = main.components[0]
@@ -163,7 +149,8 @@ def lift(
     ]
     guide = FixedGuide(model, Latents(sites, ["y"], _schema(weights)), distribution)
     guide.moments = getattr(posterior, "moments", None)
-    guide.label = _label(posterior)
+    variant = LABELS.get(getattr(posterior, "variant_name", ""))
+    guide.label = getattr(posterior, "label", None) or variant or type(posterior).__name__
     return model, guide
 
 
@@ -177,12 +164,6 @@ def _schema(weights: NetworkWeights) -> Schema:
         return known | {alias: known[name] for alias, name in aliases.items() if name in known}
 
     return Schema(aliased(schema.columns), aliased(schema.categories))
-
-
-def _label(method: Any) -> str:
-    """The method's name in tables."""
-    variant = LABELS.get(getattr(method, "variant_name", ""))
-    return getattr(method, "label", None) or variant or type(method).__name__
 
 
 def _check_shares_model(

@@ -1,6 +1,6 @@
 """Bayesian model averaging over a network's weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -71,9 +71,7 @@ def predict(
     weights = posterior.weights
     batches = weights.batches("inputs", inputs, unpack=unpack, batch_size=batch_size)
     runner = DrawRunner(weights.network, bn_data, unpack, batch_size)
-    statistics = runner.bn_rows(weights)
-    evidence = (batches, statistics.batches(batch_size) if statistics else ())
-    model = likelihood_for(posterior, likelihood, *evidence, targets=targets)
+    model = likelihood_for(posterior, likelihood, batches, runner.rows(weights), targets=targets)
     if scores_only:
         if keep_draws or differentiable or not isinstance(model, Categorical):
             raise SWAGError(
@@ -85,7 +83,12 @@ def predict(
     averager = Averager(batches, model, targets, keep_draws)
     draws = posterior.draws(num_samples, generator, antithetic)
     with torch.set_grad_enabled(differentiable):
-        averager.add(_copies(draws) if differentiable else draws, runner)
+        if differentiable:  # The backward pass needs every draw, so they cannot share one buffer.
+            averager.add((replace(draw, flat=draw.flat.clone()) for draw in draws), runner)
+        elif hasattr(posterior, "average"):  # A `Predictor`.
+            posterior.average(averager, runner)
+        else:
+            averager.add(draws, runner)
         return averager.result()
 
 
@@ -124,8 +127,3 @@ def _repeatable(
         generator = torch.Generator(posterior.weights.reference().device).manual_seed(seed)
     start = generator.get_state()
     return lambda: posterior.draws(count, generator.set_state(start), antithetic)
-
-
-def _copies(draws: Iterable[Draw]) -> Iterator[Draw]:
-    """The backward pass needs every draw's weights, so they cannot share one buffer."""
-    return (replace(draw, flat=draw.flat.clone()) for draw in draws)

@@ -1,7 +1,7 @@
 """A fixed set of draws, for serving: run together under `vmap`, saved, or made into a module."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, Self
@@ -73,35 +73,22 @@ class Predictor(NetworkPosterior):
             "Keep fewer, or use predict(), which streams over draws.",
         )
         runner = DrawRunner(self.weights.network, bn_data, unpack, batch_size)
-        rows = runner.bn_rows(self.weights)
-        self.likelihood = likelihood_for(
-            posterior, likelihood, rows.batches(batch_size) if rows else ()
-        )
+        self.likelihood = likelihood_for(posterior, likelihood, runner.rows(self.weights))
         with torch.inference_mode(False):
             draws = posterior.draws(num_samples, generator, antithetic)
             self._stacks = list(stack_draws(draws, runner))
 
-    def __call__(
-        self,
-        inputs: Any,
-        *,
-        targets: Any = None,
-        keep_draws: bool = False,
-        batch_size: int | None = None,
-        **options: Any,
-    ) -> Prediction:
+    def __call__(self, inputs: Any, **options: Any) -> Prediction:
         """Predict, with any of `predict`'s keyword-only options."""
-        unpack = options.pop("unpack", self.unpack)
-        if options:
-            given = {"targets": targets, "keep_draws": keep_draws, "batch_size": batch_size}
-            return predict(self, inputs, unpack=unpack, **given, **options)
-        batches = self.weights.batches("inputs", inputs, unpack=unpack, batch_size=batch_size)
-        averager = Averager(batches, self.likelihood, targets, keep_draws)
-        runner = DrawRunner(self.weights.network, bn_data=False)
-        with torch.no_grad():
-            for stack in self._stacks:
-                stack.add_to(averager, runner)
-            return averager.result()
+        return predict(self, inputs, **{"unpack": self.unpack, **options})
+
+    def average(self, averager: Averager, runner: DrawRunner) -> None:
+        """Run every draw for `predict`, several at once where that is possible."""
+        for stack in self._stacks:
+            stack.add_to(averager, runner)
+
+    def tune(self, *args: Any, **kwargs: Any) -> Tuning:
+        raise SWAGError("A Predictor's draws are fixed. Tune the posterior, then make a new one.")
 
     def to_module(self) -> nn.Module:
         """An ordinary module that maps the network's inputs to ``(mean, variance)``.
@@ -161,22 +148,15 @@ class Predictor(NetworkPosterior):
                 likelihood = ModelWeights.likelihood
             firsts = [part.get("first", number) for number, part in enumerate(saved)]
             members = sorted(set(firsts))
-            networks: list[Any] = (
-                list(net) if isinstance(net, list | tuple) else [net] * len(members)
-            )
+            networks: Any = net if isinstance(net, list | tuple) else [net] * len(members)
             if len(networks) != len(members):
                 raise StateError(
                     f"The saved predictor has {len(members)} members, and {len(networks)} networks "
                     "were given. Give one for each, or one that serves them all."
                 )
             with torch.inference_mode(False):
-                weights = {
-                    n: _saved_weights(saved[n], own)
-                    for n, own in zip(members, networks, strict=True)
-                }
-                predictor._stacks = list(
-                    map(DrawStack.from_state, saved, map(weights.__getitem__, firsts))
-                )
+                own = {n: _saved_weights(saved[n], networks[k]) for k, n in enumerate(members)}
+                predictor._stacks = list(map(DrawStack.from_state, saved, [own[n] for n in firsts]))
             first = predictor._stacks[0]
             if likelihood is None:
                 likelihood = likelihood_from(state["likelihood"], state["likelihood_options"])
@@ -246,8 +226,6 @@ class DrawStack:
         return Draw(self.weights, flat, self.share, self.tuning, False, buffers, self.train_modules)
 
     def own_values(self, draws: int | slice) -> dict[str, Tensor]:
-        if draws == slice(0, len(self)):
-            return self.stacked
         return {name: values[draws] for name, values in self.stacked.items()}
 
     def check_portable(self, action: str) -> None:
@@ -269,36 +247,19 @@ class DrawStack:
             return
         spread = self.tuning.spread(likelihood)
         for number, batch in enumerate(averager.batches):
-            key = tuple(tensor.numel().bit_length() for tensor in batch.tensors())
-            if key not in self._group_sizes:
-                self._group_sizes[key] = self._group_size(batch, likelihood)
-            size, done = self._group_sizes[key], 0
-            while size > 1 and done < len(self):
-                count = min(size, len(self) - done)
-                stacked = self._together(slice(done, done + count), batch, likelihood)
-                if stacked is None:
-                    break
-                stacked = runner.gathered(stacked)
-                averager.add_stacked(number, batch, stacked, count, self.share, spread)
-                done += count
-            for draw in range(done, len(self)):
-                selected = self._run(self.own_values(draw), batch, likelihood)
-                averager.add_one(number, batch, runner.gathered(selected), self.share, spread)
-            if not done:  # Reached only if the inputs are sound, so `vmap` was at fault.
-                self._group_sizes[key] = 1
+            for selected, count in self._outputs(batch, likelihood):
+                selected = runner.gathered(selected)
+                averager.add_outputs(number, batch, selected, self.share, spread, count)
 
     def state(self, save_fixed: bool) -> dict[str, Any]:
         self.check_portable("saved")
         fixed = {**self.weights.fixed(), **self.weights.overrides}
+        lasting = {*fixed, *self.weights.layout.shapes}  # Not the buffers that torch never saves.
         return {
             "layout": self.weights.layout.state(),
             "network": self.weights.notes(),
-            "stacked": {
-                name: values
-                for name, values in self.stacked.items()
-                if name in fixed or name in self.weights.layout.shapes
-            },
-            "shared": {name: value for name, value in self.shared.items() if name in fixed},
+            "stacked": {name: values for name, values in self.stacked.items() if name in lasting},
+            "shared": {name: value for name, value in self.shared.items() if name in lasting},
             "fixed": fixed if save_fixed else None,
             "share": self.share,
             "tuning": asdict(self.tuning),
@@ -319,24 +280,31 @@ class DrawStack:
     def _is_plain(self) -> bool:
         return self.weights.is_plain and not self.train_modules
 
-    def _run(self, values: Mapping[str, Tensor], batch: Batch, likelihood: Likelihood) -> Any:
-        with self.weights.holding({**self.shared, **values}) as network:
-            return select(forward_of(network)(batch), batch, likelihood)
+    def _outputs(self, batch: Batch, likelihood: Likelihood) -> Iterator[tuple[Any, int]]:
+        """Each group's stacked outputs and size, or else each draw's outputs and zero."""
 
-    def _together(self, draws: slice, batch: Batch, likelihood: Likelihood) -> Any:
-        """The stacked outputs, or None if `vmap` cannot run this network, as for an LSTM."""
+        def run(values: dict[str, Tensor]) -> Any:
+            with self.weights.holding({**self.shared, **values}) as network:
+                return select(forward_of(network), batch, likelihood)
 
-        def run(*values: Tensor) -> Any:
-            return self._run(dict(zip(self.stacked, values, strict=True)), batch, likelihood)
-
-        with suppress(RuntimeError, ValueError, TypeError), quiet_vmap():
-            return torch.vmap(run)(*self.own_values(draws).values())
-        return None
+        key = tuple(tensor.numel().bit_length() for tensor in batch.tensors())
+        size, done = self._group_sizes.get(key) or self._group_size(batch, likelihood), 0
+        while size > 1 and done < len(self):
+            try:
+                with quiet_vmap():
+                    stacked = torch.vmap(run)(self.own_values(slice(done, done + size)))
+            except (RuntimeError, ValueError, TypeError):  # As for an LSTM.
+                break
+            yield stacked, min(size, len(self) - done)
+            done += size
+        yield from ((run(self.own_values(draw)), 0) for draw in range(done, len(self)))
+        # Reached only if the inputs are sound, so any failure was `vmap`'s.
+        self._group_sizes[key] = size if done else 1
 
     def _group_size(self, batch: Batch, likelihood: Likelihood) -> int:
         """Run one draw, to see how much memory each draw of a group would take."""
         with self.weights.holding({**self.shared, **self.own_values(0)}) as network:
-            tape = Tape(self.weights, lambda: select(forward_of(network)(batch), batch, likelihood))
+            tape = Tape(self.weights, lambda: select(forward_of(network), batch, likelihood))
             check_outputs(tape.result, network, batch, likelihood)
         shared, dependent = tape.largest
         if self.stacked.keys() - self.weights.layout.shapes.keys():  # Statistics differ too.
@@ -369,10 +337,8 @@ def stack_draws(draws: Iterable[Draw], runner: DrawRunner) -> Iterator[DrawStack
         for draw in group:
             with runner.network(draw):
                 buffers = weights.buffers()
-            chosen = zip(
-                weights.layout.unflatten(draw.flat).items(), weights.tensors(), strict=True
-            )
-            for (name, value), live in chosen:
+            chosen = weights.layout.unflatten(draw.flat).items()
+            for (name, value), live in zip(chosen, weights.tensors(), strict=True):
                 columns.setdefault(name, []).append(value.to(live, copy=True))
             for name, value in buffers.items():
                 column = columns.setdefault(name, [])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pandas as pd
 import pyro
@@ -237,6 +238,31 @@ def test_a_function_that_subsamples_serves_its_hidden_modules():
     for mean in (stock.mean(0), predict(guide, x, num_samples=8).mean):
         assert (mean - y).square().mean().sqrt() < 0.45
     assert torch.equal(net[1].running_mean, before) and net.training
+
+
+class Dropping(nn.Module):
+    def forward(self, x):
+        return functional.dropout(x, 0.5, self.training)
+
+
+@pytest.mark.parametrize("layer", [Dropping, partial(nn.BatchNorm1d, 24)])
+def test_stock_predictive_serves_a_model_that_is_a_method(layer):
+    owner, (x, y) = Regression(mlp(layer())), curve(64)
+    guide = AutoSWAG(owner.forward, epochs=2, restarts=0, progress=False).fit(x, y)
+    stock = Predictive(owner.forward, guide.sample(2), return_sites=["_RETURN"])
+    assert_close(stock(x[:5])["_RETURN"], stock(x)["_RETURN"][:, :5])
+    assert owner.net[1].training
+
+
+def test_a_predictor_whose_model_holds_rows_is_not_pickled():
+    x = torch.randn(5, 2)
+    plain, holding = (
+        Predictor(linear_guide(model), num_samples=2)
+        for model in (linear, partial(linear, mask=torch.ones(4, dtype=torch.bool)))
+    )
+    assert_close(pickle.loads(pickle.dumps(plain))(x).mean, plain(x).mean)
+    with pytest.raises(SWAGError, match="holds data"):
+        pickle.dumps(holding)
 
 
 def test_a_lifted_network_with_batchnorm_trains():

@@ -84,14 +84,17 @@ def test_two_inputs_serve_refreshing_predicting_and_tuning(batch):
     )
 
 
-def test_an_optional_mask_is_told_from_token_labels():
+def test_an_optional_mask_is_never_confused_with_token_labels():
     swag = collected(Tokens())
     tokens, labels = torch.randint(5, (2, 3, 4), generator=rng())
     mask = (tokens > 1).long()
     masked = plain_outputs(swag, 4, tokens, mask).softmax(-1).mean(0)
-    assert_close(run(swag, [(tokens, mask)]).mean, masked)
-    prediction = run(swag, [(tokens, labels)])
-    assert_close(prediction.log_density, run(swag, tokens, targets=labels).log_density)
+    assert_close(run(swag, [(tokens, mask.bool())]).mean, masked)
+    assert run(swag, [(tokens, labels)]).nll == run(swag, tokens, targets=labels).nll
+    with pytest.raises(SWAGError, match="targets or forward.*'attention_mask'"):
+        run(swag, (tokens, mask))  # These could as well be labels of two classes.
+    swag.weights.batches("validation", (tokens, mask, labels), labelled=True)  # As tune() does.
+    assert_close(run(swag, (tokens, mask)).mean, masked)
 
 
 def test_an_item_that_could_be_an_optional_input_is_never_guessed():
@@ -105,8 +108,9 @@ def test_an_item_that_could_be_an_optional_input_is_never_guessed():
 
     swag, flagged = collected(Shifted(4, 3)), collected(Flagged(4, 3))
     assert run(flagged, [(X, Y)]).nll == run(flagged, X, targets=Y).nll
-    with pytest.raises(SWAGError, match="targets or forward.*'offset'"):
-        run(swag, [(X, Y)])
+    for inputs in ((X, Y), [(X, Y)]):
+        with pytest.raises(SWAGError, match="targets or forward.*'offset'"):
+            run(swag, inputs)
     as_input = run(swag, [(X, Y)], unpack=lambda batch: (batch, None))
     assert_close(as_input.mean, run(swag, X + Y[:, None]).mean)
     assert run(swag, [(X, Y)], unpack=tuple).nll == run(swag, X, targets=Y).nll
@@ -223,6 +227,7 @@ def test_samplers_that_change_the_rows_are_noticed(options, message):
     "options",
     [
         {"batch_sampler": [[4, 5, 6], [0, 1, 2, 3]]},
+        {"batch_size": 2, "sampler": [5, 1, 3]},
         {"batch_size": 3, "sampler": DistributedSampler(DATASET, 1, 0)},
         {"batch_size": None, "sampler": BatchSampler(RandomSampler(X), 3, False)},
     ],
@@ -230,12 +235,6 @@ def test_samplers_that_change_the_rows_are_noticed(options, message):
 def test_separate_targets_are_refused_for_any_reordering(options):
     with pytest.raises(SWAGError, match="would not line up"):
         run(collected(mlp()), DataLoader(TensorDataset(X), **options), targets=Y)
-
-
-def test_separate_targets_follow_a_list_of_chosen_rows():
-    swag, loader = collected(mlp()), DataLoader(TensorDataset(X), 2, sampler=[5, 1, 3])
-    expected = run(swag, (X, Y)).log_density[[5, 1, 3]]
-    assert_close(run(swag, loader, targets=Y[[5, 1, 3]]).log_density, expected)
 
 
 def test_dummy_columns_and_categorical_targets():

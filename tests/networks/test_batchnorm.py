@@ -131,7 +131,7 @@ def test_the_order_of_bn_data_does_not_matter(size, batch_size):
 def test_a_sample_of_sorted_rows_is_uniform_and_keeps_rows_together():
     numbers = torch.arange(5000.0)[:, None]
     batches = [Batch((part,), {"other": -part}) for part in numbers.split(64)]
-    kept = BatchNormRows(batches, limit=500).batches()
+    kept = list(BatchNormRows(batches, limit=500).batches())
     values = torch.cat([batch.args[0] for batch in kept])
     assert len(values.unique()) == 500 and abs(values.mean() - 2500) < 200
     assert all(torch.equal(b.args[0], -b.kwargs["other"]) and b.args[0].std() > 1000 for b in kept)

@@ -84,8 +84,9 @@ def test_a_causal_language_model_is_scored_on_the_next_token():
     mean = plain_outputs(swag, 5, tokens).softmax(-1).mean(0)
     expected = nn.functional.nll_loss(mean[:, :-1].log().mT, tokens[:, 1:])
     assert run(swag, batch, Categorical(shift=True)).nll == pytest.approx(expected.item())
-    with pytest.raises(SWAGError, match="shift=True"):
-        run(swag, batch)
+    for inputs in (batch, (tokens, tokens)):
+        with pytest.raises(SWAGError, match="shift=True"):
+            run(swag, inputs)
     own = nn.functional.nll_loss(mean.log().mT, tokens)
     assert run(swag, batch, Categorical(shift=False)).nll == pytest.approx(own.item())
 
@@ -117,8 +118,14 @@ def test_logits_that_happen_to_look_like_probabilities_are_logits():
 
 @pytest.mark.parametrize(
     ("outputs", "inputs"),
-    [(3, X), (3, (X, rows(6, 3))), (3, (X, Y.float())), (3, (X, Y.expand(3, 6).T)), (1, (X, Y))],
-    ids=["no targets", "numbers", "floats", "a count for each output", "one count"],
+    [
+        pytest.param(3, X, id="no targets"),
+        pytest.param(3, (X, rows(6, 3)), id="numbers"),
+        pytest.param(3, (X, Y.float()), id="floats"),
+        pytest.param(3, (X, Y.expand(3, 6).T), id="a count for each output"),
+        pytest.param(1, (X, Y), id="one count"),
+        pytest.param(2, (X, 7 * Y), id="a count, for a mean and a scale"),
+    ],
 )
 def test_the_likelihood_is_never_guessed(outputs, inputs):
     swag = collected(mlp(outputs), likelihood=None)
@@ -152,6 +159,7 @@ LOGITS, STEPS = rows(6, 3), rows(6, 4, 3)
             Y,
             Categorical(probabilities=True),
         ),
+        (F.cross_entropy, LOGITS.bfloat16(), Y, Categorical()),
         (F.cross_entropy, STEPS, Y.expand(3, 6).T, Categorical(dim=1)),
         (lambda out, y: F.cross_entropy(out.mT, y), STEPS, Y.expand(4, 6).T, Categorical()),
         (lambda out, y: F.cross_entropy(out[:, 1:].mT, y[:, 1:]), STEPS, Y.expand(4, 6).T, None),

@@ -57,16 +57,15 @@ def test_every_architecture_is_served_as_predict_serves_it(case):
 )
 def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monkeypatch):
     monkeypatch.setattr("pyro_swag.predicting.predictor.GROUP_BYTES", group_bytes)
-    monkeypatch.setattr("pyro_swag.networks.averaging.WAITING_BYTES", 0)
-    options = {"targets": targets, "batch_size": 4, "keep_draws": True}
-    found, expected = both(collected(make()), inputs, likelihood, TRAINING, **options)
-    assert_same(found, expected, ("mean", "variance", "mutual_information", "log_density", "draws"))
+    swag, options = collected(make()), {"targets": targets, "batch_size": 4}
+    names = ("mean", "epistemic", "variance", "mutual_information", "log_density")
+    assert_same(*both(swag, inputs, likelihood, TRAINING, **options), names)
+    assert_same(*both(swag, inputs, likelihood, keep_draws=True, **options), (*names, "draws"))
 
 
 def test_the_layers_before_the_collected_ones_run_once(monkeypatch):
-    monkeypatch.setattr(
-        "pyro_swag.predicting.predictor.GROUP_BYTES", 1
-    )  # They are wider than all heads together.
+    # They are wider than all the heads together.
+    monkeypatch.setattr("pyro_swag.predicting.predictor.GROUP_BYTES", 1)
 
     class Counted(nn.Linear):
         calls = []
@@ -151,6 +150,11 @@ def test_a_saved_predictor_keeps_its_likelihood_or_asks_for_it(tmp_path):
     assert_same(copy.deepcopy(predictor)(X), predictor(X))
     with pytest.raises(SWAGError, match="Pass the same likelihood"):
         pickle.loads(pickle.dumps(predictor))(X)
+
+
+def test_a_predictor_cannot_be_tuned():
+    with pytest.raises(SWAGError, match="draws are fixed"):
+        Predictor(collected(mlp()), num_samples=2).tune((X, Y))
 
 
 def test_what_cannot_leave_the_process_is_refused(tmp_path):
