@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from ..core import metrics
 from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
-from ..core.private import tree_map_only
+from ..core.private import tree_map, tree_map_only
 from .batches import Batch, Batches
 from .draws import Draw
 from .evaluation import DrawRunner
@@ -93,7 +93,7 @@ class Averager:
 
 
 def _one_draw(stacked: Any, draw: int) -> Any:
-    return tree_map_only(Tensor, itemgetter(draw), stacked)
+    return stacked[draw] if isinstance(stacked, Tensor) else tree_map(itemgetter(draw), stacked)
 
 
 def _all_finite(parts: Iterable[Tensor | None]) -> bool:

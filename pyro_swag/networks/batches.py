@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,8 @@ class Batch:
 
     def tensors(self) -> list[Tensor]:
         """The input tensors."""
-        leaves = tree_leaves((self.args, self.kwargs))
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        inputs = (*self.args, *self.kwargs.values())
+        return [leaf for value in inputs for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
     def is_one_row(self) -> bool:
         return any(first.dim() > 1 and len(first) == 1 for first in self.tensors()[:1])
@@ -63,20 +64,24 @@ class Batch:
 
         A copy, because a `forward` that works in place would change the next draw's inputs.
         """
+        moved = partial(_moved, like, keep)
+        kwargs = {name: moved(value) for name, value in self.kwargs.items()}
+        return Batch(tuple(map(moved, self.args)), kwargs, self.targets)
 
-        def moved_tensor(value: Tensor) -> Tensor:
-            is_cast = value.is_floating_point() and value.dtype not in keep
-            return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
 
-        def moved(value: Any) -> Any:
-            if _is_packed(value):  # Its batch sizes must stay on the CPU.
-                data, sizes, *orders = value
-                orders = tree_map_only(Tensor, moved_tensor, orders)
-                return PackedSequence(moved_tensor(data), sizes, *orders)
-            return moved_tensor(value) if isinstance(value, Tensor) else value
+def _moved(like: Tensor, keep: Collection[torch.dtype], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        is_cast = value.is_floating_point() and value.dtype not in keep
+        return value.to(like.device, like.dtype if is_cast else value.dtype, copy=True)
+    moved = partial(_moved, like, keep)
+    if _is_packed(value):  # Its batch sizes must stay on the CPU.
+        return PackedSequence(moved(value[0]), value[1], *map(moved, value[2:]))
+    return tree_map_only((Tensor, PackedSequence), moved, value, is_leaf=_is_packed)
 
-        args, kwargs = tree_map(moved, (self.args, self.kwargs), is_leaf=_is_packed)
-        return Batch(args, kwargs, self.targets)
+
+def leaves_of(value: Any) -> list:
+    """`tree_leaves` alone takes as long as a small layer, and most values are one tensor."""
+    return [value] if isinstance(value, Tensor) else tree_leaves(value)
 
 
 def _is_packed(value: Any) -> bool:
@@ -183,7 +188,7 @@ class BatchParser:
 
     def __call__(self, batch: Any) -> Batch:
         batch = dict(batch) if isinstance(batch, Mapping) else batch
-        has_arrays = any(map(is_array, tree_leaves(batch)))
+        has_arrays = any(map(is_array, leaves_of(batch)))
         if self.unpack is not None:
             parsed = (self._unpacked if has_arrays else unpacked)(self.unpack, batch)
         elif isinstance(batch, dict):
@@ -302,10 +307,18 @@ class BatchParser:
         )
 
 
+@lru_cache
+def _method_parameters(method: Callable) -> list[inspect.Parameter]:
+    """Cached, because reading a signature takes longer than a small network's forward pass."""
+    return list(inspect.signature(partial(method, None)).parameters.values())
+
+
 def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
     """Scripted and traced modules have a schema in place of a signature."""
-    if (schema := getattr(network.forward, "schema", None)) is None:
-        return list(inspect.signature(network.forward).parameters.values())
+    if inspect.ismethod(forward := network.forward):
+        return _method_parameters(forward.__func__)
+    if (schema := getattr(forward, "schema", None)) is None:
+        return list(inspect.signature(forward).parameters.values())
     kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
     return [
         inspect.Parameter(each.name, kind, default=None if each.has_default_value() else empty)

@@ -83,15 +83,18 @@ class Normalising(TorchFunctionMode):
 
     Attributes:
         layers: The running mean, the running variance and the statistics of each layer so far.
+        others: The ids of the arguments of every other function.
     """
 
     def __init__(self, find: Callable[[Tensor], Statistics | None]) -> None:
         super().__init__()
         self._find = find
         self.layers: dict[int, tuple[Tensor, Tensor, Statistics | None]] = {}
+        self.others: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.batch_norm or args[1] is None:
+            self.others.update(map(id, args))
             return func(*args, **(kwargs or {}))
         inputs, mean, variance = args
         if id(mean) not in self.layers:
@@ -108,19 +111,20 @@ class Normalising(TorchFunctionMode):
 @torch.no_grad()
 def measure(network: nn.Module, batches: Iterable[Batch], layers: list[Any]) -> list[Statistics]:
     """The statistics of `layers` over `batches`. Dropout stays off, as it will when predicting."""
-    if not all(isinstance(layer, BatchNorm) for layer in layers):
-        raise SWAGError(
-            "The BatchNorm layers of a scripted or traced network cannot be refreshed. Collect "
-            "from the network as it was before scripting, which shares its weights, or pass "
-            "bn_data=False to keep the statistics."
-        )
     found = {id(layer.running_mean): Statistics() for layer in layers}
     forward, may_compile = forward_of(network), "torch._dynamo" in sys.modules
     eager = torch.compiler.set_stance("force_eager") if may_compile else nullcontext()
-    with eager, Normalising(lambda mean: found.get(id(mean))):
+    with eager, Normalising(lambda mean: found.get(id(mean))) as mode:
         for batch in batches:
             forward(batch)
-    for statistics in found.values():
+    for layer, (key, statistics) in zip(layers, found.items(), strict=True):
+        if statistics.count == 0 and (key in mode.others or not isinstance(layer, BatchNorm)):
+            raise SWAGError(
+                "A BatchNorm layer that is scripted or traced, or that does not call torch's "
+                "functional.batch_norm, cannot be refreshed. Collect from the network as it was "
+                "before scripting, with torch's own layers, or pass bn_data=False to keep the "
+                "statistics."
+            )
         statistics.fix()
     return list(found.values())
 

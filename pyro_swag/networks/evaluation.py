@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import SWAGError
-from ..core.private import tree_leaves, tree_map_only
+from ..core.private import tree_map_only
 from ..core.tables import as_tensor
-from .batches import Batch, Batches, Unpack, forward_of
+from .batches import Batch, Batches, Unpack, forward_of, leaves_of
 from .batchnorm import BatchNormRows, Statistics, measure
 from .draws import Draw
 from .likelihoods import (
@@ -109,7 +109,7 @@ class DrawRunner:
 
     def gathered(self, selected: Any) -> Any:
         """`selected` on the device of the first outputs, since members may live on several."""
-        leaves = tree_leaves(selected)
+        leaves = leaves_of(selected)
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), self._device)
         self._device = self._device or device
         if device == self._device:

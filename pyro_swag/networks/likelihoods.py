@@ -408,14 +408,20 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, tolerance, tolerance)
 
 
+def entrywise(distribution: Any) -> Any:
+    """The distribution of each entry, without the wrappers that join entries or mask them."""
+    while isinstance(distribution, torch.distributions.Independent | dist.MaskedDistribution):
+        distribution = distribution.base_dist
+    return distribution
+
+
 def mean_and_variance(distribution: Distribution) -> tuple[Tensor, Tensor]:
     """For a categorical, those of the one-hot label. NaN where torch has no formula."""
-    if isinstance(distribution, torch.distributions.Categorical):
-        return distribution.probs, distribution.probs * (1 - distribution.probs)
+    if isinstance(inner := entrywise(distribution), torch.distributions.Categorical):
+        return inner.probs, inner.probs * (1 - inner.probs)
     try:
         return distribution.mean, distribution.variance
     except NotImplementedError:
-        inner: Any = distribution
         while hasattr(inner, "base_dist"):
             inner = inner.base_dist
         like = next(x for x in vars(inner).values() if torch.is_tensor(x) and x.is_floating_point())

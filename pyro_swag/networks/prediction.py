@@ -17,7 +17,7 @@ from ..core import metrics
 from ..core.errors import SWAGError, check_count, check_probability
 from ..core.memory import check_memory
 from ..core.tables import as_tensor, match_shape
-from .likelihoods import UNKNOWN_NOISE, Likelihood, mean_and_variance
+from .likelihoods import UNKNOWN_NOISE, Likelihood, entrywise, mean_and_variance
 
 _STANDARD = (distributions.Categorical, distributions.Bernoulli, distributions.Normal)
 
@@ -48,9 +48,7 @@ class Average:
         """Of one draw's distribution, or of a stack of them, in which each has `share`."""
         mean, variance = mean_and_variance(draws)
         density = None if targets is None else draws.log_prob(targets)
-        while isinstance(draws, distributions.Independent):
-            draws = draws.base_dist
-        family = type(draws)
+        family = type(entrywise(draws))
         entropy = _entropy(_task(family), mean, variance)
         if not is_stacked:  # The outputs can be a view of weights that the next draw overwrites.
             own = mean.clone()
@@ -338,7 +336,8 @@ class Prediction(Scores):
         mean = self._mean.nan_to_num(1.0)  # Padding.
         if self.task == "regression":
             return distributions.Normal(mean, self.variance.nan_to_num(1.0).sqrt(), False)
-        return self._family(probs=mean.clamp(0, 1), validate_args=False)
+        family = distributions.Bernoulli if self.task == "bernoulli" else distributions.Categorical
+        return family(mean.clamp(0, 1), validate_args=False)
 
     def _has_noise(self) -> bool:
         return self.likelihood.spread_name != "noise" or not self._aleatoric.isnan().all()

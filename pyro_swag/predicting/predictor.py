@@ -283,21 +283,23 @@ class DrawStack:
     def _outputs(self, batch: Batch, likelihood: Likelihood) -> Iterator[tuple[Any, int]]:
         """Each group's stacked outputs and size, or else each draw's outputs and zero."""
 
-        def run(values: dict[str, Tensor]) -> Any:
-            with self.weights.holding({**self.shared, **values}) as network:
+        def run(*values: Tensor) -> Any:
+            own = dict(zip(self.stacked, values, strict=True))
+            with self.weights.holding({**self.shared, **own}) as network:
                 return select(forward_of(network), batch, likelihood)
 
         key = tuple(tensor.numel().bit_length() for tensor in batch.tensors())
         size, done = self._group_sizes.get(key) or self._group_size(batch, likelihood), 0
         while size > 1 and done < len(self):
+            group = self.stacked if size >= len(self) else self.own_values(slice(done, done + size))
             try:
                 with quiet_vmap():
-                    stacked = torch.vmap(run)(self.own_values(slice(done, done + size)))
+                    stacked = torch.vmap(run)(*group.values())
             except (RuntimeError, ValueError, TypeError):  # As for an LSTM.
                 break
             yield stacked, min(size, len(self) - done)
             done += size
-        yield from ((run(self.own_values(draw)), 0) for draw in range(done, len(self)))
+        yield from ((run(*self.own_values(draw).values()), 0) for draw in range(done, len(self)))
         # Reached only if the inputs are sound, so any failure was `vmap`'s.
         self._group_sizes[key] = size if done else 1
 

@@ -28,6 +28,7 @@ from pyro_swag import (
     to_arviz,
 )
 from pyro_swag.core.gaussian import LowRankGaussian
+from pyro_swag.core.mixture import Empirical
 from pyro_swag.guides.flat_guide import FixedGuide
 from pyro_swag.likelihoods import Gaussian
 from tests.core.scenarios import rng
@@ -148,9 +149,11 @@ def test_a_guides_predictor_exports_with_any_batch_size(fitted):
             assert_close(each(x[:count]), (expected.mean, expected.variance))
 
 
-def linear_guide(model, x=None):
+def linear_guide(model, x=None, y=None):
     """A guide that puts N(1, 0.5²) on each of the model's weights."""
-    latents = AutoSWAG(model).prepare(torch.ones(4, 2) if x is None else x, torch.zeros(4))
+    latents = AutoSWAG(model).prepare(
+        torch.ones(4, 2) if x is None else x, torch.zeros(4) if y is None else y
+    )
     size = latents.layout.size
     return FixedGuide(
         model,
@@ -196,6 +199,33 @@ def test_a_guide_that_classifies_has_entropy_and_sets():
     assert_close(found.entropy, dist.Categorical(found.draws.mean(0)).entropy())
     assert_close(found.log_density, found.mean[range(20), y].log())
     assert found.conformal(0.8).sets(found)[range(20), y].sum() == 17  # The rank, ⌈21 × 0.8⌉.
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        (lambda out: dist.OrderedLogistic(out[:, 0], torch.tensor([-1.0, 1.0])), "categorical"),
+        (lambda out: dist.Categorical(logits=out.expand(2, -1, 3).transpose(0, 1)), "categorical"),
+        (lambda out: dist.Bernoulli(logits=out).mask(True), "bernoulli"),
+        (lambda out: dist.Normal(out, 2.0), "regression"),
+    ],
+)
+def test_a_guide_with_several_targets_in_a_row_is_scored_and_sampled(family, task):
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(torch.zeros(2, 3), 1.0).to_event(2))
+        each = family(x @ w)
+        with pyro.plate("rows", len(x)):
+            return pyro.sample("y", each.to_event(len(each.batch_shape) - 1), obs=y)
+
+    y = model(x := torch.randn(4, 2))
+    guide = linear_guide(model, x, y)
+    w = torch.randn(2, 3)
+    guide = FixedGuide(model, guide.latents, Empirical(w.reshape(1, 6)))
+    found, exact = predict(guide, (x, y), num_samples=2), family(x @ w)
+    assert found.task == task
+    assert_close(found.log_density, exact.log_prob(y).reshape(4, -1).sum(1))
+    means = (each.sample(size).float().mean(0) for each, size in ((found, 4000), (exact, [4000])))
+    assert_close(*means, atol=0.2, rtol=0)
 
 
 @pytest.mark.parametrize(

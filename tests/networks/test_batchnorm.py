@@ -158,6 +158,20 @@ def test_scripted_layers_are_not_silently_left_stale():
         predict(swag, X, bn_data=TRAINING)
 
 
+def test_a_layer_that_normalises_by_itself_is_refused_unless_it_is_unused():
+    class Fused(nn.BatchNorm1d):
+        def forward(self, x):
+            return (x - self.running_mean) / self.running_var.sqrt()
+
+    with pytest.raises(SWAGError, match="functional.batch_norm"):
+        predict(collected(nn.Sequential(nn.Linear(4, 3), Fused(3))), X, bn_data=TRAINING)
+    net = normalised()
+    net[3].auxiliary = Fused(3)
+    swag = collected(net)
+    found = predict(swag, X, num_samples=3, bn_data=TRAINING, generator=rng()).mean
+    assert_close(found, with_exact_statistics(swag, 3))
+
+
 @pytest.mark.parametrize(
     ("bn_data", "message"), [([], "empty"), (iter([X]), "one-shot"), (X[:1], "single row")]
 )
