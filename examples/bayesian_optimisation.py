@@ -1,4 +1,4 @@
-"""Bayesian optimisation with a SWAG network as BoTorch's surrogate, beside random search.
+"""Bayesian optimisation with a SWAG network as BoTorch's surrogate, beside simpler searches.
 
     python -m examples.bayesian_optimisation
 
@@ -7,12 +7,16 @@ extra. The restarts of `fit_swag` disagree where nothing has been tried, which d
 """
 
 import argparse
+from functools import partial
 
 import torch
 from botorch.acquisition import qLogExpectedImprovement
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
 from botorch.models.ensemble import EnsembleModel
 from botorch.optim import optimize_acqf_discrete
 from botorch.test_functions import Hartmann
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import nn
 
 from pyro_swag import fit_swag
@@ -25,6 +29,7 @@ class SWAGSurrogate(EnsembleModel):
 
     def __init__(self, x, y, epochs, draws=16):
         super().__init__()
+        x, y = x.float(), y.float()
         net = nn.Sequential(nn.Linear(x.shape[1], 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU())
         net.append(nn.Linear(64, 1))
         swag = fit_swag(
@@ -37,7 +42,7 @@ class SWAGSurrogate(EnsembleModel):
             every=10,
             progress=False,
         )
-        self.members = nn.ModuleList(swag.networks(draws))
+        self.members = nn.ModuleList(swag.networks(draws)).double()
 
     @staticmethod
     def scaled(x):
@@ -48,16 +53,28 @@ class SWAGSurrogate(EnsembleModel):
         return torch.stack([member(self.scaled(X)) for member in self.members], dim=-3)
 
 
-def optimise(objective, dims, first, rounds, batch, epochs):
-    """The values found, in order: at `first` random points, and then at `batch` in each round."""
-    x = torch.rand(first, dims)
+def gaussian_process(x, y):
+    model = SingleTaskGP(x, y)
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    return model
+
+
+def optimise(objective, surrogate, dims, first, rounds, batch):
+    """The values found, in order: at `first` random points, and then at `batch` in each round.
+
+    Without a surrogate it picks blindly among the same candidates, some of which lie near the best.
+    """
+    x = torch.rand(first, dims).double()
     values = objective(x)
     for _ in range(rounds):
-        y = ((values - values.mean()) / values.std())[:, None]
-        improvement = qLogExpectedImprovement(SWAGSurrogate(x, y, epochs), best_f=y.max())
         nearby = (x[values.argmax()] + 0.1 * torch.randn(300, dims)).clamp(0, 1)
         candidates = torch.cat([torch.rand(700, dims), nearby])
-        chosen, _ = optimize_acqf_discrete(improvement, batch, candidates)
+        if surrogate is None:
+            chosen = candidates[torch.randperm(len(candidates))[:batch]]
+        else:
+            y = ((values - values.mean()) / values.std())[:, None]
+            improvement = qLogExpectedImprovement(surrogate(x, y), best_f=y.max())
+            chosen, _ = optimize_acqf_discrete(improvement, batch, candidates)
         x, values = torch.cat([x, chosen]), torch.cat([values, objective(chosen)])
     return values
 
@@ -72,16 +89,26 @@ def main(argv=None):
     parser.add_argument("--seeds", type=int, default=4)
     args = parser.parse_args(argv)
 
-    objective, found = Hartmann(args.dims, negate=True).float(), []
-    for seed in range(args.seeds):
-        torch.manual_seed(seed)
-        values = optimise(objective, args.dims, args.first, args.rounds, args.batch, args.epochs)
-        found.append(values.max().item())
-        print(f"Seed {seed}: {found[-1]:.2f} after {len(values)} evaluations", flush=True)
-    at_random = objective(torch.rand(1000, len(values), args.dims)).amax(1)
-    print(f"SWAG: {sum(found) / len(found):.2f}, of a possible {objective.optimal_value:.2f}")
-    print(f"Random search, over 1,000 runs: {at_random.mean():.2f} ± {at_random.std():.2f}")
-    return found, at_random
+    objective, sizes = Hartmann(args.dims, negate=True), (args.first, args.rounds, args.batch)
+    surrogates = {
+        "SWAG": partial(SWAGSurrogate, epochs=args.epochs),
+        "Gaussian process": gaussian_process,
+        "No surrogate": None,
+    }
+    for name, surrogate in surrogates.items():
+        best = torch.zeros(args.seeds if surrogate else 200)
+        for seed in range(len(best)):
+            torch.manual_seed(seed)
+            best[seed] = optimise(objective, surrogate, args.dims, *sizes).max()
+        report(name, best)
+    evaluations = args.first + args.rounds * args.batch
+    report("Random search", objective(torch.rand(200, evaluations, args.dims).double()).amax(1))
+    print(f"The peak is {objective.optimal_value:.2f}.")
+
+
+def report(name, best):
+    error = best.std() / len(best) ** 0.5
+    print(f"{name}: {best.mean():.2f} ± {error:.2f}, worst {best.min():.2f}, in {len(best)} runs")
 
 
 if __name__ == "__main__":
