@@ -5,45 +5,30 @@ import math
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import pyro
 import torch
 from pyro import distributions as dist
-from pyro.distributions import TorchDistribution, constraints
-from pyro.infer import SVI, TraceMeanField_ELBO
-from pyro.infer.autoguide import AutoNormal, init_to_value
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..core.errors import (
-    DivergenceError,
-    SWAGError,
-    check_choice,
-    check_count,
-    check_positive,
-    check_reiterable,
-    import_extra,
-)
-from ..core.gaussian import LowRankGaussian, standard_normal_
+from ..core import errors
+from ..core.errors import DivergenceError, SWAGError, check_count, check_positive
+from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.loaders import check_sampler
 from ..core.private import tree_flatten, tree_unflatten
 from ..core.threads import one_at_a_time
-from ..core.validation import unvalidated
-from ..networks.batches import Batch, Batches, BatchParser, Unpack
+from ..networks.batches import Batch, Batches, Unpack
 from ..networks.draws import Draw, Tuning
 from ..networks.evaluation import differentiable_recurrence, likelihood_for
-from ..networks.likelihoods import (
-    Categorical,
-    Likelihood,
-    LikelihoodLike,
-    checked_noise,
-)
+from ..networks.likelihoods import Categorical, LikelihoodLike, checked_noise
 from ..networks.posterior import MAX_NOISE_SCALES, SMALLEST_NOISE, NetworkPosterior
 from ..networks.weights import NetworkWeights
 from .network_points import copied_weights, flat_values
+from .variational import OffsetSVI
 
 #: SVI's steps, if no number of epochs is given. It starts from trained weights, so few will do.
 SVI_STEPS = 1000
@@ -58,6 +43,9 @@ class _FittedGaussian(NetworkPosterior):
 
     _first_scale = 1.0
 
+    def __init__(self, weights: NetworkWeights) -> None:
+        self.weights, self.tuning, self._loc = weights, Tuning(), flat_values(weights)
+
     @property
     def default_scales(self) -> tuple[float, float]:
         return self._first_scale, 0.0
@@ -69,22 +57,66 @@ class _FittedGaussian(NetworkPosterior):
         antithetic: bool = False,
         tuning: Tuning | None = None,
     ) -> Iterator[Draw]:
-        tuning = tuning or self.tuning
+        tuning, flat = tuning or self.tuning, self._loc
         gaussian: Any = self.posterior(tuning=tuning)
-        for flat in gaussian.stream(num_samples, generator, antithetic):
+        for number in range(num_samples):
+            is_mirrored = antithetic and number % 2
+            flat = 2 * self._loc - flat if is_mirrored else gaussian.draw(1, generator)[0]
             yield Draw(self.weights, flat, 1 / num_samples, tuning, needs_refresh=False)
 
     def _scale(self, tuning: Tuning | None = None) -> float:
         return (tuning or self.tuning).diagonal_scale or self._first_scale
 
-    def _fitted_likelihood(self, given: LikelihoodLike | None, batches: Iterable) -> Likelihood:
-        self.tuning = Tuning()
-        self.weights.likelihood = likelihood_for(self, given, batches)
-        return self.weights.likelihood
+
+class _TrainingRows:
+    """A fit's batches, read anew on each pass so that a loader's shuffling takes effect.
+
+    Attributes:
+        dataset: Has the number of rows as its length, which is where laplace-torch looks.
+        noise: The Gaussian noise, which if unknown is that of the residuals; otherwise one.
+    """
+
+    def __init__(self, fitted: _FittedGaussian, batches: Batches, likelihood: Any) -> None:
+        self._batches, self._like, weights = batches, fitted._loc, fitted.weights
+        self.likelihood = weights.likelihood = likelihood_for(fitted, likelihood, batches)
+        self.learns_noise, sizes, squares = self.likelihood.spread_name == "noise", [], []
+        for batch in self:
+            with torch.no_grad(), weights.substituted(fitted._loc) as network:
+                outputs, targets, _ = self.aligned(network, batch)
+            sizes.append(len(batch.tensors()[0]))
+            if self.learns_noise:  # As in `tune`, each column of a narrow table has its own.
+                by_column = outputs.dim() == 2 and outputs.shape[1] <= MAX_NOISE_SCALES
+                squares += [sizes[-1] * (outputs - targets).square().mean(0 if by_column else None)]
+        if not sizes:
+            raise SWAGError("batches is empty: it gave no batches. Check the loader.")
+        self.count, self.dataset = len(sizes), range(sum(sizes))
+        given = getattr(self.likelihood, "noise", None)
+        self.noise = self._like.new_tensor(given if isinstance(given, float | tuple) else 1.0)
+        if self.learns_noise:
+            self.noise = (torch.stack(squares).sum(0) / sum(sizes)).sqrt().clamp_min(SMALLEST_NOISE)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (batch.to(self._like) for batch in self._batches.once())
+
+    def select(self, network: nn.Module, batch: Batch) -> Any:
+        with differentiable_recurrence(network):
+            return self.likelihood.select(batch.run(network))
+
+    def aligned(self, network: nn.Module, batch: Batch) -> tuple[Any, Tensor, Tensor | None]:
+        """The selected outputs, the targets, and a mask of those that count."""
+        outputs = self.select(network, batch)
+        if isinstance(outputs, Tensor) and not outputs.isfinite().all():
+            raise DivergenceError("The network's outputs hold NaN or infinity. Check the batches.")
+        distribution = self.likelihood.distribution(outputs, 1.0)
+        return outputs, *self.likelihood.align(batch.targets, distribution)
+
+    def tuning(self, noise: Tensor) -> Tuning:
+        found = Tuning(noise=checked_noise(noise), likelihood="gaussian")
+        return found if self.learns_noise else Tuning()
 
 
 class NetworkSVI(_FittedGaussian):
-    """Pyro's `AutoNormal` over a copy of a trained network, started from its weights.
+    """Pyro's mean-field guide over a copy of a trained network, started from its weights.
 
     The fit runs in the constructor, in a parameter store of its own, with dropout off and
     BatchNorm statistics fixed. `tune` chooses a factor for the variances, and the temperature.
@@ -118,80 +150,43 @@ class NetworkSVI(_FittedGaussian):
         unpack: Unpack | None = None,
     ) -> None:
         started = time.perf_counter()
-        self.weights = copied_weights(net, params)
-        self._prior_scale = check_positive("prior_scale", prior_scale)
-        self._loc = flat_values(self.weights)
-        data = _TrainingBatches(batches, self.weights.parser(True, unpack))
-        model = self._fitted_likelihood(likelihood, data)
-        epochs = (
-            math.ceil(SVI_STEPS / data.count) if epochs is None else check_count("epochs", epochs)
-        )
-        guide = AutoNormal(
-            self._model,
-            init_loc_fn=init_to_value(values={"weights": self._loc}),
-            init_scale=check_positive("init_scale", init_scale),
-        )
-        optimizer = _decaying_adam(check_positive("lr", lr), epochs * data.count)
-        svi = SVI(self._model, guide, optimizer, TraceMeanField_ELBO())
-        self.losses: list[float] = []
-        with one_at_a_time(), pyro.get_param_store().scope(), torch.enable_grad(), unvalidated():
-            for _ in range(epochs):
-                total = sum(svi.step(batch, model, data.rows) for batch in data)
-                if not math.isfinite(total):
-                    raise DivergenceError(
-                        "The ELBO is not finite. Check the batches for NaN, or lower lr."
-                    )
-                self.losses.append(total / data.count / data.rows)
-            self._loc = guide.locs.weights.detach()
-            self._variance = guide.scales.weights.detach().square()
-            if model.spread_name == "noise":
-                noise = checked_noise(pyro.param("scales.noise").detach())
-                self.tuning = Tuning(noise=noise, likelihood=model.name)
-        self.fit_seconds = time.perf_counter() - started
+        super().__init__(weights := copied_weights(net, params))
+        check_sampler("batches", batches)
+        parsed = Batches("batches", batches, weights.parser(True, unpack), ordered=False)
+        data, size = _TrainingRows(self, parsed, likelihood), len(self._loc)
+        epochs = math.ceil(SVI_STEPS / data.count) if epochs is None else epochs
+        prior = dist.Normal(self._loc.new_zeros(()), check_positive("prior_scale", prior_scale))
+        centre = torch.cat([self._loc, data.noise.log().reshape(-1)])
+        rates = check_positive("lr", lr), SVI_SCALE_LR_RATIO * lr
+        decay = SVI_FINAL_LR_RATIO ** (1 / (check_count("epochs", epochs) * data.count))
+
+        def loss(batch: Batch, point: Tensor) -> Tensor:
+            with weights.substituted(point[:size]) as network:
+                outputs, targets, scored = data.aligned(network, batch)
+            if data.learns_noise:
+                density = dist.Normal(outputs, point[size:].exp()).log_prob(targets)
+            else:
+                density = data.likelihood.distribution(outputs, None).log_prob(targets)
+            total = density.sum() if scored is None else density[scored].sum()
+            share = len(batch.tensors()[0]) / len(data.dataset)
+            return -total / share - prior.log_prob(point[:size]).sum()
+
+        self.losses = [0.0] * epochs
+        with one_at_a_time():
+            first_scale = check_positive("init_scale", init_scale)
+            svi = OffsetSVI(centre, torch.ones_like(centre), size, 0, first_scale, *rates)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(svi.optimizer, decay)
+            for epoch, batch in ((epoch, batch) for epoch in range(epochs) for batch in data):
+                self.losses[epoch] += (
+                    svi.step(partial(loss, batch)) / data.count / len(data.dataset)
+                )
+                schedule.step()
+            gaussian, log_noise = svi.result()
+        self._loc, self._variance = gaussian.loc, gaussian.cov_diag
+        self.tuning, self.fit_seconds = data.tuning(log_noise.exp()), time.perf_counter() - started
 
     def posterior(self, *, tuning: Tuning | None = None) -> LowRankGaussian:
-        no_rows = self._loc.new_empty(0, len(self._loc))
-        return LowRankGaussian(self._loc, no_rows, self._scale(tuning) * self._variance)
-
-    def _model(self, batch: Batch, likelihood: Likelihood, rows: int) -> None:
-        prior = dist.Normal(self._loc.new_zeros(()), self._prior_scale).expand(self._loc.shape)
-        flat = pyro.sample("weights", prior.to_event(1))
-        with self.weights.substituted(flat) as network, differentiable_recurrence(network):
-            selected = likelihood.select(batch.to(self.weights.reference()).run(network))
-        targets, scored = likelihood.align(batch.targets, likelihood.distribution(selected, 1.0))
-        if likelihood.spread_name == "noise":
-            first = _residual_noise(selected - targets)
-            noise = pyro.param("scales.noise", first, dist.constraints.positive)
-            density = dist.Normal(selected, noise).log_prob(targets)
-        else:
-            density = likelihood.distribution(selected, None).log_prob(targets)
-        total = density.sum() if scored is None else density[scored].sum()
-        pyro.factor("targets", total * rows / len(batch.tensors()[0]))
-
-
-def _decaying_adam(lr: float, steps: int) -> Any:
-    def options(name: str) -> dict[str, float]:
-        rate = lr * (SVI_SCALE_LR_RATIO if "scales." in name else 1.0)
-        return {"lr": rate, "lrd": SVI_FINAL_LR_RATIO ** (1 / steps), "clip_norm": math.inf}
-
-    return pyro.optim.ClippedAdam(options)
-
-
-class _TrainingBatches:
-    """Counted once, but read anew each epoch, so that a loader's shuffling takes effect."""
-
-    def __init__(self, batches: Any, parser: BatchParser) -> None:
-        check_reiterable("batches", batches)
-        check_sampler("batches", batches)
-        self._batches: Iterable = [batches] if parser.is_one_batch(batches) else batches
-        self._parser = parser
-        sizes = [len(batch.tensors()[0]) for batch in self]
-        if not sizes:
-            raise SWAGError("batches is empty: it gave no batches. Check the loader.")
-        self.count, self.rows = len(sizes), sum(sizes)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self._parser, self._batches)
+        return LowRankGaussian.diagonal(self._loc, (self._scale(tuning) * self._variance).sqrt())
 
 
 #: Rows in each Jacobian of a diagonal Laplace fit. Its cost grows with the square of the rows.
@@ -202,7 +197,6 @@ _LOSSES = {
     "bernoulli": nn.BCEWithLogitsLoss(reduction="sum"),
     "gaussian": "regression",
 }
-_IGNORED = -100
 
 
 class NetworkLaplace(_FittedGaussian):
@@ -248,44 +242,40 @@ class NetworkLaplace(_FittedGaussian):
         stochastic: bool = False,
         unpack: Unpack | None = None,
     ) -> None:
-        laplace = import_extra("laplace", "laplace")
-        started = time.perf_counter()
-        self.structure = check_choice("structure", structure, ("kron", "diag"))
+        laplace, started = errors.import_extra("laplace", "laplace"), time.perf_counter()
+        self.structure = errors.check_choice("structure", structure, ("kron", "diag"))
         if prior_precision is not None:
             check_positive("prior_precision", prior_precision)
-        self.weights = copied_weights(net, params)
-        if structure == "kron":
-            self.weights = _whole_layers(self.weights, strict=params is not None)
-        self._loc = flat_values(self.weights)
-        parser = self.weights.parser(True, unpack)
         if num_rows is None:
             check_sampler("batches", batches)
-        size = JACOBIAN_ROWS if structure == "diag" else None
-        data = Batches("batches", batches, parser, ordered=False, batch_size=size)
-        model = _supported(self._fitted_likelihood(likelihood, data))
-        adapter = _Adapter(self.weights, model, self._loc)
-        loader = _Loader(data, adapter)
-        rows = len(loader.dataset)
-        fitted = (laplace.KronLaplace if structure == "kron" else laplace.DiagLaplace)(
-            adapter,
-            _LOSSES[model.name],
-            temperature=1.0 if num_rows is None else rows / check_count("num_rows", num_rows, rows),
-            backend_kwargs={"stochastic": stochastic},
+        weights, is_kron = copied_weights(net, params), structure == "kron"
+        super().__init__(_whole_layers(weights, strict=params is not None) if is_kron else weights)
+        parser, size = self.weights.parser(True, unpack), None if is_kron else JACOBIAN_ROWS
+        parsed = Batches("batches", batches, parser, ordered=False, batch_size=size)
+        data = _TrainingRows(self, parsed, likelihood)
+        name, rows = data.likelihood.name, len(data.dataset)
+        if name not in _LOSSES or isinstance(getattr(data.likelihood, "noise", None), str):
+            raise SWAGError(
+                "NetworkLaplace needs a categorical or Bernoulli likelihood, or a Gaussian one "
+                "with constant noise. For others, use NetworkSVI."
+            )
+        share = 1.0 if num_rows is None else rows / check_count("num_rows", num_rows, rows)
+        adapter = _Adapter(self.weights, data)
+        fitted = (laplace.KronLaplace if is_kron else laplace.DiagLaplace)(
+            adapter, _LOSSES[name], temperature=share, backend_kwargs={"stochastic": stochastic}
         )
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook|By default `link_approx`")
-            fitted.fit(loader)
+            fitted.fit(adapter)
             if prior_precision is None:
                 fitted.optimize_prior_precision(pred_type="glm", method="marglik")
                 prior_precision = float(fitted.prior_precision)
-        self._curvature = fitted.H * (1 / fitted.temperature)
+        self._curvature, self.linearised = fitted.H * (1 / share), linearised
         self._first_scale = 1 / prior_precision  # The scale that `tune` chooses is a variance.
-        if model.spread_name == "noise":
-            self.tuning = Tuning(noise=checked_noise(adapter.noise), likelihood=model.name)
-        self.linearised = linearised
-        if linearised:
-            _linearise_(self.weights, self._loc)
-        self.fit_seconds = time.perf_counter() - started
+        if linearised:  # Only `forward` is replaced, so whatever runs a draw can run these.
+            vars(self.weights.network)["forward"] = _LinearisedForward(self.weights, self._loc)
+            self.weights.is_plain = False
+        self.tuning, self.fit_seconds = data.tuning(data.noise), time.perf_counter() - started
 
     @property
     def prior_precision(self) -> float:
@@ -295,17 +285,7 @@ class NetworkLaplace(_FittedGaussian):
         precision = self._curvature + self._loc.new_tensor([1 / self._scale(tuning)])
         if self.structure == "kron":
             return KroneckerGaussian(self._loc, precision)
-        return LowRankGaussian(self._loc, self._loc.new_empty(0, len(self._loc)), 1 / precision)
-
-
-def _supported(likelihood: Likelihood) -> Likelihood:
-    predicts_noise = isinstance(getattr(likelihood, "noise", None), str)
-    if predicts_noise or likelihood.name not in _LOSSES:
-        raise SWAGError(
-            "NetworkLaplace needs a categorical or Bernoulli likelihood, or a Gaussian one with "
-            "constant noise. For others, use NetworkSVI."
-        )
-    return likelihood
+        return LowRankGaussian.diagonal(self._loc, precision.rsqrt())
 
 
 def _whole_layers(weights: NetworkWeights, strict: bool) -> NetworkWeights:
@@ -332,80 +312,41 @@ def _whole_layers(weights: NetworkWeights, strict: bool) -> NetworkWeights:
 
 
 class _Adapter(nn.Module):
-    """A working copy of the network, with the inputs and outputs that laplace-torch expects."""
+    """Both the model and the loader that laplace-torch expects, on a working copy of the network.
 
-    def __init__(self, weights: NetworkWeights, likelihood: Likelihood, like: Tensor) -> None:
+    Outputs and targets are divided by the noise, since laplace-torch has one for all outputs.
+    """
+
+    def __init__(self, weights: NetworkWeights, data: _TrainingRows) -> None:
         super().__init__()
         working = copied_weights(weights.network, list(weights.layout.shapes))
-        self.network = working.network.to(like.dtype).requires_grad_(False)
+        self.network = working.network.to(data.noise.dtype).requires_grad_(False)
         for tensor in working.tensors():
-            tensor.data = tensor.data.contiguous()
-            tensor.requires_grad_()
-        self.likelihood, self.like = likelihood, like
-        # Outputs and targets are divided by it, since laplace-torch has one noise for all outputs.
-        self.noise = like.new_tensor(getattr(likelihood, "noise", None) or 1.0)
+            tensor.requires_grad_().data = tensor.data.contiguous()
+        self.data, self.dataset = data, data.dataset
 
-    def forward(self, inputs: dict[str, Any]) -> Tensor:
-        selected = self.select(inputs)
-        if isinstance(self.likelihood, Categorical):
-            return selected
-        return (selected / self.noise).reshape(len(inputs["input_ids"]), -1)
-
-    def select(self, inputs: dict[str, Any]) -> Tensor:
-        with differentiable_recurrence(self.network):
-            return self.likelihood.select(inputs["batch"].run(self.network))
-
-
-class _Loader:
-    """Checked batches as dicts, with the `dataset` whose length laplace-torch reads."""
-
-    def __init__(self, batches: Batches, adapter: _Adapter) -> None:
-        self._batches, self._adapter = batches, adapter
-        rows, squares = 0, adapter.like.new_zeros(())
-        for item, outputs, targets in self._checked():
-            rows += len(item["input_ids"])
-            if adapter.likelihood.spread_name == "noise":
-                squares = squares + len(item["input_ids"]) * _residual_noise(outputs - targets) ** 2
-        self.dataset = range(rows)
-        if adapter.likelihood.spread_name == "noise":
-            adapter.noise = (squares / rows).sqrt()
+    def forward(self, item: dict[str, Any]) -> Tensor:
+        outputs, likelihood = self.data.select(self.network, item["batch"]), self.data.likelihood
+        if isinstance(likelihood, Categorical):
+            return outputs.movedim(likelihood.class_dim(outputs.dim()), -1)
+        return (outputs / self.data.noise).reshape(len(item["input_ids"]), -1)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for item, _, targets in self._checked():
-            if targets.is_floating_point():
-                targets = (targets / self._adapter.noise).reshape(len(item["input_ids"]), -1)
-            yield {**item, "labels": targets}
-
-    def _checked(self) -> Iterator[tuple[dict[str, Any], Tensor, Tensor]]:
-        likelihood = self._adapter.likelihood
-        for batch in self._batches:
-            batch = batch.to(self._adapter.like)
-            item = {"batch": batch, "input_ids": batch.tensors()[0]}
+        for batch in self.data:
             with torch.no_grad():
-                outputs = self._adapter.select(item)
-            if not outputs.isfinite().all():
-                raise DivergenceError("The network's outputs are not finite. Check the batches.")
-            targets, scored = likelihood.align(batch.targets, likelihood.distribution(outputs, 1.0))
-            yield (
-                item,
-                outputs,
-                targets if scored is None else targets.masked_fill(~scored, _IGNORED),
-            )
+                _, targets, scored = self.data.aligned(self.network, batch)
+            first = batch.tensors()[0]
+            if targets.is_floating_point():
+                targets = (targets / self.data.noise).reshape(len(first), -1)
+            labels = targets if scored is None else targets.masked_fill(~scored, -100)
+            yield {"batch": batch, "input_ids": first, "labels": labels}
 
 
-def _residual_noise(residuals: Tensor) -> Tensor:
-    """Their root mean square: as in `tune`, for each column of a narrow table, else over all."""
-    by_column = residuals.dim() == 2 and residuals.shape[1] <= MAX_NOISE_SCALES
-    return (
-        residuals.detach().square().mean(0 if by_column else None).sqrt().clamp_min(SMALLEST_NOISE)
-    )
-
-
-class KroneckerGaussian(TorchDistribution):
+class KroneckerGaussian(dist.TorchDistribution):
     """N(loc, precision⁻¹), where `precision` is laplace-torch's `KronDecomposed`."""
 
     arg_constraints: dict[str, Any] = {}
-    support = constraints.real_vector
+    support = dist.constraints.real_vector
     has_rsample = True
 
     def __init__(self, loc: Tensor, precision: Any, batch_shape: Sequence[int] = ()) -> None:
@@ -429,17 +370,8 @@ class KroneckerGaussian(TorchDistribution):
 
     def draw(self, count: int, generator: torch.Generator | None = None) -> Tensor:
         """`count` draws as a (count, P) tensor."""
-        noise = standard_normal_(self.loc.new_empty(count, len(self.loc)), generator)
+        noise = noise_like(self.loc, count, len(self.loc), generator=generator)
         return self.loc + self._power(noise, -0.5)
-
-    def stream(
-        self, count: int, generator: torch.Generator | None = None, antithetic: bool = False
-    ) -> Iterator[Tensor]:
-        """`count` draws, one at a time. With `antithetic`, every second mirrors the last."""
-        flat = self.loc
-        for number in range(count):
-            flat = 2 * self.loc - flat if antithetic and number % 2 else self.draw(1, generator)[0]
-            yield flat
 
     def log_prob(self, value: Tensor) -> Tensor:
         distance = self._power(value - self.mean, 0.5).square().sum(-1)
@@ -450,17 +382,8 @@ class KroneckerGaussian(TorchDistribution):
         return self.precision.bmm(rows, exponent=exponent).reshape(vectors.shape)
 
 
-def _linearise_(weights: NetworkWeights, centre: Tensor) -> None:
-    """Make the network compute f(x; centre) + J(x) (θ − centre) for its current weights θ.
-
-    Only its `forward` is replaced, so whatever can run a draw can run a linearised one.
-    """
-    vars(weights.network)["forward"] = _LinearisedForward(weights, centre)
-    weights.is_plain = False
-
-
 class _LinearisedForward:
-    """One Jacobian-vector product for each call, so no Jacobian is ever held."""
+    """f(x; centre) + J(x) (θ − centre) for the current weights θ. No Jacobian is ever held."""
 
     def __init__(self, weights: NetworkWeights, centre: Tensor) -> None:
         self._weights, self._centre = weights, centre
@@ -482,25 +405,17 @@ class _LinearisedForward:
                 if isinstance(leaf, Tensor) and leaf.is_floating_point()
             }
 
-        with _differentiable_kernels(self._weights.network):
+        # The fused attention and recurrent kernels have no forward-mode derivative.
+        with sdpa_kernel(SDPBackend.MATH), ExitStack() as stack:
+            attention = torch.backends.mha
+            stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+            attention.set_fastpath_enabled(False)
+            if any(isinstance(module, nn.RNNBase) for module in self._weights.network.modules()):
+                for backend in (torch.backends.cudnn, torch.backends.mkldnn):
+                    stack.callback(setattr, backend, "enabled", backend.enabled)
+                    backend.enabled = False  # type: ignore[attr-defined]
             step = drawn - self._centre
             values, changes, *_ = torch.func.jvp(real_outputs, (self._centre,), (step,))
         for place, value in values.items():
             leaves[place] = value + changes[place]
         return tree_unflatten(leaves, structure)
-
-
-@contextmanager
-def _differentiable_kernels(network: nn.Module) -> Iterator[None]:
-    """The fused attention and recurrent kernels have no forward-mode derivative."""
-    with ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        attention = torch.backends.mha
-        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-        attention.set_fastpath_enabled(False)
-        if any(isinstance(module, nn.RNNBase) for module in network.modules()):
-            backends: list[Any] = [torch.backends.cudnn, torch.backends.mkldnn]
-            for backend in backends:
-                stack.callback(setattr, backend, "enabled", backend.enabled)
-                backend.enabled = False
-        yield

@@ -1,6 +1,7 @@
 """Baselines that keep the trained weights: a temperature, deep ensembles and MC dropout."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.linalg import working_dtype
 from ..core.private import Dropout
+from ..models.contexts import seeded
+from ..networks.checkpoints import trained_weights
 from ..networks.draws import Draw, Tuning
 from ..networks.posterior import NetworkPosterior, PosteriorMixture
 from ..networks.weights import NetworkWeights, copy_network
@@ -34,7 +37,7 @@ class PointEstimate(NetworkPosterior):
     """A copy of the network as it is now. Once tuned, this is temperature scaling."""
 
     def __init__(self, net: nn.Module) -> None:
-        self.weights = copied_weights(net, None if _has_trainable(net) else "*")
+        self.weights = copied_weights(net, trained_weights(net))
         self.tuning = Tuning()
 
     def draws(
@@ -64,10 +67,6 @@ class DeepEnsemble(PosteriorMixture):
         super().__init__([PointEstimate(net) for net in nets])
         for member in self.members:
             member.weights.network.to(self.weights.reference().device)
-
-
-def _has_trainable(net: nn.Module) -> bool:
-    return isinstance(net, nn.Module) and any(p.requires_grad for p in net.parameters())
 
 
 # In eval mode the transformer classes take a fast path that skips their dropout layers.
@@ -114,7 +113,7 @@ class MCDropout(PointEstimate):
     ) -> Iterator[Draw]:
         flat, share = flat_values(self.weights), 1 / num_samples
         device = "cpu" if generator is None else generator.device
-        for seed in torch.randint(2**62, (num_samples,), generator=generator, device=device):
+        for seed in torch.randint(2**31, (num_samples,), generator=generator, device=device):
             buffers = {_SEED_BUFFER: seed}
             yield Draw(
                 self.weights, flat, share, tuning or self.tuning, False, buffers, self._layers
@@ -135,26 +134,16 @@ def _drops(module: Any) -> bool:
     return isinstance(module, nn.MultiheadAttention) and module.dropout > 0
 
 
-class _MaskStream:
+class _MaskStream(ExitStack):
     """Dropout takes no generator, so each forward pass borrows the global one and returns it.
 
     The seed is a buffer, so it belongs to the draw: a `Predictor` repeats its masks.
     """
 
-    def enter(self, network: nn.Module, inputs: Any) -> None:
-        self._device = next(network.parameters()).device
+    def enter(self, network: nn.Module, _: Any) -> None:
         seed = network.get_buffer(_SEED_BUFFER)
-        seeded = torch.Generator(self._device).manual_seed(int(seed))
-        self._borrowed = self._swap(seeded.get_state())
+        self.enter_context(seeded(int(seed), next(network.parameters()).device))
         seed += 1
 
-    def leave(self, network: nn.Module, inputs: Any, outputs: Any) -> None:
-        self._swap(self._borrowed)
-
-    def _swap(self, state: Tensor) -> Tensor:
-        on_cpu = self._device.type == "cpu"
-        backend: Any = torch if on_cpu else torch.get_device_module(self._device)
-        where = () if on_cpu else (self._device,)
-        before = backend.get_rng_state(*where)
-        backend.set_rng_state(state, *where)
-        return before
+    def leave(self, *_: Any) -> None:
+        self.close()

@@ -1,13 +1,16 @@
-"""Fitting a variational family with torch's Adam, from the Gaussian that calibration has found."""
+"""Fitting a variational family with torch's Adam, from a Gaussian or from trained weights."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO
+from pyro.distributions import Normal
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO, autoguide
 from torch import Generator, Tensor
 
 from ..core.errors import DivergenceError, warn
@@ -214,3 +217,62 @@ def train_by_svi(guide: Any, target: Target, training: Training) -> bool:
     tensors = list({id(tensor): tensor for tensor in every if tensor.requires_grad}.values())
     size = target.size + target.params_size
     return training.run(tensors, loss, appraise, size, first_cycle=500, rate=0.02)
+
+
+class OffsetSVI:
+    """Pyro's Gaussian guide for a network's offsets from `centre`, in `units`.
+
+    The first `size` entries are latents, and the rest are parameters, which get no width.
+    """
+
+    def __init__(
+        self,
+        centre: Tensor,
+        units: Tensor,
+        size: int,
+        rank: int,
+        first_scale: float,
+        lr: float,
+        scale_lr: float,
+    ) -> None:
+        self._centre, self._units, self._size, self._rank = centre, units, size, rank
+        self._params = torch.zeros_like(centre[size:], requires_grad=True)
+        origin = torch.zeros_like(centre[:size])
+        make = partial(autoguide.AutoLowRankMultivariateNormal, rank=rank)
+        self._guide: Any = (make if rank else autoguide.AutoDiagonalNormal)(
+            lambda: pyro.sample("offset", Normal(origin, 1.0).to_event(1)),
+            init_loc_fn=lambda _: origin,
+            init_scale=first_scale,
+        )
+        with pyro.get_param_store().scope(), torch.no_grad():  # The user's store stays as it is.
+            self._guide()
+            leaves = dict(self._guide.named_parameters(), params=self._params)
+            if rank:  # Each column starts short, and a step changes its length by about the rate.
+                leaves["cov_factor"].div_(size)
+        rates = {"loc": lr, "cov_factor": lr / math.sqrt(size)}
+        groups = [{"params": [t], "lr": rates.get(name, scale_lr)} for name, t in leaves.items()]
+        self.optimizer = torch.optim.Adam(groups)
+
+    def step(self, loss: Callable[[Tensor], Tensor]) -> float:
+        """One step on minus the ELBO, which it returns. `loss` is minus the log density."""
+        with pyro.get_param_store().scope(), torch.enable_grad(), unvalidated():
+            posterior = self._guide.get_posterior()
+            value = loss(self._point(posterior.rsample())) - posterior.entropy()
+            if not value.isfinite():
+                raise DivergenceError("SVI diverged. Check the data for NaN, or lower lr.")
+            value.backward(inputs=[group["params"][0] for group in self.optimizer.param_groups])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return value.item()
+
+    @torch.no_grad()
+    def result(self) -> tuple[LowRankGaussian, Tensor]:
+        """The Gaussian over the latents, and the parameters."""
+        with pyro.get_param_store().scope():
+            size, guide = self._size, self._guide
+            mean, sd = self._point(guide.loc), self._units[:size] * guide.scale
+            rows = guide.cov_factor.T * sd if self._rank else sd.new_zeros(0, size)
+        return LowRankGaussian(mean[:size], rows, sd.square()), mean[size:]
+
+    def _point(self, offset: Tensor) -> Tensor:
+        return self._centre + self._units * torch.cat([offset, self._params])

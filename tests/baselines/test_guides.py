@@ -26,7 +26,7 @@ def test_mean_field_finds_the_conditional_widths_and_shares_nothing():
     data = conjugate()
     loader = DataLoader(TensorDataset(data.x, data.y), batch_size=50, shuffle=True)
     guide = baselines.fit_normal(regression, loader, progress=False)
-    other = baselines.fit_normal(regression, data.x, -data.y, steps=20, progress=False)
+    other = baselines.fit_normal(regression, data.x, -data.y, progress=False)
     assert isinstance(guide, autoguide.AutoNormal) and guide.fit_seconds > 0
     for _ in range(2):
         draws = draws_of(guide, data.x)
@@ -82,12 +82,14 @@ def test_laplace_uses_all_the_data_and_matches_pyros():
     assert torch.allclose(guide.get_posterior().scale_tril, expected.scale_tril, atol=1e-5)
 
 
-def test_laplace_damps_an_indefinite_hessian_and_says_so():
+def test_laplace_damps_an_indefinite_hessian_and_says_so(monkeypatch):
     def saddle():
         z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
         pyro.sample("y", dist.Normal(z[0] * z[1], 0.5), obs=torch.tensor(1.0))
 
-    options = {"init_loc_fn": autoguide.init_to_feasible, "progress": False}
+    at_saddle, options = (torch.zeros(2), torch.zeros(0), True), {"progress": False}
+    assert baselines.fit_laplace(saddle, **options).damping == 0  # The search leaves the saddle.
+    monkeypatch.setattr("pyro_swag.baselines.pyro_guides.highest_mode", lambda *_: at_saddle)
     with pytest.warns(SWAGWarning, match="damped"):
         guide = baselines.fit_laplace(saddle, **options)
     hessian = torch.tensor([[1.0, -4.0], [-4.0, 1.0]])
@@ -162,9 +164,10 @@ def test_steps_and_rate_are_honoured_and_too_little_warns(options):
     ("fit", "options", "message"),
     [
         (baselines.fit_map, {"recipe_options": {"epoch": 2}}, "has no epoch"),
-        (baselines.fit_low_rank, {"recipe_options": {"epochs": 2}}, "as a statistical one"),
+        (baselines.fit_low_rank, {"recipe_options": {"epochs": 2}}, "needs recipe='network'"),
         (baselines.fit_multivariate_normal, {"recipe": "network"}, "cannot fit AutoMulti"),
         (baselines.fit_laplace, {"recipe": "network", "damping": 1}, "cannot fit damping=1"),
+        (baselines.fit_normal, {"recipe": "netwrok"}, "recipe must be one of"),
         (baselines.fit_low_rank, {"rank": 10**8}, "rank=100,000,000"),
     ],
 )
@@ -179,9 +182,7 @@ def guide_list(model, init_loc_fn):
     return guide
 
 
-@pytest.mark.parametrize(
-    "make", [autoguide.AutoMultivariateNormal, autoguide.AutoDelta, guide_list]
-)
+@pytest.mark.parametrize("make", [autoguide.AutoMultivariateNormal, autoguide.AutoDelta])
 def test_a_pickle_holds_no_data_and_draws_as_the_guide_does(make):
     def measured(x, y):  # The prior holds a column of the data.
         with pyro.plate("rows", len(x)):
@@ -207,14 +208,14 @@ def test_a_second_fit_does_not_change_the_first_guides_predictions():
 
 
 def test_any_other_autoguide_is_trained_by_svi():
-    class Own(autoguide.AutoDiagonalNormal): ...
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1e3)), 0.2), obs=y)
 
-    def model():
-        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1e3)), 0.2), obs=500.0 * ONE)
-
-    guide = baselines.fit_guide(Own, model, progress=False)
-    assert guide.converged and guide.loc.item() == pytest.approx(500, abs=0.05)
-    assert guide.scale.item() == pytest.approx(0.2, rel=0.2)
+    y = 500.123 * ONE
+    guide = baselines.fit_guide(guide_list, model, y, progress=False)
+    assert guide.converged and guide.median()["z"].item() == pytest.approx(500.123, abs=0.05)
+    assert guide[0].scales.z.item() == pytest.approx(0.2, rel=0.2)
+    assert y.numpy().tobytes() not in pickle.dumps(guide)
 
 
 ONE = torch.ones(())
