@@ -326,9 +326,9 @@ class _Adapter(nn.Module):
         self.data, self.dataset = data, data.dataset
 
     def forward(self, item: dict[str, Any]) -> Tensor:
-        outputs, likelihood = self.data.select(self.network, item["batch"]), self.data.likelihood
-        if isinstance(likelihood, Categorical):
-            return outputs.movedim(likelihood.class_dim(outputs.dim()), -1)
+        outputs = self.data.select(self.network, item["batch"])
+        if isinstance(self.data.likelihood, Categorical):
+            return outputs
         return (outputs / self.data.noise).reshape(len(item["input_ids"]), -1)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
