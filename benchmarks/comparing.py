@@ -1,6 +1,6 @@
 """The time and memory of `compare(train=)` beside those of the fit, on a linear regression.
 
-python -m benchmarks.comparing [--rows 30000 300000 1000000]
+python -m benchmarks.comparing [--rows 30000 1000000]
 """
 
 import argparse
@@ -57,7 +57,8 @@ def measure(rows):
         "fit (CPU s)": f"{fitted - began:.1f}",
         "compare (CPU s)": f"{seconds:.1f}",
         "ratio": f"{seconds / (fitted - began):.2f}",
-        "rise in memory (MiB)": f"{peak_memory() - before:.0f}",
+        "process before (MiB)": f"{before:.0f}",
+        "peak (MiB)": f"{peak_memory():.0f}",
         "error of elpd_loo": f"{row['elpd_loo'] - exact_loo(x, y):.2f}",
         "loo_max_k": f"{row['loo_max_k']:.2f}",
     }
@@ -65,7 +66,7 @@ def measure(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[30_000, 300_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[30_000, 1_000_000])
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         print(markdown(pool.map(measure, parser.parse_args().rows)))
 

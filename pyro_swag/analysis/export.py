@@ -278,7 +278,8 @@ def _unobserved(sites: Mapping[str, Message], with_derived: bool = True) -> list
 def _simulated(run: ModelAtDraw, kept: set[str], group: str, predictive: str) -> dict[Key, Tensor]:
     """The values of the kept sites, and a new draw of each observed one."""
     values = {(group, name): site["value"] for name, site in run.sites.items() if name in kept}
-    return values | {(predictive, n): replicate(s) for n, s in run.sites.items() if is_data(s)}
+    new = {(predictive, name): replicate(s) for name, s in run.sites.items() if is_data(s)}
+    return values | {key: draw for key, draw in new.items() if draw is not None}
 
 
 def _numbered(variables: Mapping[str, np.ndarray]) -> dict[str, list[str]]:

@@ -139,9 +139,8 @@ def _predicted(site: Message) -> dict[str, Tensor]:
         return {"one_hot": fn.probs.expand(shape)}
     if (probabilities := _class_probabilities(fn)) is not None:
         return {"probabilities": probabilities.expand(*shape, -1)}
-    if _is_directional(fn):
+    if _is_directional(fn) or (draw := replicate(site)) is None:
         return {}
-    draw = replicate(site)
     try:
         mean = site["fn"].mean.expand(shape)
     except NotImplementedError:

@@ -111,15 +111,12 @@ def rows_of(samples: Values) -> DrawSource:
     return lambda rows: {name: values[rows] for name, values in samples.items()}
 
 
-def replicate(site: Message) -> Tensor:
-    """A new draw of an observed site."""
+def replicate(site: Message) -> Tensor | None:
+    """A new draw of an observed site; None if its distribution has only a density."""
     try:
         return pyro.sample(f"{site['name']} replicate", site["fn"].expand(scored_shape(site)))
-    except NotImplementedError as error:
-        raise ModelError(
-            f"The distribution of '{site['name']}' cannot be sampled, so it has no predictions. "
-            "Give it a sample() method, or add its log density with pyro.factor inside the plate."
-        ) from error
+    except NotImplementedError:
+        return None
 
 
 def read_observations(run: ModelAtDraw) -> dict[Key, Tensor]:
