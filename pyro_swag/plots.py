@@ -154,8 +154,7 @@ def _series(record: Record, wanted: Sequence[str] | None) -> dict[str, np.ndarra
         principal = [f"principal direction {number}" for number in (1, 2)]
         labels = [label for label in principal if label in known and len(weights) > 1]
         count = min(_PANELS - len(labels), len(weights))
-        labels += [weights[i] for i in np.linspace(0, len(weights) - 1, count).astype(int)]
-        return {label: known[label] for label in labels}
+        wanted = labels + [weights[i] for i in np.linspace(0, len(weights) - 1, count, dtype=int)]
     labels = []
     for name in [wanted] if isinstance(wanted, str) else wanted or [""]:
         matches = [label for label in known if label == name or label.startswith(f"{name}[")]
@@ -198,7 +197,12 @@ def plot_plane(
         posterior = estimate(moments, "swag")
     centre = posterior.loc.detach()
     basis, points = _plane(moments, centre)
-    spread = _covariance_root(posterior, basis)
+    rows = posterior.rows  # They may be in half precision, and too large to convert at once.
+    parts = (basis[:, block] @ rows[:, block].to(basis).T for block in column_blocks(rows))
+    factor = _array(sum(parts)) * posterior.row_scale
+    covariance = factor @ factor.T + _array(basis * posterior.cov_diag @ basis.T)
+    variances, vectors = np.linalg.eigh(covariance)
+    spread = vectors * np.sqrt(variances.clip(0))
     angles = np.linspace(0, 2 * np.pi, 200)
     circle = np.stack([np.cos(angles), np.sin(angles)])
     rings = {level: np.sqrt(-2 * np.log1p(-level)) * spread @ circle for level in _ELLIPSES}
@@ -244,16 +248,6 @@ def _plane(moments: RunningMoments, centre: Tensor) -> tuple[Tensor, np.ndarray]
     snapshots = whole if whole is not None else () if moments.sketch else moments.snapshots()
     points = np.array([_array(basis @ (row.to(centre) - centre)) for row in snapshots])
     return basis, points if whole is not None else points.reshape(-1, 2)[::-1]
-
-
-def _covariance_root(posterior: LowRankGaussian, basis: Tensor) -> np.ndarray:
-    """A square root of the posterior's covariance in the plane."""
-    rows = posterior.rows  # They may be in half precision, and too large to convert at once.
-    parts = (basis[:, block] @ rows[:, block].to(basis).T for block in column_blocks(rows))
-    factor = _array(sum(parts)) * posterior.row_scale
-    covariance = factor @ factor.T + _array(basis * posterior.cov_diag @ basis.T)
-    variances, vectors = np.linalg.eigh(covariance)
-    return vectors * np.sqrt(variances.clip(0))
 
 
 def _surface(
@@ -308,15 +302,14 @@ def plot_marginals(
 
     draws = _shared_sites(_each(draw, guides), sites)
     first, limit = next(iter(draws.values())), check_count("max_panels", max_panels)
-    each = [[(s, i) for i in islice(np.ndindex(first[s].shape[:-1]), limit)] for s in first]
+    each = [[(s, i) for i in islice(np.ndindex(*first[s].shape[:-1]), limit)] for s in first]
     panels = [panel for panel in chain(*zip_longest(*each)) if panel][:limit]
     panels.sort(key=lambda panel: list(first).index(panel[0]))
     axes = _grid(axes, len(panels))
     for ax, (site, index) in zip(axes, panels, strict=True):
         for number, (name, by_site) in enumerate(draws.items()):
-            _density(
-                ax, by_site[site][index], color=f"C{number}", label=_marked(name, guides[name])
-            )
+            label = _marked(name, guides[name])
+            _density(ax, _array(by_site[site][index]), color=f"C{number}", label=label)
         ax.set(xlabel=_element(site, index), ylabel="Density", ylim=(0, None))
         ax.locator_params(nbins=5)
     axes[0].legend(fontsize="small")
@@ -338,11 +331,11 @@ def _shared_sites(draws: Mapping[str, Any], sites: Sequence[str] | None) -> dict
     found: dict[str, dict] = {name: {} for name in draws}
     for site in chosen:
         for name, by_site in draws.items():
-            values = np.moveaxis(_array(by_site[site]), 0, -1)
+            values = torch.as_tensor(by_site[site]).movedim(0, -1)
             found[name][site] = values.reshape(*(n for n in values.shape[:-1] if n != 1), -1)
-            if not np.isfinite(values).all():
+            if not values.isfinite().all():
                 raise SWAGError(f"The draws of '{site}' from '{name}' hold NaN or infinite values.")
-        shapes = {name: by_site[site].shape[:-1] for name, by_site in found.items()}
+        shapes = {name: tuple(by_site[site].shape[:-1]) for name, by_site in found.items()}
         if len(set(shapes.values())) > 1:
             raise SWAGError(f"'{site}' has different shapes in the methods: {shapes}.")
     return found
@@ -393,9 +386,8 @@ def plot_correction(
             "correct() returned. To overlay other methods, use plot_marginals."
         )
     gaussian = guide.variant("gaussian").sample(check_count("num_samples", num_samples, 2))
-    ours, chains = _shared_sites(
-        {"guide": gaussian, "chains": samples_of(corrected)}, sites
-    ).values()
+    found = _shared_sites({"guide": gaussian, "chains": samples_of(corrected)}, sites)
+    ours, chains = ({site: _array(v) for site, v in each.items()} for each in found.values())
     each = []
     for site, draws in chains.items():
         sd = np.where(np.ptp(draws, axis=-1) > 0, draws.std(-1), np.nan)
@@ -442,20 +434,13 @@ def plot_regression(
     """
     x = _column("x", x)
     levels = sorted((check_probability("level", level) for level in levels), reverse=True)
-    bands: list[Any]
+    bands: Any
     if isinstance(prediction, Prediction):
-        bands = [prediction.interval(level) for level in levels]
-        mean = _column("The prediction", prediction.mean, len(x))
+        mean, bands = prediction.mean, [prediction.interval(level) for level in levels]
     else:
-        draws = _array(prediction)
-        if draws.ndim < 2 or [n for n in draws.shape[1:] if n != 1] not in ([len(x)], []):
-            raise SWAGError(
-                f"Expected draws of shape (draws, {len(x)}), one column for each x, not "
-                f"{draws.shape}. Choose one output, with the draws first."
-            )
-        bands = [np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0) for level in levels]
-        mean = _column("The prediction", draws.mean(0), len(x))
-
+        draws, tails = _array(prediction), [[(1 - level) / 2, (1 + level) / 2] for level in levels]
+        mean, bands = draws.mean(0), np.quantile(draws, tails, axis=0)
+    mean = _column("The prediction's mean, with any draws first,", mean, len(x))
     order, prefix = x.argsort(), f"{label}: " if label else ""
     ax = _single(ax)
     (line,) = ax.plot(x[order], mean[order], label=f"{prefix}mean")
@@ -528,10 +513,10 @@ def plot_reliability(
         ax: Where to draw; by default, a new figure.
     """
     tables = _each(_scored_rows, predictions)
-    curves = {name: metrics.reliability(*table, bins) for name, table in tables.items()}
     ax = _single(ax, (4.4, 4.2))
-    for name, (confidence, accuracy, counts) in curves.items():
-        label = f"{name} (ECE {metrics.ece(*tables[name], bins):.3f})"
+    for name, table in tables.items():
+        confidence, accuracy, counts = metrics.reliability(*table, bins)
+        label = f"{name} (ECE {metrics.ece(*table, bins):.3f})"
         (line,) = ax.plot(confidence, accuracy, linewidth=1.3, label=label)
         areas = 6 + 120 * _array(counts / counts.sum())
         ax.scatter(confidence, accuracy, areas, color=line.get_color(), alpha=0.7, linewidths=0)
@@ -560,8 +545,7 @@ def plot_entropy(
         (line,) = ax.step(edges, [*shares, shares[-1]], where="post", linewidth=1.3, label=name)
         ax.stairs(shares, edges, fill=True, color=line.get_color(), alpha=0.2)
     ax.set(xlabel="Predictive entropy (nats)", ylabel="Share of inputs")
-    if log:
-        ax.set_yscale("log")
+    ax.set_yscale("log" if log else "linear")
     ax.legend(fontsize="small", frameon=False)
     return ax
 
@@ -570,22 +554,19 @@ def _scored_rows(name: str, value: Any) -> tuple[Any, Any]:
     if isinstance(value, tuple | list) and len(value) == 2:
         first, labels = value
         return first.probabilities if isinstance(first, Prediction) else first, labels
-    if not isinstance(value, Prediction) or value.targets is None:
+    if not isinstance(value, Prediction) or value.targets is None or value.scored is None:
         raise SWAGError(
             f"'{name}' has no labels to score against. Pass (probabilities, labels), or a "
             "Prediction made with targets."
         )
-    if value.scored is None:
-        return value.probabilities, value.targets
     return value.probabilities[value.scored], value.targets[value.scored]
 
 
 def _entropies(name: str, value: Any) -> np.ndarray:
     if isinstance(value, Prediction):
-        entropy = _array(value.entropy if value.scored is None else value.entropy[value.scored])
-        entropy = entropy[~np.isnan(entropy)]  # Batches of unequal length are padded with NaN.
-    else:
-        entropy = _array(value).ravel()
+        # Batches of unequal length are padded with NaN.
+        value = value.entropy[~value.entropy.isnan() if value.scored is None else value.scored]
+    entropy = _array(value).ravel()
     if not entropy.size or not np.isfinite(entropy).all():
         raise SWAGError(f"The entropies of '{name}' are empty, NaN or infinite.")
     return entropy

@@ -23,16 +23,7 @@ from ..networks.posterior import NetworkPosterior
 from ..predicting.lift import NetworkModel
 from ..predicting.predict import check_draws, predict
 from .arviz_versions import stacking_weights
-from .methods import (
-    Given,
-    as_given,
-    check_fitted,
-    describe,
-    draws_of,
-    has_chains,
-    model_of,
-    samples_of,
-)
+from .methods import as_given, check_fitted, describe, draws_of, has_chains, model_of, samples_of
 from .pointwise import Pointwise, leave_one_out
 from .scores import guide_scores, network_scores, standard_error
 from .site_draws import SiteDraws
@@ -146,8 +137,8 @@ def _score(
     name: str,
     method: Any,
     model: Model,
-    test: Given,
-    training: Given | None,
+    test: tuple[tuple, dict],
+    training: tuple[tuple, dict] | None,
     reference: Any,
     asked: int | None,
     prior_factors: Collection[str],

@@ -12,17 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from scipy import stats
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..core.errors import (
-    DivergenceError,
-    ModelError,
-    SWAGError,
-    check_choice,
-    check_count,
-    check_probability,
-)
+from ..core.errors import DivergenceError, ModelError, check_choice, check_count, check_probability
 from ..core.gaussian import spawn_generator
 from ..core.linalg import precise
 from ..core.threads import one_at_a_time
@@ -31,16 +25,7 @@ from ..fitting.statistical import highest_mode
 from ..models.calls import Call
 from ..models.log_joint import declared_scale
 from ..models.observations import counted, log_likelihood
-from ..models.sites import (
-    Latents,
-    Message,
-    Model,
-    init_near_prior,
-    is_elementwise,
-    sample_sites,
-    scored_shape,
-    unblocked,
-)
+from ..models.sites import Latents, Message, Model, init_near_prior, is_elementwise, unblocked
 from ..models.target import Target, check_point
 from .pointwise import evidence, rows_key, why_inseparable
 
@@ -48,6 +33,9 @@ from .pointwise import evidence, rows_key, why_inseparable
 BATCH_SHARE = 0.2
 #: A stretch is this many times as long as SGD's memory, so that the batch means are independent.
 STEPS_TO_FORGET = 20
+
+#: The sites that hold data, by their plates and shape. Those in one group describe the same rows.
+Groups = dict[tuple, list[Message]]
 
 
 @dataclass(frozen=True)
@@ -72,14 +60,10 @@ class ConfidenceIntervals:
         self, level: float = 0.95, method: str = "plug_in"
     ) -> dict[str, tuple[Tensor, Tensor]]:
         """Lower and upper limits by site. Simplex and matrix sites have none, and are left out."""
-        from scipy import stats
-
         covariance = self.covariances[check_choice("method", method, self.covariances)]
         law = stats.norm() if method == "plug_in" else stats.t(self.num_batches - 1)
-        reach = (
-            float(law.ppf(0.5 + check_probability("level", level) / 2))
-            * covariance.diagonal().sqrt()
-        )
+        quantile = float(law.ppf(0.5 + check_probability("level", level) / 2))
+        reach = quantile * covariance.diagonal().sqrt()
         below, above = (self.latents.constrain(self.flat_estimate + s) for s in (-reach, reach))
         return {
             name: (below[name].minimum(above[name]), below[name].maximum(above[name]))
@@ -113,14 +97,12 @@ def confidence_intervals(
     target = Target.of(unblocked(model), init_loc_fn, args, kwargs)
     target.check_hessian_size()
     if target.data.arguments.is_loader or target.data.is_random:
-        raise SWAGError(
+        raise ModelError(
             "Batch means need minibatches that are drawn independently. Pass all the rows at once, "
             "and subsample, if at all, with pyro.plate(subsample_size=...)."
         )
     if target.params_size or target.log_joint.is_enumerated:
-        raise ModelError(
-            "Confidence intervals need a model without pyro.param or enumerated sites."
-        )
+        raise ModelError("Confidence intervals need a model with no pyro.param or enumerated site.")
     groups = _row_groups(target, prior_factors)
     with tqdm(disable=not progress) as bar:
         monitor = Monitor(bar)
@@ -148,35 +130,34 @@ def confidence_intervals(
     return ConfidenceIntervals(target.latents, estimate, covariances, num_batches)
 
 
-def _row_groups(target: Target, prior_factors: Collection[str]) -> list[list[Message]]:
-    """The sites that hold data. Those in one group describe the same rows."""
+def _row_groups(target: Target, prior_factors: Collection[str]) -> Groups:
     trace = target.trace(target.start, target.params, next(target.data.stream()))
-    sites, groups = {site["name"]: site for site in sample_sites(trace)}, defaultdict(list)
-    observed = [sites[name] for name in evidence(sites, prior_factors)]
+    sites = {name: trace.nodes[name] for name in trace.observation_nodes}
+    observed, groups = [sites[name] for name in evidence(sites, prior_factors)], defaultdict(list)
     for site in observed:
         groups[rows_key(site)].append(site)
-    is_by_row = groups and all(len(shape) == 1 for _, shape in groups)
-    if (why := why_inseparable(observed)) or not is_by_row:
+    if why := why_inseparable(observed):
+        raise ModelError(why)
+    if {len(shape) for _, shape in groups} != {1}:
         raise ModelError(
-            why
-            or "Confidence intervals need one log probability for each independent row. Put the "
+            "Confidence intervals need one log probability for each independent row. Put the "
             "observed sites in a plate, with to_event() on any further dimensions."
         )
     if len(groups) > 1 and target.data.is_minibatch:
         raise ModelError("The model has rows in several plates. Call it without subsampling.")
-    return list(groups.values())
+    return groups
 
 
-def _minibatches(target: Target, groups: list[list[Message]]) -> tuple[Iterator[Call], float]:
+def _minibatches(target: Target, groups: Groups) -> tuple[Iterator[Call], float]:
     """Independent minibatches, and their gradient's variance relative to Σ gᵢgᵢᵀ: N/B − 1."""
     if target.data.is_minibatch:
-        return target.data.stream(), declared_scale(groups[0][0]) - 1
+        return target.data.stream(), declared_scale(next(iter(groups.values()))[0]) - 1
     call = next(target.data.stream())
 
     def draw() -> Call:
         masks = {}
-        for sites in groups:
-            chosen = torch.rand(scored_shape(sites[0]), device=target.start.device) < BATCH_SHARE
+        for (_, shape), sites in groups.items():
+            chosen = torch.rand(shape, device=target.start.device) < BATCH_SHARE
             masks |= {site["name"]: chosen for site in sites}
         return replace(call, masks=masks, scales=dict.fromkeys(masks, 1 / BATCH_SHARE))
 
@@ -209,14 +190,14 @@ def _batch_means(
     return means, length
 
 
-def _scores(target: Target, point: Tensor, groups: list[list[Message]]) -> Tensor:
+def _scores(target: Target, point: Tensor, groups: Groups) -> Tensor:
     """Each row's log-likelihood gradient, by one backward pass for each coefficient."""
     parts = []
     for call in target.data.epoch:
         with torch.enable_grad():
             variable = point.detach().requires_grad_()
             nodes = target.trace(variable, target.params, call).nodes
-            sites = [[nodes[site["name"]] for site in group] for group in groups]
+            sites = [[nodes[site["name"]] for site in group] for group in groups.values()]
             terms = [torch.stack([log_likelihood(s) * s["scale"] for s in g]).sum(0) for g in sites]
             weights = torch.ones_like(torch.cat(terms), requires_grad=True)
             (total,) = torch.autograd.grad(torch.cat(terms) @ weights, variable, create_graph=True)

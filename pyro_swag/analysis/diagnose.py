@@ -15,6 +15,7 @@ from ..core.estimators import PUBLISHED_SCALES
 from ..fitting.report import FitReport
 from ..guides.flat_guide import FixedGuide, FlatGuide
 from .gaussianity import LEVEL, Finding, check_shape, find_decay, find_drift, find_modes
+from .methods import describe
 from .trajectory import Directions, Record, lag_one, moments_of, uses_iterates
 
 if TYPE_CHECKING:
@@ -42,12 +43,6 @@ _FAULTS = {
     "few": ("too_few", "Collect for longer, with more steps between snapshots."),
     "untraced": ("too_few", "Collect only the tensors that train, with params=[...]."),
     "none": ("gaussian", ""),
-}
-#: Cures for a statistical guide. It chooses its own rate, and a network's tunes its own width.
-_FOR_GUIDES = {
-    "decayed": "Hold the learning rate constant after the warm-up.",
-    "drift": "Raise warmup_steps, so that the run settles before its first snapshot.",
-    "few": "Raise num_snapshots or every, so that the snapshots cover a longer run.",
 }
 _ANSWERS = {True: "Yes.", False: "No.", None: "That is not known."}
 _SOURCES = {"gaussian": "one Gaussian", "mixture": "a mixture", "chains": "Markov chains"}
@@ -170,43 +165,39 @@ def diagnose(source: Any) -> Diagnosis:
     A `MultiSWAG` is diagnosed member by member, and gets its worst member's verdict. The result is
     deterministic, and neither `source` nor any random state is changed.
     """
-    return _diagnose(source, tuple(map(_diagnose, getattr(source, "members", ()))))
+    members = tuple(map(_diagnose_one, getattr(source, "members", ())))
+    if not members or getattr(source, "moments", None) is not None:
+        return replace(_diagnose_one(source), members=members)
+    order = [verdict for verdict, _ in _FAULTS.values()]
+    worst = min(members, key=lambda member: order.index(member.verdict))
+    text = f"Member {members.index(worst)} is the worst of {len(members)}. {worst.finding}"
+    diagnosis = replace(worst, finding=text, members=members)
+    return _for_guide(diagnosis, source) if isinstance(source, FlatGuide) else diagnosis
 
 
-def _diagnose(source: Any, members: tuple[Diagnosis, ...] = ()) -> Diagnosis:
+def _diagnose_one(source: Any) -> Diagnosis:
     is_guide = isinstance(source, FlatGuide) and not isinstance(source, FixedGuide)
-    has_moments = getattr(source, "moments", None) is not None
-    if members and not has_moments:
-        order = [verdict for verdict, _ in _FAULTS.values()]
-        worst = min(members, key=lambda member: order.index(member.verdict))
-        text = f"Member {members.index(worst)} is the worst of {len(members)}. {worst.finding}"
-        fault, diagnosis = "", replace(worst, finding=text)
-    else:
-        is_recorded = (has_moments or not is_guide) and moments_of(source)
-        fault, diagnosis = _test(Record.of(source) if is_recorded else None)
-        diagnosis = diagnosis if is_guide else _for_collector(diagnosis, fault, source)
-    return replace(_for_guide(diagnosis, fault, source) if is_guide else diagnosis, members=members)
+    moments = getattr(source, "moments", None) if is_guide else moments_of(source)
+    fault, diagnosis = _test(Record.of(source) if moments and moments.count else None)
+    return _for_guide(diagnosis, source) if is_guide else _for_collector(diagnosis, fault, source)
 
 
-def _for_guide(diagnosis: Diagnosis, fault: str, guide: Any) -> Diagnosis:
+def _for_guide(diagnosis: Diagnosis, guide: Any) -> Diagnosis:
     if guide.report is None and not diagnosis.num_snapshots:
         advice = ("Call fit() with your data.",)
         return replace(diagnosis, trusted=False, trust="No. It has not been fitted.", advice=advice)
     report = guide.report or FitReport(converged=False)  # It holds the iterates of a user's loop.
-    is_used, source = uses_iterates(guide), _SOURCES[report.source]
-    has_cure = is_used and fault in _FOR_GUIDES and report.recipe == "statistical" and guide.report
-    cures = (*report.advice, *([_FOR_GUIDES[fault]] if has_cure and not report.interrupted else ()))
-    trust = f"{_ANSWERS[report.trusted]} Its draws come from {source}. {report.explanation}"
-    return replace(
-        diagnosis, advice=cures, trusted=report.trusted, trust=trust, iterates_used=is_used
-    )
+    source = f"Its draws come from {_SOURCES[report.source]}."
+    trust = f"{_ANSWERS[report.trusted]} {source} {report.explanation}"
+    diagnosis = replace(diagnosis, trusted=report.trusted, trust=trust, advice=report.advice)
+    return replace(diagnosis, iterates_used=uses_iterates(guide))
 
 
 def _for_collector(diagnosis: Diagnosis, fault: str, collector: Any) -> Diagnosis:
     advice, text = [_FAULTS[fault][1]], diagnosis.finding
     if diagnosis.settled_from is not None:
         advice = [f"Collect later: from snapshot {diagnosis.settled_from} on, no drift is found."]
-    if getattr(collector, "num_restarts", 0):
+    if describe(collector)["source"] == "mixture":
         text += " That concerns the main run alone. The restarts have a spread of their own."
     elif fault in ("decayed", "drift") and diagnosis.settled_from is None:
         advice.append("Call explore(), whose restarts add the spread that one run cannot have.")

@@ -34,29 +34,13 @@ from .methods import (
     samples_of,
 )
 from .pointwise import Pointwise, evidence
-from .site_draws import (
-    DrawSource,
-    Key,
-    ModelAtDraw,
-    Reader,
-    SiteDraws,
-    read_observations,
-    replicate,
-    rows_of,
-)
+from .site_draws import DrawSource, Key, ModelAtDraw, Reader, SiteDraws, replicate, source_of
 
 _GUIDES = (AutoGuide, EasyGuide, NetworkPosterior)
-_FROM_PRIOR = {
-    "sampling": "independent draws from the prior",
-    "independent_draws": 1,
-    "method": "prior",
-}
-_FROM_CHAINS = {"sampling": "MCMC", "independent_draws": 0}
-_INDEPENDENT = {
-    "sampling": "independent draws from a fitted guide, not a Markov chain: "
-    "R-hat and ESS say nothing about convergence or about the fit",
-    "independent_draws": 1,
-}
+_INDEPENDENT = (
+    "independent draws from a fitted guide, not a Markov chain: "
+    "R-hat and ESS say nothing about convergence or about the fit"
+)
 
 
 @one_at_a_time()
@@ -108,7 +92,8 @@ def to_arviz(
     if is_model or is_unfitted:
         if predictions is not None:
             raise SWAGError("predictions= needs a posterior. Fit the guide first.")
-        draws, attrs = SiteDraws(own, arguments, {}, None), _FROM_PRIOR
+        draws = SiteDraws(own, arguments, {}, None)
+        attrs = {"sampling": "independent draws from the prior", "method": "prior"}
         if is_model and not evidence(draws.sites, ()):
             raise SWAGError(
                 f"This {type(guide).__name__} observes nothing. If it is a guide, pass model=. If "
@@ -117,8 +102,7 @@ def to_arviz(
         export.add_prior(draws)
     else:
         check_fitted(guide, "The guide")
-        about = describe(guide)
-        attrs = (_FROM_CHAINS if has_chains(guide) else _INDEPENDENT) | about
+        attrs = {"sampling": "MCMC" if has_chains(guide) else _INDEPENDENT, **describe(guide)}
         attrs["method"] = attrs.pop("estimator")
         new = None if predictions is None else Arguments(own, *as_given(predictions), schema)
         with fitted_params_of(guide, arguments.first()):
@@ -129,7 +113,8 @@ def to_arviz(
             if prior:
                 export.add_prior(SiteDraws(own, arguments, {}, guide))
     export.add_observations(draws)
-    return export.container(dims or {}, coords or {}, attrs)
+    is_independent = {"independent_draws": int(not has_chains(guide))}  # netCDF has no booleans.
+    return export.container(dims or {}, coords or {}, attrs | is_independent)
 
 
 def _warn_of_gaps(rows: Pointwise) -> None:
@@ -166,11 +151,11 @@ class _Export:
             run = run.with_inferred(rows.enumerated, rows.first_dim) if rows.enumerated else run
             # New rows share these latents with the old.
             found |= {("carried", name): run.sites[name]["value"] for name in rows.across_rows}
-            return found | _simulated(run, kept, "posterior", "posterior_predictive")
+            return found | _simulated(run, kept, "posterior")
 
         def predict(run: ModelAtDraw) -> dict[Key, Tensor]:
             names = {*kept, *_unobserved(run.sites, with_derived=False)} - run.values.keys()
-            return _simulated(run, names, "predictions", "predictions")
+            return _simulated(run, names, "predictions")
 
         samples = self._chains(guide, draws, read) if has_chains(guide) else samples_of(guide)
         if samples is not None:
@@ -179,12 +164,12 @@ class _Export:
             # Predictions must come from the same draws, so those are kept.
             self._check_size(self.count * _bytes(draws.example))
             samples = latents(slice(0, self.count))
-        self._add(draws, read, latents if samples is None else rows_of(samples))
+        self._add(draws, read, latents if samples is None else source_of(samples))
         carried = {name: self.results.pop(("carried", name)) for name in rows.across_rows}
         if new is not None:
             values = {**(samples or {}), **{n: v.to(draws.device) for n, v in carried.items()}}
             at_new = SiteDraws(*new, {name: value[0] for name, value in values.items()}, guide)
-            self._add(at_new, predict, rows_of(values))
+            self._add(at_new, predict, source_of(values))
 
     def _chains(self, guide: Any, draws: SiteDraws, read: Reader) -> dict[str, Tensor]:
         """The chains' draws end to end, thinned if they must be. Their statistics are added."""
@@ -197,14 +182,11 @@ class _Export:
 
     def add_prior(self, draws: SiteDraws) -> None:
         kept = self._matching(_unobserved(draws.sites))
-        self._add(
-            draws, lambda run: _simulated(run, kept, "prior", "prior_predictive"), lambda _: {}
-        )
+        self._add(draws, lambda run: _simulated(run, kept, "prior"), source_of({}))
 
     def add_observations(self, draws: SiteDraws) -> None:
-        found = {key: _on_cpu(tensor) for key, tensor in draws.fixed(read_observations).items()}
-        for name in [name for label, name in found if label == "value"]:
-            value, entries = found["value", name], found["entries", name]
+        for name, (value, entries) in draws.observations().items():
+            value = _on_cpu(value)
             if not entries.all():
                 value = (value if value.is_floating_point() else value.double()).where(entries, nan)
             self.results["observed_data", name] = value
@@ -262,10 +244,8 @@ class _Export:
     def _matching(self, names: list[str]) -> set[str]:
         kept = set(names if self.patterns is None else ())
         for pattern in self.patterns or ():
-            found = {
-                n for n in names if fnmatchcase(n, pattern) or f"{n}.".startswith(f"{pattern}.")
-            }
-            if not found:
+            inside = {name for name in names if f"{name}.".startswith(f"{pattern}.")}
+            if not (found := inside | {name for name in names if fnmatchcase(name, pattern)}):
                 raise SWAGError(f"The pattern '{pattern}' matches none of the sites {names[:20]}.")
             kept |= found
         return kept
@@ -275,9 +255,10 @@ def _unobserved(sites: Mapping[str, Message], with_derived: bool = True) -> list
     return [n for n, s in sites.items() if not s["is_observed"] or with_derived and is_derived(s)]
 
 
-def _simulated(run: ModelAtDraw, kept: set[str], group: str, predictive: str) -> dict[Key, Tensor]:
+def _simulated(run: ModelAtDraw, kept: set[str], group: str) -> dict[Key, Tensor]:
     """The values of the kept sites, and a new draw of each observed one."""
     values = {(group, name): site["value"] for name, site in run.sites.items() if name in kept}
+    predictive = group if group == "predictions" else f"{group}_predictive"
     new = {(predictive, name): replicate(s) for name, s in run.sites.items() if is_data(s)}
     return values | {key: draw for key, draw in new.items() if draw is not None}
 

@@ -16,9 +16,6 @@ from ..models.calls import Call
 from ..models.sites import Model, unblocked
 from ..networks.posterior import NetworkPosterior
 
-#: A model's positional arguments and its keywords.
-Given = tuple[tuple, dict[str, Any]]
-
 _GAUSSIAN_GUIDES = (
     autoguide.AutoNormal,
     autoguide.AutoDiagonalNormal,
@@ -27,8 +24,8 @@ _GAUSSIAN_GUIDES = (
 )
 
 
-def as_given(data: Any) -> Given:
-    """From a dict of keywords, a tuple of arguments, or one argument."""
+def as_given(data: Any) -> tuple[tuple, dict[str, Any]]:
+    """A model's arguments and keywords, from a dict, a tuple, or one argument."""
     if isinstance(data, Mapping):
         return (), dict(data)
     return (data if isinstance(data, tuple) else (data,)), {}
@@ -83,9 +80,7 @@ def _source(method: Any) -> str:
 
 
 def has_chains(method: Any) -> bool:
-    return isinstance(method, MCMC) or (
-        isinstance(method, FlatGuide) and bool(method.result.chains)
-    )
+    return bool(method.result.chains) if isinstance(method, FlatGuide) else isinstance(method, MCMC)
 
 
 def chains_of(method: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

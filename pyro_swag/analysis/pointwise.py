@@ -81,6 +81,7 @@ class Pointwise:
         enumerated: The latents that are summed out.
         across_rows: Those of them that several rows depend on.
         lacking: The other latents that the guide has no draws of.
+        counted: By term, which of its rows are not masked.
         obstacle: Why the rows cannot be separated, or None if they can.
     """
 
@@ -108,7 +109,6 @@ class Pointwise:
         terms += [Term([name], []) for name in self.names if name not in mixed]
         terms.sort(key=lambda term: self.names.index(term.sites[0]))
         self.terms = {t.sites[0]: t for t in (self._joined(terms) if joins_factors else terms)}
-        #: By term, which of its rows are not masked.
         masks = draws.fixed(lambda run: self._combined(run, counted, or_))
         self.counted = {name: mask for (_, name), mask in masks.items()}
         self.count = sum(int(mask.sum()) for mask in self.counted.values())

@@ -15,7 +15,7 @@ from ..models.observations import full_shape
 from ..models.sites import Message, unwrapped
 from ..networks.prediction import Prediction
 from .pointwise import Pointwise
-from .site_draws import DrawSource, Key, ModelAtDraw, read_observations, replicate
+from .site_draws import DrawSource, Key, ModelAtDraw, replicate
 
 LEVELS = torch.arange(1, 20, dtype=torch.float64, device="cpu") / 20
 
@@ -100,8 +100,8 @@ def guide_scores(rows: Pointwise, latents: DrawSource, count: int) -> dict[str, 
     if not rows.count:
         raise SWAGError("Every held-out observation is masked, so there is nothing to score.")
     # A factor has no value to predict, and the other rows alone are a biased sample of the data.
-    observed = {} if rows.factors else rows.draws.fixed(read_observations)
-    names = [name for (label, name), mask in observed.items() if label == "entries" and mask.any()]
+    observed = {} if rows.factors else rows.draws.observations()
+    names = [name for name, (_, mask) in observed.items() if mask.any()]
 
     def read(run: ModelAtDraw) -> dict[Key, Tensor]:
         found = rows.read(run)
@@ -119,7 +119,7 @@ def guide_scores(rows: Pointwise, latents: DrawSource, count: int) -> dict[str, 
 
     labels, residuals, quantiles = [], [], []
     for name in names:
-        mask, value = observed["entries", name].cpu(), observed["value", name].cpu()
+        value, mask = observed[name]
         if ("one_hot", name) in totals:
             mask = mask.all(-1)
             labels.append((totals["one_hot", name][mask] / count, value.argmax(-1)[mask]))
@@ -139,12 +139,12 @@ def _predicted(site: Message) -> dict[str, Tensor]:
         return {"one_hot": fn.probs.expand(shape)}
     if (probabilities := _class_probabilities(fn)) is not None:
         return {"probabilities": probabilities.expand(*shape, -1)}
-    if _is_directional(fn) or (draw := replicate(site)) is None:
+    if _is_built_on(fn, _DIRECTIONAL) or (draw := replicate(site)) is None:
         return {}
     try:
         mean = site["fn"].mean.expand(shape)
     except NotImplementedError:
-        mean = draw
+        mean = draw * math.nan if _is_built_on(fn, (base.Cauchy,)) else draw
     return {"mean": mean, "below": draw < site["value"], "ties": draw == site["value"]}
 
 
@@ -163,11 +163,10 @@ def _class_probabilities(fn: Any) -> Tensor | None:
     return None
 
 
-def _is_directional(fn: Any) -> bool:
-    inner = (
-        getattr(fn, name, None) for name in ("base_dist", "component_distribution", "component0")
-    )
-    return isinstance(fn, _DIRECTIONAL) or any(_is_directional(f) for f in inner if f is not None)
+def _is_built_on(fn: Any, kinds: tuple[type, ...]) -> bool:
+    names = ("base_dist", "component_distribution", "component0", "component1")
+    inner = (getattr(fn, name) for name in names if hasattr(fn, name))
+    return isinstance(fn, kinds) or any(_is_built_on(part, kinds) for part in inner)
 
 
 def _flat(parts: list[Tensor]) -> Tensor:

@@ -106,8 +106,7 @@ class MappableEnumeration(TorchFunctionMode):
         return args[0].detach() if is_data_read else func(*args, **(kwargs or {}))
 
 
-def rows_of(samples: Values) -> DrawSource:
-    """The source of these draws."""
+def source_of(samples: Values) -> DrawSource:
     return lambda rows: {name: values[rows] for name, values in samples.items()}
 
 
@@ -117,16 +116,6 @@ def replicate(site: Message) -> Tensor | None:
         return pyro.sample(f"{site['name']} replicate", site["fn"].expand(scored_shape(site)))
     except NotImplementedError:
         return None
-
-
-def read_observations(run: ModelAtDraw) -> dict[Key, Tensor]:
-    """Each observed site's value, and which of its entries are not masked."""
-    found = {}
-    for name, site in run.sites.items():
-        if is_data(site):
-            found["value", name] = site["value"].expand(full_shape(site))
-            found["entries", name] = counted_entries(site)
-    return found
 
 
 class SiteDraws:
@@ -184,6 +173,17 @@ class SiteDraws:
         ((_, found),) = self.stream(read, lambda _: one, 1)
         return {key: tensor[0] for key, tensor in found.items()}
 
+    def observations(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each observed site's value, and which of its entries are not masked, on the CPU."""
+
+        def read(run: ModelAtDraw) -> dict[Key, Tensor]:
+            sites = [(name, site) for name, site in run.sites.items() if is_data(site)]
+            values = {("value", name): s["value"].expand(full_shape(s)) for name, s in sites}
+            return values | {("entries", name): counted_entries(site) for name, site in sites}
+
+        found = {key: tensor.cpu() for key, tensor in self.fixed(read).items()}
+        return {n: (found["value", n], found["entries", n]) for _, n in found}
+
     def plate_names(self, key: Key) -> dict[int, str]:
         """The plate along each axis that has one, in what was collected for this key."""
         plates = {} if key in self._flattened else plate_axes(self.sites[key[1]])
@@ -203,7 +203,7 @@ class SiteDraws:
         pieces: dict[Key, list[Tensor]] = defaultdict(list)
         for call, mapper in zip(self._calls, mappers, strict=True):
             with kept_buffers():
-                results = mapper(count, rows_of(values))
+                results = mapper(count, source_of(values))
             values |= _shared(results)
             for (label, name), tensor in results.items():
                 if label != _SHARED:

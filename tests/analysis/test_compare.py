@@ -238,6 +238,7 @@ def halves(component):
     [
         (lambda at: dist.Poisson(at.exp()), {"rmse", "coverage"}),
         (lambda at: dist.Cauchy(at, 1.0), {"coverage"}),
+        (lambda at: dist.FoldedDistribution(dist.Cauchy(at, 1.0)), {"coverage"}),
         (lambda at: dist.VonMises(at, 2.0), set()),
         (lambda at: halves(dist.VonMises(at + torch.arange(2.0), 2.0)), set()),
         (lambda at: dist.OneHotCategorical(logits=at * torch.arange(3.0)), {"accuracy"}),
@@ -263,6 +264,21 @@ def test_scores_follow_the_likelihood(likelihood, given):
     if "accuracy" in given:
         is_last = y[:, 2] if y.dim() == 2 else y == 2
         assert row["accuracy"] == pytest.approx(is_last.double().mean().item())
+
+
+def test_a_likelihood_that_cannot_be_sampled_has_only_its_densities(monkeypatch):
+    def refuse(self, shape=(), draw=dist.Normal.rsample):
+        if len(data.y) in self.batch_shape:
+            raise NotImplementedError
+        return draw(self, shape)
+
+    data = conjugate()
+    guide, exact = fitted(), data.predictive(data.x).log_prob(data.y).mean().item()
+    monkeypatch.setattr(dist.Normal, "rsample", refuse)
+    row = compare([guide], data.x, data.y).iloc[0]
+    assert row["log_density"] == pytest.approx(exact, abs=0.005) and "rmse" not in row
+    export = to_arviz(guide, data.x, data.y, num_samples=5)
+    assert "log_likelihood" in export and "posterior_predictive" not in export
 
 
 def test_an_unfitted_or_interrupted_guide_is_not_scored():

@@ -41,10 +41,10 @@ def test_simulated_runs_get_their_verdict(name):
 
 @pytest.mark.parametrize("correlation", [0.0, 0.7])
 def test_p_values_keep_their_level_under_autocorrelation(correlation):
-    runs = (Simulator(seed, 100, 4).gaussian(correlation) for seed in range(30))
+    runs = (Simulator(seed, 100, 4).gaussian(correlation) for seed in range(20))
     found = [diagnose(collect(run)).p_values for run in runs]
     for test in ("drift", "modes", "normality"):
-        assert sum(p_values[test] < 0.05 for p_values in found) <= 3
+        assert sum(p_values[test] < 0.05 for p_values in found) <= 2
 
 
 def test_the_table_matches_scipy_and_arviz():
@@ -157,8 +157,8 @@ def test_a_rate_that_decays_to_nothing_is_named(rate, snapshots):
 
 
 def test_a_constant_rate_is_seldom_said_to_have_decayed():
-    runs = (Simulator(seed, 10, 1).gaussian().cumsum(0) for seed in range(100))
-    assert sum("decayed" in diagnose(collect(run)).finding for run in runs) <= 3
+    runs = (Simulator(seed, 10, 1).gaussian().cumsum(0) for seed in range(60))
+    assert sum("decayed" in diagnose(collect(run)).finding for run in runs) <= 2
 
 
 def test_advice_fits_the_fault():
@@ -237,7 +237,8 @@ def test_trajectories_that_gave_snapshots_in_turn_are_read_apart(kept, monkeypat
     monkeypatch.setattr(trace, "MAX_SNAPSHOTS", kept)
     runs = np.stack([Simulator(seed, 50, 3).gaussian(0.6) for seed in range(4)])
     moments = collect(runs.swapaxes(0, 1).reshape(-1, 3)[:-1], torch.float64).moments
-    source = SimpleNamespace(moments=moments, report=SimpleNamespace(trajectories=4))
+    report = SimpleNamespace(trajectories=4, source="gaussian", verdict="unchecked")
+    source = SimpleNamespace(moments=moments, report=report)
     expected = runs[:, :49] if kept > 200 else runs[::2]
     np.testing.assert_array_equal(iterates_to_arviz(source).posterior["w"], expected)
     diagnosis = diagnose(source)
