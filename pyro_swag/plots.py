@@ -436,7 +436,7 @@ def plot_regression(
     levels = sorted((check_probability("level", level) for level in levels), reverse=True)
     bands: Any
     if isinstance(prediction, Prediction):
-        mean, bands = prediction.mean, [prediction.interval(level) for level in levels]
+        mean, bands = _array(prediction.mean), [prediction.interval(level) for level in levels]
     else:
         draws, tails = _array(prediction), [[(1 - level) / 2, (1 + level) / 2] for level in levels]
         mean, bands = draws.mean(0), np.quantile(draws, tails, axis=0)
@@ -514,9 +514,9 @@ def plot_reliability(
     """
     tables = _each(_scored_rows, predictions)
     ax = _single(ax, (4.4, 4.2))
-    for name, table in tables.items():
-        confidence, accuracy, counts = metrics.reliability(*table, bins)
-        label = f"{name} (ECE {metrics.ece(*table, bins):.3f})"
+    for name, (probabilities, labels) in tables.items():
+        confidence, accuracy, counts = metrics.reliability(probabilities, labels, bins)
+        label = f"{name} (ECE {metrics.ece(probabilities, labels, bins):.3f})"
         (line,) = ax.plot(confidence, accuracy, linewidth=1.3, label=label)
         areas = 6 + 120 * _array(counts / counts.sum())
         ax.scatter(confidence, accuracy, areas, color=line.get_color(), alpha=0.7, linewidths=0)

@@ -155,7 +155,7 @@ def _minibatches(target: Target, groups: Groups) -> tuple[Iterator[Call], float]
     call = next(target.data.stream())
 
     def draw() -> Call:
-        masks = {}
+        masks: dict[str, Tensor] = {}
         for (_, shape), sites in groups.items():
             chosen = torch.rand(shape, device=target.start.device) < BATCH_SHARE
             masks |= {site["name"]: chosen for site in sites}

@@ -168,7 +168,7 @@ class _Export:
         carried = {name: self.results.pop(("carried", name)) for name in rows.across_rows}
         if new is not None:
             values = {**(samples or {}), **{n: v.to(draws.device) for n, v in carried.items()}}
-            at_new = SiteDraws(*new, {name: value[0] for name, value in values.items()}, guide)
+            at_new = SiteDraws(new[0], new[1], {n: v[0] for n, v in values.items()}, guide)
             self._add(at_new, predict, source_of(values))
 
     def _chains(self, guide: Any, draws: SiteDraws, read: Reader) -> dict[str, Tensor]:

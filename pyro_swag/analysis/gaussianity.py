@@ -92,7 +92,7 @@ def find_drift(record: Record, clusters: np.ndarray | None = None, shape_p: floa
     given = [np.ones(count)] if clusters is None else [np.ones(count), clusters.astype(float)]
     bases = [_normal_scores(each) for each in (series, record.decorrelated()) if each is not None]
 
-    def described(p_value: float, shape: np.ndarray, column: int) -> Finding:
+    def described(p_value: float, shape: np.ndarray, column: np.intp | int) -> Finding:
         share = float(np.square(standardise(shape) @ series / count).mean())
         what = "keep moving one way" if shape is time else "were still settling at the start"
         text = (

@@ -73,7 +73,7 @@ def _source(method: Any) -> str:
     if isinstance(method, FlatGuide):
         parts = getattr(method.distribution(), "components", ())
         return "other" if len(parts) == 1 else method.result.source
-    if hasattr(method, "members") or getattr(method, "num_restarts", 0):
+    if hasattr(method, "members") or getattr(method, "num_restarts", None):
         return "mixture"
     is_published = getattr(method, "variant_name", None) in PUBLISHED_SCALES
     return "gaussian" if is_published or isinstance(method, _GAUSSIAN_GUIDES) else "other"
