@@ -1,31 +1,29 @@
-"""Every private name of torch and Pyro that the package uses, so that one file follows them."""
+"""Private names of torch and Pyro that the package uses, so that one file follows them."""
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from pyro.infer.traceenum_elbo import _compute_model_factors as compute_model_factors
-from pyro.poutine.runtime import _PYRO_STACK as handler_stack  # noqa: N811
+from pyro.infer import traceenum_elbo
+from pyro.poutine import runtime
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = [
-    "compute_model_factors",
-    "handler_stack",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "tree_unflatten",
-]
-
+#: Walking nested lists, tuples and dicts.
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_flatten_with_path, keystr = _pytree.tree_flatten_with_path, _pytree.keystr
+#: Pyro's active handlers, and the terms of a model that has enumerated latents.
+handler_stack, compute_model_factors = runtime._PYRO_STACK, traceenum_elbo._compute_model_factors
 #: Copies each of a list of tensors from its partner in another.
 foreach_copy_ = torch._foreach_copy_
+#: Whether a tensor shares the memory of another.
+is_view = Tensor._is_view
 #: Whether `vmap` or its kin is running.
 transforms_active = torch._C._are_functorch_transforms_active
 #: The base classes of every kind of batch normalisation, and of dropout.

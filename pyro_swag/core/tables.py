@@ -5,6 +5,7 @@ pandas is never imported here. Its objects are known by their methods.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .errors import SWAGError
-from .private import tree_flatten, tree_unflatten
+from .private import keystr, tree_flatten_with_path, tree_unflatten
 
 
 def is_array(value: Any) -> bool:
@@ -75,10 +76,17 @@ def _numbers(values: Any, what: str) -> np.ndarray:
         has_gaps = values.isna().any()
         values = values.astype(float if has_gaps else values.dtype.numpy_dtype)
     array = np.array(values, order="C")
+    if array.dtype == object and all(isinstance(cell, Real | np.bool_) for cell in array.flat):
+        array = np.array(array.tolist())  # What `to_numpy` makes of numbers beside booleans.
     if array.dtype.kind not in "biufc":
+        texts = [str(cell) for cell in array.flat]
+        example = min(
+            texts, key=lambda text: text.lstrip("-").replace(".", "", 1).isdigit(), default=""
+        )
         raise SWAGError(
-            f"Expected numbers, not {what} of {array.dtype}. Convert it to numbers, with "
-            "pandas.get_dummies or .astype('category').cat.codes say."
+            f"Expected numbers in {what}, and found {example!r}. If it holds categories, use "
+            ".astype('category') or pandas.get_dummies. If it holds numbers, mend that cell, or "
+            "give read_csv the file's decimal=, thousands= or na_values=, or use pandas.to_numeric."
         )
     return array
 
@@ -98,16 +106,21 @@ def _text(label: Any) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
+def _labels(categories: Any) -> list:
+    """Categories as they are saved: as numbers if they are numbers, and else as text."""
+    return categories.tolist() if categories.dtype.kind in "biuf" else [*map(_text, categories)]
+
+
+def _leaves(name: str, value: Any) -> tuple[dict[str, Any], Any]:
+    """The parts of an argument, under names such as ``data['town']``, and how they nest."""
+    leaves, layout = tree_flatten_with_path(value)
+    return {name + keystr(path): leaf for path, leaf in leaves}, layout
+
+
 def _labelled(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The pandas objects among named values, at any depth."""
     for name, value in values.items():
-        for number, leaf in enumerate(tree_flatten(value)[0]):
-            if is_labelled(leaf):
-                yield _slot(name, number), leaf
-
-
-def _slot(name: str, number: int) -> str:
-    return f"{name}[{number}]" if number else name
+        yield from (item for item in _leaves(name, value)[0].items() if is_labelled(item[1]))
 
 
 def empty_cells(values: Mapping[str, Any]) -> dict[str, str]:
@@ -153,7 +166,7 @@ class Schema:
     """
 
     columns: dict[str, list[str]] = field(default_factory=dict)
-    categories: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    categories: dict[str, dict[str, list]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.columns or self.categories)
@@ -166,8 +179,7 @@ class Schema:
                 schema.columns[slot] = list(map(_text, value.columns))
             for name, column in _columns(value):
                 if column.dtype == "category":
-                    labels = list(map(_text, column.dtype.categories))
-                    schema.categories.setdefault(slot, {})[name] = labels
+                    schema.categories.setdefault(slot, {})[name] = _labels(column.dtype.categories)
         return schema
 
     def matched(self, values: Mapping[str, Any], *, exact: bool = True) -> dict[str, Any]:
@@ -179,12 +191,9 @@ class Schema:
         check_indexes(values)
         result = dict(values)
         for name, value in values.items() if self else ():
-            leaves, layout = tree_flatten(value)
-            new = [
-                self._matched(_slot(name, number), leaf, exact) if is_labelled(leaf) else leaf
-                for number, leaf in enumerate(leaves)
-            ]
-            if any(a is not b for a, b in zip(leaves, new, strict=True)):
+            leaves, layout = _leaves(name, value)
+            new = [self._matched(s, x, exact) if is_labelled(x) else x for s, x in leaves.items()]
+            if any(a is not b for a, b in zip(leaves.values(), new, strict=True)):
                 result[name] = tree_unflatten(new, layout)
         return result
 
@@ -199,10 +208,16 @@ class Schema:
     def _matched(self, slot: str, value: Any, exact: bool) -> Any:
         categories = self.categories.get(slot, {})
         if not is_table(value):
+            labels = getattr(value, "index", None)
+            if slot in self.columns and labels is not None and labels.inferred_type == "string":
+                # It is one row of the table, and its index names the columns.
+                order = _order(labels, self.columns[slot], slot, exact)
+                return value if order == sorted(order) else value.iloc[order]
             known = [*categories.values()]
             return _recoded(value, known[0], slot) if len(known) == 1 else value
         if slot in self.columns:
-            value = _reordered(value, self.columns[slot], slot, exact)
+            order = _order(value.columns, self.columns[slot], slot, exact)
+            value = value if order == sorted(order) else value.iloc[:, order]
         for position, (name, column) in enumerate(list(_columns(value))):
             known_here = categories.get(name, categories.get(""))
             if known_here and (recoded := _recoded(column, known_here, slot)) is not column:
@@ -211,10 +226,11 @@ class Schema:
         return value
 
 
-def _reordered(table: Any, known: list[str], slot: str, exact: bool) -> Any:
-    names = list(map(_text, table.columns))
+def _order(labels: Any, known: list[str], slot: str, exact: bool) -> list[int]:
+    """The places of the fit's columns among `labels`, and then those of any others."""
+    names = list(map(_text, labels))
     if names == known:
-        return table
+        return list(range(len(names)))
     missing, extra = [n for n in known if n not in names], [n for n in names if n not in known]
     is_ambiguous = len({*names}) < len(names) or len({*known}) < len(known)
     if is_ambiguous or (missing and extra) or (exact and (missing or extra)):
@@ -225,36 +241,30 @@ def _reordered(table: Any, known: list[str], slot: str, exact: bool) -> Any:
             "Give it the same columns. If they come from get_dummies, give the column that it "
             "expands the same categories as in the fit."
         )
-    order = [names.index(name) for name in known + extra if name in names]
-    return table if order == sorted(order) else table.iloc[:, order]
+    return [names.index(name) for name in known + extra if name in names]
 
 
-def _recoded(column: Any, known: list[str], slot: str) -> Any:
+def _recoded(column: Any, known: list, slot: str) -> Any:
     """A column of categories, or of plain labels, with the codes that they had in the fit."""
-    is_numeric = getattr(column.dtype, "categories", column).dtype.kind in "biuf"
-    if column.dtype != "category" and is_numeric:
+    names = [label for label in known if isinstance(label, str)]
+    if column.dtype.kind in "biuf" and not any(map(str.isdigit, names)):
         return column  # Numbers stand for themselves, and may well be the codes.
-    typed = column.astype("category")
-    if list(map(_text, typed.dtype.categories)) == known:
-        return column if column.dtype == "category" else typed
+    typed = column if column.dtype == "category" else column.astype("category")
+    if _labels(typed.dtype.categories) == known:
+        return typed
     typed = getattr(typed, "cat", typed).remove_unused_categories()
-    labels = {_text(label): label for label in typed.dtype.categories}
-    seen = set(known)
-    unseen = [name for name in labels if name not in seen]
-    if unseen and not is_numeric:
+    found, by_text = _labels(typed.dtype.categories), {_text(label): label for label in known}
+    unseen = [label for label in found if _text(label) not in by_text]
+    if unseen and (names or isinstance(unseen[0], str)):
         raise SWAGError(
-            f"The fit saw no categories {unseen[:8]} in {_described(column)} of '{slot}'. Leave "
-            "those rows out, or fit with a pandas.CategoricalDtype that lists every category."
+            f"The fit saw no categories {unseen[:8]} in {_described(column)} of '{slot}', but only "
+            f"ones like {known[:8]}. Mend their spelling, leave those rows out, or fit with a "
+            "pandas.CategoricalDtype that lists every category."
         )
-    absent = _number if is_numeric else str
-    order = [labels[name] if name in labels else absent(name) for name in known + unseen]
-    return getattr(typed, "cat", typed).set_categories(order)
-
-
-def _number(text: str) -> Any:
-    if text in ("True", "False"):
-        return text == "True"
-    return int(text) if text.lstrip("-").isdigit() else float(text)
+    typed = getattr(typed, "cat", typed).rename_categories(
+        [by_text.get(_text(x), x) for x in found]
+    )
+    return getattr(typed, "cat", typed).set_categories(known + unseen)
 
 
 def match_shape(targets: Any, shape: Sequence[int]) -> Tensor:

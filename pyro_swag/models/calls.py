@@ -1,9 +1,11 @@
 """One call of a model, and the calls that the user's arguments or loader stand for."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -197,28 +199,9 @@ def _as_arguments(batch: Any) -> tuple[tuple, dict[str, Any]]:
     return (tuple(batch) if isinstance(batch, list | tuple) else (batch,)), {}
 
 
-#: Gives what the model should get for one array, from the array and a maker of tensors.
-Form = Callable[[Any, Callable[..., Tensor]], Any]
-
-
-def _unchanged(value: Any, tensor: Callable) -> Any:
-    return value
-
-
-def _tensors(value: Any, tensor: Callable) -> Any:
-    return tensor(value)
-
-
-def _pandas_unchanged(value: Any, tensor: Callable) -> Any:
-    return tensor(value) if isinstance(value, np.ndarray) else value
-
-
-def _tables_unchanged(value: Any, tensor: Callable) -> Any:
-    return value if is_table(value) else tensor(value)
-
-
-def _float_matrices(value: Any, tensor: Callable) -> Any:
-    return tensor(value, is_float=value.ndim > 1)
+#: The forms in which arrays are offered to a model, in order: which ones stay as they are, and
+#: whether matrices of whole numbers become floating-point.
+_FORMS = ((is_table, False), (is_labelled, False), (is_array, False), (None, False), (None, True))
 
 
 class _Converter:
@@ -230,7 +213,7 @@ class _Converter:
 
     def __init__(self, model: Model, schema: Schema | None) -> None:
         self._model, self.schema = model, schema or Schema()
-        self._form: Form | None = None
+        self._form: tuple[Callable[[Any], bool] | None, bool] | None = None
         #: The flaws in the data that the model has been seen to cope with.
         self._harmless: set[str] = set()
 
@@ -253,26 +236,27 @@ class _Converter:
         floats = (t for t in leaves + held if isinstance(t, Tensor) and t.is_floating_point())
         like = next(floats, torch.empty(0))
 
-        def tensor(value: Any, is_float: bool = False) -> Tensor:
-            made = as_tensor(value)
-            return made.to(like if is_float or made.is_floating_point() else like.device)
+        def converted(stays: Callable[[Any], bool] | None, floats_matrices: bool) -> Any:
+            def convert(value: Any) -> Any:
+                if not _is_convertible(value) or (stays and stays(value)):
+                    return value
+                made = as_tensor(value)
+                is_float = made.is_floating_point() or (floats_matrices and made.dim() > 1)
+                return made.to(like if is_float else like.device)
 
-        def converted(form: Form) -> Any:
-            return tree_map(lambda x: form(x, tensor) if _is_convertible(x) else x, (args, kwargs))
+            return tree_map(convert, (args, kwargs))
 
-        def runs(form: Form) -> bool:
+        def runs(form: tuple) -> bool:
             try:
-                return not isinstance(try_model(self._model, *converted(form)), Exception)
+                return not isinstance(try_model(self._model, *converted(*form)), Exception)
             except SWAGError:  # Text, which the model may yet take as it is.
                 return False
 
-        if self._form is None:
-            forms = [_tables_unchanged, _pandas_unchanged, _unchanged, _tensors, _float_matrices]
-            # If it fails in every form, the real call reports why.
-            self._form = next(filter(runs, forms), _tensors)
-        if self._form in (_tensors, _float_matrices):
+        # If it fails in every form, the real call reports why.
+        self._form = self._form or next(filter(runs, _FORMS), (None, False))
+        if self._form[0] is None:
             self.schema.matched(named)  # As a matrix, a table needs just the columns of the fit.
-        result = converted(self._form)
+        result = converted(*self._form)
         self._check_gaps(empty_cells(named), any(map(_has_missing_codes, arrays)), *result)
         return result
 
@@ -356,7 +340,12 @@ def _by_name(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, 
 def try_model(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> list[Message] | Exception:
     """The sites of one run, or the reason why the model cannot take these."""
     try:
-        with one_at_a_time(), kept_buffers(), forked_rng(torch.get_default_device()):
+        with (
+            one_at_a_time(),
+            kept_buffers(),
+            forked_rng(torch.get_default_device()),
+            warnings.catch_warnings(action="ignore"),  # They may be about a form that is not used.
+        ):
             sites = list(sample_sites(trace_model(model, init_near_prior, args, kwargs)))
         for site in sites:
             if is_array(site["value"]) or isinstance(site["value"], list | tuple):
@@ -367,5 +356,7 @@ def try_model(model: Model, args: tuple, kwargs: Mapping[str, Any]) -> list[Mess
 
 
 def _is_convertible(value: Any) -> bool:
-    is_text = isinstance(value, np.ndarray) and value.dtype.kind not in "fiub"
-    return is_array(value) and not is_text
+    """A NumPy array of text or of other objects is left to the model."""
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "fiub":
+        return value.dtype == object and isinstance(next(value.flat, None), Real | np.bool_)
+    return is_array(value)

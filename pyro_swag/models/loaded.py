@@ -132,7 +132,7 @@ class Loaded(Data):
         self.num_rows = self._total = sum(length * count for length, count in lengths.items())
         self.num_batches, self._batch_size = lengths.total(), max(lengths)
         self.coupled = rows.coupled
-        can_join = all(n in cut.axes and isinstance(arrays[n], Tensor) for n in survey.arrays)
+        can_join = survey.arrays <= {n for n in cut.axes if isinstance(arrays[n], Tensor)}
         #: How many rows one call can take, if rows can move from one batch to another.
         self._most_rows = rows.most_rows if can_join and not survey.has_others else 0
         self._loader, self._keep = arguments.loader, _unnumbered
@@ -144,19 +144,24 @@ class Loaded(Data):
         """The rows lie along the first axis of a collated batch, and else along a likely axis.
 
         Of several, the one whose length is the loader's `batch_size`, or varies, comes first.
+        Arguments that never change are shared by all rows, unless the model needs them cut too.
         """
         call, survey, loader = self.call, self._survey, self.arguments.loader
         shapes = [array.shape for array in call.arrays()]
         is_regular = len({tuple(map(len, kind)) for kind in survey.shapes}) == 1
         places = [n for n in sorted(survey.arrays) if shapes[n] and is_regular]
         sites = (site for name, site in self.run.sites.items() if name in survey.varying)
-        likely = {} if is_collated(loader) else largest_axes(sites)
-        cuts = [cut for pair in likely.items() if (cut := Cut.along(call, places, *pair)).axes]
-        size = getattr(loader, "batch_size", None)
-        cuts.sort(key=lambda cut: (cut.length(call) != size, len(survey.lengths(cut)) == 1))
-        cuts = cuts or [Cut.along(call, places, 0, shapes[places[0]][0] if places else 1)]
-        readings = [(cut, self._read_along(cut)) for cut in cuts]
-        return next((r for r in readings if r[1].most_rows or r[1].coupled), readings[0])
+        likely = [] if is_collated(loader) else largest_axes(sites).items()
+        first = 0, shapes[places[0]][0] if places else -1
+        pairs = [pair for pair in likely if Cut.along(call, places, *pair).axes] or [first]
+        size, lengths = getattr(loader, "batch_size", None), survey.lengths
+        pairs.sort(key=lambda p: (p[1] != size, len(lengths(Cut.along(call, places, *p))) == 1))
+        every = [*places, *self.arguments.batch_arrays(call)] if places else []
+        cuts = [Cut.along(call, chosen, *pair) for chosen in (places, every) for pair in pairs]
+        for cut in cuts:
+            if (rows := self._read_along(cut)).most_rows or rows.coupled:
+                return cut, rows
+        return cuts[0], self._read_along(cuts[0])
 
     def _read_along(self, cut: Cut) -> Rows:
         call, run, varying = self.call, self.run, self._survey.varying

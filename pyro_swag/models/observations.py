@@ -20,8 +20,8 @@ def full_shape(site: Message) -> torch.Size:
     return shape + site["value"].shape[-len(site["fn"].event_shape) :]
 
 
-def masks_of(site: Message) -> list[Tensor | bool]:
-    """Every mask on a site, shaped to broadcast against `full_shape`. A weight of zero is one."""
+def counted_entries(site: Message) -> Tensor:
+    """Which entries, in `full_shape`, are not masked. A weight of zero counts as a mask."""
     fn = site["fn"]
     event_dim = len(fn.event_shape)
     found = [(site["mask"], event_dim)]
@@ -34,18 +34,11 @@ def masks_of(site: Message) -> list[Tensor | bool]:
             found.append((site["value"].isfinite(), 0))
         fn = getattr(fn, "base_dist", None)
     unit = is_factor(site)  # Its one event dimension is empty, and not part of its shape.
-    return [
-        mask[(..., *[None] * (depth - unit))] if isinstance(mask, Tensor) else mask
-        for mask, depth in found
-        if mask is not None and mask is not True
-    ]
-
-
-def counted_entries(site: Message) -> Tensor:
-    """Which entries, in `full_shape`, are not masked."""
     counted = torch.ones(full_shape(site), dtype=torch.bool, device=site["value"].device)
-    for mask in masks_of(site):
-        counted = counted & mask
+    for mask, depth in found:
+        if isinstance(mask, Tensor):
+            mask = mask[(..., *[None] * (depth - unit))]
+        counted = counted if mask is None else counted & mask
     return counted
 
 

@@ -47,6 +47,7 @@ class Run:
     Attributes:
         scores: Each site's log probabilities, masked but not scaled.
         scales: Its scale, without its plates' N/B or any factor on the whole model.
+        terms: The product of the two.
         nbytes: The size of all the tensors that the model computed.
         has_dropout, has_batchnorm: Whether they would have been at work.
     """
@@ -55,12 +56,10 @@ class Run:
     sites: dict[str, Message]
     scores: dict[str, Tensor]
     scales: dict[str, Tensor | float]
+    terms: dict[str, Tensor]
     nbytes: int
     has_dropout: bool
     has_batchnorm: bool
-
-    def terms(self, name: str) -> Tensor:
-        return self.scores[name] * self.scales[name]
 
     def changed_in(self, other: "Run", noisy: Collection[str] = ()) -> set[str]:
         """The sites that have other shapes, observations or scores in another run."""
@@ -70,7 +69,7 @@ class Run:
                 return True
             if is_data(ours) and not is_same(ours["value"], theirs["value"]):
                 return True
-            return name not in noisy and not _agree(self.terms(name), other.terms(name))
+            return name not in noisy and not _agree(self.terms[name], other.terms[name])
 
         shared = self.sites.keys() & other.sites.keys()
         return {name for name in shared if is_changed(name, self.sites[name], other.sites[name])}
@@ -104,7 +103,9 @@ class Probe:
             overall = overall_scale(list(sites.values()))
             scales = {name: s["scale"] / declared_scale(s) / overall for name, s in sites.items()}
             scores = {name: masked_log_prob(site) for name, site in sites.items()}
-        return Run(trace, sites, scores, scales, rest.total, rest.has_dropout, rest.has_batchnorm)
+            terms = {name: scores[name] * scales[name] for name in sites}
+        seen = rest.total, rest.has_dropout, rest.has_batchnorm
+        return Run(trace, sites, scores, scales, terms, *seen)
 
     def attempt(self, call: Call) -> Run | None:
         """None if the model does not accept this altered call."""
@@ -202,8 +203,8 @@ def read_rows(
         return usable if len(usable) == len(batches) else []
 
     def adds_up(name: str, left: Sequence[Run], right: Sequence[Run], factor: int = 1) -> bool:
-        ours = torch.cat([entries(each.terms(name)) for each in left]).sort().values
-        theirs = factor * torch.cat([entries(each.terms(name)) for each in right]).sort().values
+        ours = torch.cat([entries(each.terms[name]) for each in left]).sort().values
+        theirs = factor * torch.cat([entries(each.terms[name]) for each in right]).sort().values
         # Where each row has scores of its own, none may change. Centring leaves a total alone.
         is_pointwise = len(right) == 1 and len(ours) == len(theirs)
         gap = (ours - theirs).abs().sum() if is_pointwise else (ours.sum() - theirs.sum()).abs()

@@ -201,8 +201,8 @@ def kept_if_small(make: Callable[[], Iterator[Call]], nbytes: int) -> Iterable[C
 def check_finite(run: Run) -> None:
     """An enumerated latent is tried at one value only, which the data may well rule out."""
     is_summed = any(map(is_enumerated, run.sites.values()))
-    for name in run.sites:
-        if (terms := run.terms(name)).isnan().any() or not (is_summed or terms.isfinite().all()):
+    for name, terms in run.terms.items():
+        if terms.isnan().any() or not (is_summed or terms.isfinite().all()):
             raise SWAGError(
                 f"The model's log density is NaN or infinite at the starting point, in '{name}'. "
                 "Check the data for NaN and for values outside the likelihood's support, or pass "

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import ModelError, TooLargeError, warn
+from ..core.errors import ModelError, TooLargeError
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import has_float64, precise
 from ..core.memory import format_bytes
@@ -38,6 +38,8 @@ OVERFLOWING_LOSS = 1e18
 START_SHRINKINGS = 8
 #: The variance of latents that a guide does not see: small beside any sensible prior's.
 HIDDEN_LATENT_VARIANCE = 1e-4
+#: This many draws notice, two times in three, a Gaussian with 5% of its mass outside the model.
+DOMAIN_DRAWS = 20
 
 
 class Target:
@@ -189,17 +191,9 @@ class Target:
         self.check_hessian_size()
         total = precise(self.start.new_zeros(self.size, self.size))
         for call in self.data.epoch:
-            with torch.enable_grad(), full_precision():
-                variable = point.detach().to(self.start).requires_grad_()
-                loss = self._differentiable(variable, params, call)
-                (gradient,) = torch.autograd.grad(loss, variable, create_graph=True)
-                for row, entry in zip(
-                    total, gradient if gradient.requires_grad else (), strict=False
-                ):
-                    (second,) = torch.autograd.grad(
-                        entry, variable, retain_graph=True, materialize_grads=True
-                    )
-                    row += precise(second)
+            loss = partial(self._differentiable, params=params, call=call)
+            with full_precision():
+                total += precise(torch.autograd.functional.hessian(loss, point.to(self.start)))
         return (total + total.T) / 2
 
     @contextmanager
@@ -318,19 +312,9 @@ def _without_overflow(model: Model, latents: Latents, call: Call) -> Latents:
     return latents
 
 
-#: This many draws notice, two times in three, a Gaussian with 5% of its mass outside the model.
-DOMAIN_DRAWS = 20
-
-_CURE = (
-    "Give the latents priors whose supports keep every argument and observation valid, or "
-    "transform them in the model."
-)
-
-
 def check_point(target: Target, point: Tensor, params: Tensor | None = None) -> None:
-    """Refuse a mean or mode at which the model fails validation, if that is switched on."""
-    if (fault := _fault(target, point[: target.size], params, target.data.epoch)) is not None:
-        raise ModelError(f"The fit ended where the model is not defined. {fault}. {_CURE}")
+    """Refuse a mean, mode or draw at which the model fails validation, if that is switched on."""
+    _validate(target, zip(repeat(point[: target.size]), target.data.epoch), params)
 
 
 def check_gaussian(
@@ -339,35 +323,26 @@ def check_gaussian(
     params: Tensor | None = None,
     generator: torch.Generator | None = None,
 ) -> None:
-    """As `check_point` for the mean, with a warning if some draws fail."""
+    """As `check_point` for the mean, and for a few draws on one batch each."""
     check_point(target, gaussian.loc, params)
-    seed = (
-        None
-        if generator is None
-        else int(torch.randint(2**31, (), generator=generator, device="cpu"))
-    )
     calls = chain.from_iterable(repeat(target.data.epoch))
-    with forked_rng(gaussian.loc.device), seeded(seed, gaussian.loc.device):
-        pairs = zip(gaussian.stream(DOMAIN_DRAWS), calls, strict=False)
-        faults = [fault for draw, call in pairs if (fault := _fault(target, draw, params, [call]))]
-    if faults:
-        warn(
-            f"The model is not defined at {len(faults)} of {DOMAIN_DRAWS} draws from the guide, so "
-            f"its error bars may be wrong. {faults[0]}. {_CURE}"
-        )
+    _validate(target, zip(gaussian.draw(DOMAIN_DRAWS, generator), calls, strict=False), params)
 
 
 @torch.no_grad()
 @validated()
-def _fault(
-    target: Target, point: Tensor, params: Tensor | None, calls: Iterable[Call]
-) -> str | None:
+def _validate(target: Target, pairs: Iterable[tuple[Tensor, Call]], params: Tensor | None) -> None:
+    """A fit runs without validation, so it can follow a density beyond the model's domain."""
     using = nullcontext() if params is None else target.using(params)
-    with using, full_precision(), forked_rng(point.device):
-        for call in calls:
+    with using, full_precision(), forked_rng(target.start.device):
+        for point, call in pairs:
             try:
-                with seeded(call.seed, point.device):
+                with seeded(call.seed, target.start.device):
                     target.log_joint(point.to(target.start), call)
             except (ValueError, torch.linalg.LinAlgError) as error:
-                return str(error).partition(", but found")[0][:300].rstrip(".")
-    return None
+                fault = str(error).partition(", but found")[0][:300].rstrip(".")
+                raise ModelError(
+                    f"The fit reaches values at which the model is not defined. {fault}. Give the "
+                    "latents priors whose supports keep every argument and observation valid, or "
+                    "transform them in the model."
+                ) from None

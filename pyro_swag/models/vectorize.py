@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.memory import check_memory
-from ..core.private import quiet_vmap
+from ..core.private import is_view, quiet_vmap
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
 from .contexts import forked_rng, watch_generators
@@ -131,7 +131,7 @@ class ByteCounter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.layout == torch.strided and result._base is None:
+        if isinstance(result, Tensor) and result.layout == torch.strided and not is_view(result):
             self.total += result.nbytes
         return result
 

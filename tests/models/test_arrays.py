@@ -91,7 +91,7 @@ def test_dummies_beside_whole_numbers_make_a_table_of_floats():
 
 
 def test_text_and_missing_categories_are_refused_by_name():
-    with pytest.raises(SWAGError, match="column 'town'.*get_dummies"):
+    with pytest.raises(SWAGError, match="column 'town', and found 'Oslo'.*get_dummies"):
         target_of(linear, FRAME[["a"]].assign(town="Oslo"), FRAME.y)
     with pytest.raises(SWAGError, match="categories are missing"):
         as_tensor(pd.Series(["a", None], dtype="category"))

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pyro
 import pyro.distributions as dist
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from pyro import poutine
 
@@ -18,7 +18,7 @@ def guide(*args, **kwargs):
     pyro.sample("w", dist.Delta(POINTS[0], event_dim=1))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
     total=st.integers(4, 14),
     size=st.integers(1, 6),

@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_swag import AutoSWAG, SWAGError, SWAGWarning, baselines, confidence_intervals
+from pyro_swag import AutoSWAG, SWAGError, baselines, confidence_intervals
 from tests.scenarios import QUICK
 
 Y = 3 + torch.linspace(0.1, 2, 30)
@@ -39,10 +39,10 @@ def test_a_bounded_prior_cures_it():
     assert gap.item() == pytest.approx(0.693 / 30, rel=0.2)
 
 
-def test_draws_outside_the_support_get_a_warning():
+def test_draws_outside_the_support_are_refused():
     def model():
         shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
         pyro.sample("y", dist.Exponential(0.01), obs=0.2 - shift)
 
-    with pytest.warns(SWAGWarning, match=r"not defined at \d+ of 20 draws"):
+    with pytest.raises(SWAGError, match="not defined.*support.*priors"):
         AutoSWAG(model, **QUICK).fit()
