@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,17 @@ from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from examples.bayesian_cnn import BayesianClassifier
-from pyro_swag import AutoSWAG, fit_swag, predict
+from pyro_swag import SWAG, AutoSWAG, fit_swag, lift, predict
 from pyro_swag.baselines import DeepEnsemble, NetworkLaplace, NetworkSVI, PointEstimate
 
 from ..network_runs import cached, shuffled_batches
 from .datasets import Data, Rows, augmented
 from .settings import Setting
 
-DRAWS = 30
+#: The rate of collection as a share of the first rate, and about how many snapshots are taken.
+COLLECTING_RATE, SNAPSHOTS = 0.4, 20
+#: Training rows that give each draw its BatchNorm statistics.
+BN_ROWS = 250
 #: IVON's rate, and its effective sample size in training sets. Validation rows choose among them.
 IVON_CANDIDATES = ((0.2, 10), (0.2, 100), (0.6, 10))
 
@@ -57,11 +60,10 @@ class Experiment:
 
     def plain(self, seed: int) -> tuple[nn.Sequential, float]:
         """An annealed network and its cost. It is also a member of the ensembles of other seeds."""
-        setting, network = self.setting, self.new_network(seed)
+        network = self.new_network(seed)
 
         def train() -> tuple[dict, float]:
-            began, weights = time.process_time(), network.parameters()
-            sgd = torch.optim.SGD(weights, setting.lr, 0.9, 0, setting.weight_decay, fused=True)
+            began, sgd = time.process_time(), self.sgd(network.parameters())
             self.anneal(sgd, lambda x, y: cross_entropy(network(x), y).backward())
             return network.state_dict(), time.process_time() - began
 
@@ -70,20 +72,30 @@ class Experiment:
         torch.manual_seed(seed)
         return network.eval(), seconds
 
-    def anneal(self, optimizer: torch.optim.Optimizer, backward: Callable) -> None:
-        loader = self.loader()
-        schedule = CosineAnnealingLR(optimizer, self.setting.epochs * len(loader))
-        for _ in range(self.setting.epochs):
+    def sgd(self, weights: Any) -> torch.optim.SGD:
+        return torch.optim.SGD(
+            weights, self.setting.lr, 0.9, 0, self.setting.weight_decay, fused=True
+        )
+
+    def anneal(self, optimizer: Any, backward: Callable, collect: Callable = lambda: None) -> None:
+        """Train at a cosine rate, and `collect` after each epoch of the second half."""
+        loader, epochs = self.loader(), self.setting.epochs
+        schedule = CosineAnnealingLR(optimizer, epochs * len(loader))
+        for epoch in range(epochs):
             for x, y in loader:
                 optimizer.zero_grad()
                 backward(x, y)
                 optimizer.step()
                 schedule.step()
+            if epoch >= epochs // 2:
+                collect()
 
-    def tuned(self, posterior: Any, bn_data: Any = None, **options: Any) -> Callable[[Rows], Any]:
-        posterior.tune(batched(self.data.validation), "categorical", bn_data=bn_data, **options)
-        mirrored = options.get("antithetic", False)
-        return lambda rows: predict(posterior, batched(rows), bn_data=bn_data, antithetic=mirrored)
+    def tuned(self, posterior: Any, **options: Any) -> Callable[[Rows], Any]:
+        draws, mirrored = self.setting.draws, options.get("antithetic", False)
+        posterior.tune(
+            batched(self.data.validation), "categorical", draws, progress=False, **options
+        )
+        return lambda rows: predict(posterior, batched(rows), None, draws, antithetic=mirrored)
 
 
 def batched(rows: Rows) -> list[Rows]:
@@ -96,7 +108,9 @@ def sgd(experiment: Experiment, seed: int) -> Iterator[Fitted]:
 
 
 def ensembles(experiment: Experiment, seed: int) -> Iterator[Fitted]:
-    networks, seconds = zip(*map(experiment.plain, range(seed, seed + 3)), strict=True)
+    """Each three seeds pool their plain networks."""
+    seeds = [seed - seed % 3 + (seed + number) % 3 for number in range(3)]
+    networks, seconds = zip(*map(experiment.plain, seeds), strict=True)
     for size in (2, 3):
         tuned = experiment.tuned(DeepEnsemble(networks[:size]))
         yield Fitted(f"Ensemble of {size}", tuned, sum(seconds[:size]))
@@ -114,7 +128,7 @@ def laplace(experiment: Experiment, seed: int) -> Iterator[Fitted]:
 
     posterior = NetworkLaplace(network[-1:], features(experiment.data.train), "categorical")
     seconds += time.process_time() - began
-    posterior.tune(features(experiment.data.validation), antithetic=True)
+    posterior.tune(features(experiment.data.validation), antithetic=True, progress=False)
     yield Fitted("Laplace", lambda x: predict(posterior, features(x), antithetic=True), seconds)
 
 
@@ -129,6 +143,7 @@ def ivon(experiment: Experiment, seed: int) -> Iterator[Fitted]:
     """Shen et al. (2024), from scratch. The first seed chooses the options for all."""
     from ivon import IVON
 
+    @cache
     def train(seed: int, lr: float, copies: int) -> tuple[DeepEnsemble, float]:
         network, began = experiment.new_network(seed), time.process_time()
         size, decay = copies * len(experiment.data.train[1]), experiment.setting.weight_decay
@@ -140,7 +155,7 @@ def ivon(experiment: Experiment, seed: int) -> Iterator[Fitted]:
 
         experiment.anneal(optimizer, backward)
         seconds, draws = time.process_time() - began, []
-        for _ in range(DRAWS):
+        for _ in range(experiment.setting.draws):
             with optimizer.sampled_params():
                 draws.append(copy.deepcopy(network))
         return DeepEnsemble(draws), seconds
@@ -156,23 +171,54 @@ def ivon(experiment: Experiment, seed: int) -> Iterator[Fitted]:
 
 
 def collector(experiment: Experiment, seed: int) -> Iterator[Fitted]:
-    """`fit_swag` from the plain network, for as many epochs again, and the published estimators."""
-    (network, seconds), began = experiment.plain(seed), time.process_time()
-    epochs, bn_data = experiment.setting.epochs, experiment.data.train[0][:500].split(250)
-    swag = fit_swag(network, experiment.loader(), cross_entropy, epochs, progress=False)
-    total, tuned = seconds + time.process_time() - began, partial(experiment.tuned, bn_data=bn_data)
-    yield Fitted("SWA", tuned(swag.variant("swa")), 2 * seconds)
-    yield Fitted("Published SWAG", tuned(swag.variant("swag"), scales=False), 2 * seconds)
+    """The plain network's optimiser and epochs, of which the second half collects at a lower rate.
+
+    This is `fit_swag` in two calls, so that the published estimators are timed without restarts.
+    """
+    setting, network, began = experiment.setting, experiment.new_network(seed), time.process_time()
+    loader, half = experiment.loader(), setting.epochs // 2
+    swag = fit_swag(
+        *(network, loader, cross_entropy, setting.epochs - half, COLLECTING_RATE * setting.lr),
+        optimizer=experiment.sgd,
+        anneal_epochs=half,
+        every=max(1, half * len(loader) // SNAPSHOTS),
+        restarts=0,
+        progress=False,
+    )
+    seconds = time.process_time() - began
+    swag.explore(loader, cross_entropy, setting.epochs, progress=False)
+    total, bn_data = time.process_time() - began, experiment.data.train[0][:BN_ROWS].split(250)
+    tuned = partial(experiment.tuned, bn_data=bn_data)
+    yield Fitted("SWA", tuned(swag.variant("swa")), seconds)
+    yield Fitted("Published SWAG", tuned(swag.variant("swag"), scales=False), seconds)
     yield Fitted("`fit_swag`", tuned(swag), total)
 
 
+def adamw(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    """A run of the most usual kind, with a collector added to it."""
+    network, began = experiment.new_network(seed), time.process_time()
+    swag, optimizer = SWAG(network), torch.optim.AdamW(network.parameters(), 0.003, fused=True)
+    experiment.anneal(optimizer, lambda x, y: cross_entropy(network(x), y).backward(), swag.collect)
+    seconds = time.process_time() - began
+    swag.explore(experiment.loader(), cross_entropy, experiment.setting.epochs, progress=False)
+    total = time.process_time() - began
+    yield Fitted("AdamW", experiment.tuned(PointEstimate(network)), seconds)
+    yield Fitted("AdamW, then `explore`", experiment.tuned(swag), total)
+
+
 def guide(experiment: Experiment, seed: int) -> Iterator[Fitted]:
-    """`AutoSWAG` from scratch. It is told only which rows to validate on."""
-    model, began = BayesianClassifier(experiment.new_network(seed)), time.process_time()
-    fitted = AutoSWAG(model, validation=experiment.data.validation, progress=False)
+    """`AutoSWAG`, which is told the number of epochs and the rows to validate on."""
+    setting, network, began = experiment.setting, experiment.new_network(seed), time.process_time()
+    is_pretrained, validation = setting.frozen is not None, experiment.data.validation
+    model = (
+        lift(PointEstimate(network), "categorical")[0]
+        if is_pretrained
+        else BayesianClassifier(network)
+    )
+    fitted = AutoSWAG(model, epochs=setting.epochs, validation=validation, progress=False)
     fitted.fit(experiment.loader())
     seconds = time.process_time() - began
-    yield Fitted("`AutoSWAG`", lambda rows: predict(fitted, batched(rows)), seconds)
+    yield Fitted("`AutoSWAG`", lambda x: predict(fitted, batched(x), None, setting.draws), seconds)
 
 
-METHODS = {run.__name__: run for run in (sgd, laplace, svi, ivon, ensembles, collector, guide)}
+METHODS = {f.__name__: f for f in (sgd, laplace, svi, ivon, ensembles, collector, guide, adamw)}

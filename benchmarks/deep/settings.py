@@ -80,6 +80,7 @@ class Setting:
     lr: float = 0.05
     weight_decay: float = 5e-4
     batch_size: int = 64
+    draws: int = 30
     seen_classes: int | None = None
     augment: bool = False
     frozen: Callable[[], nn.Module] | None = None

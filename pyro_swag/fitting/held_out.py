@@ -1,8 +1,8 @@
 """Scoring a Pyro network's draws on rows that its training has not seen."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,24 +21,21 @@ from ..models.serving import Serving, evaluation_mode
 from ..models.sites import is_data, sample_sites
 from ..models.target import Target
 from ..models.vectorize import DrawMapper, Values
-from ..networks.tuning import mean_loss
+from ..networks.tuning import beats, mean_loss
 
 #: Draws that score a Gaussian. They come in mirrored pairs, which cancels most of their noise.
-SCORING_DRAWS = 14
+SCORING_DRAWS = 12
 #: Draws are scored together in about this much memory. More would only fall out of the cache.
 SCORING_BYTES = 32 << 20
-#: A noise scale's logarithm moves in these steps, coarse and then fine, and at most this far.
-NOISE_STEPS, MOST_NOISE_SHIFT = (0.4, 0.1), 12.0
+#: The logarithm of a noise scale or a temperature is found to within this step, in these ranges.
+FINEST_STEP, NOISE_RANGE, TEMPERATURE_RANGE = 0.08, (0.0, 12.0), (-1.0, 3.0)
 
 
 class HeldOut:
     """Gives each held-out observation's loss, as the fitted guide would predict it.
 
-    Training fits a noise scale to the training residuals, which are too small where the network
-    overfits. So the noise scales widen as far as these rows want, and never narrow.
-
-    Attributes:
-        shift: What the last call of `losses` added to the flat latents and parameters for that.
+    A network that overfits is too sure of itself. So its noise scales widen as far as these rows
+    want, and never narrow. For labels, the last layer is divided by a temperature instead.
     """
 
     def __init__(
@@ -55,13 +52,17 @@ class HeldOut:
             DrawMapper(partial(self._terms, call), {"point": target.start}, SCORING_BYTES)
             for call in calls
         ]
-        self._amounts = dict.fromkeys(architecture.noise, 0.0)
-        self._directions = {n: s * architecture.mask([n]) for n, s in architecture.noise.items()}
+        self._noise = [sign * architecture.mask([n]) for n, sign in architecture.noise.items()]
+        self._logits = architecture.mask(architecture.logits)
+        self._ranges = [NOISE_RANGE] * len(self._noise)
+        self._ranges.append(TEMPERATURE_RANGE if architecture.logits else (0.0, 0.0))
+        self._logarithms = (0.0,) * len(self._ranges)
 
-    @property
-    def shift(self) -> Tensor:
-        parts = (amount * self._directions[name] for name, amount in self._amounts.items())
-        return sum(parts, torch.zeros_like(self._architecture.units))
+    def adjustment(self) -> tuple[Tensor, Tensor]:
+        """The factors and shifts, on the flat latents and parameters, that were last chosen."""
+        *noise, temperature = self._logarithms
+        shifts = map(torch.mul, self._noise, noise)
+        return (-temperature * self._logits).exp(), sum(shifts, torch.zeros_like(self._logits))
 
     def draws(self, gaussian: LowRankGaussian) -> Tensor:
         """Mirrored pairs of weights. Latents outside the network stay at their means."""
@@ -72,37 +73,42 @@ class HeldOut:
 
     def score(self, gaussian: LowRankGaussian, params: Tensor) -> float:
         """The mean log density of an observation."""
-        return -mean_loss(self.losses(self.draws(gaussian), params))
+        return -mean_loss(self.losses(self.draws(gaussian), params)(None))
 
-    def losses(
-        self, draws: Tensor, params: Tensor, shares: Sequence[float] | None = None
-    ) -> Tensor:
-        """One for each observation, under the mixture of `draws`, and with the best noise."""
-        log_shares = torch.tensor(shares or [1 / len(draws)] * len(draws), device="cpu").log()
-        tried: dict[tuple[float, ...], Tensor] = {}
+    def losses(self, draws: Tensor, params: Tensor) -> Callable[[Sequence[float] | None], Tensor]:
+        """From the draws' shares, or None, to each observation's loss under the best adjustment."""
 
-        def at(amounts: dict[str, float]) -> Tensor:
-            self._amounts = amounts
-            if (key := tuple(round(amount, 3) for amount in amounts.values())) not in tried:
-                tried[key] = -(self._densities(draws, params) + log_shares[:, None]).logsumexp(0)
-            return tried[key]
+        @cache
+        def densities(logarithms: tuple[float, ...]) -> Tensor:
+            self._logarithms = logarithms
+            return self._densities(draws, params)
 
-        # Each search starts where the last one ended, which is seldom far off.
-        best = self._amounts
-        for name in self._directions:
-            for step in (sign * size for size in NOISE_STEPS for sign in (1, -1)):
-                while True:
-                    moved = {**best, name: min(max(best[name] + step, 0.0), MOST_NOISE_SHIFT)}
-                    if not mean_loss(at(moved)) < mean_loss(at(best)):
-                        break
-                    best = moved
-        return at(best)
+        def under(shares: Sequence[float] | None) -> Tensor:
+            weights = torch.tensor(shares or [1 / len(draws)] * len(draws), device="cpu")
+
+            def at(logarithms: tuple[float, ...]) -> Tensor:
+                return -(densities(logarithms) + weights.log()[:, None]).logsumexp(0)
+
+            # Each trial runs the network, so the search starts where the last one ended.
+            best = self._logarithms
+            for place, (low, high) in enumerate(self._ranges):
+                step = FINEST_STEP
+                while step >= FINEST_STEP:
+                    values = (round(min(max(best[place] + s, low), high), 2) for s in (step, -step))
+                    trials = ((*best[:place], value, *best[place + 1 :]) for value in values)
+                    better = next((t for t in trials if beats(at(t), at(best), 0)), None)
+                    best, step = (better, 2 * step) if better else (best, step / 2)
+            found, self._logarithms = at(best), best
+            return found
+
+        return under
 
     def _densities(self, draws: Tensor, params: Tensor) -> Tensor:
-        shift, size = self.shift, self._target.size
-        with self._target.using(params + shift[size:]):
+        (factor, shift), size = self.adjustment(), self._target.size
+        points = torch.addcmul(shift[:size], draws, factor[:size])
+        with self._target.using(torch.addcmul(shift[size:], params, factor[size:])):
             parts = [
-                mapper(len(draws), lambda rows: {"point": draws[rows] + shift[:size]})["terms"]
+                mapper(len(draws), lambda rows: {"point": points[rows]})["terms"]
                 for mapper in self._mappers
             ]
         return torch.cat(parts, dim=1).cpu().double().nan_to_num(-math.inf, neginf=-math.inf)

@@ -14,9 +14,8 @@ from ..core.gaussian import LowRankGaussian, spawn_generator
 from ..core.mixture import Mixture
 from ..core.moments import RunningMoments
 from ..models.contexts import seeded
-from ..models.serving import Serving
 from ..models.target import Target
-from ..networks.descent import Explorer, Restarts, Sizes, annealed, check_restarts
+from ..networks.descent import Explorer, Sizes, annealed, check_restarts
 from ..networks.tuning import (
     RESTART_SHARE,
     Scales,
@@ -27,18 +26,12 @@ from ..networks.tuning import (
 )
 from .held_out import HeldOut
 from .monitor import Monitor
-from .network_training import (
-    ANNEALING_RATE,
-    ANNEALING_SHARE,
-    Progress,
-    TargetLoss,
-    Training,
-)
+from .network_training import ANNEALING_RATE, ANNEALING_SHARE, TargetLoss, Training, Trajectory
 from .options import FitOptions
 from .report import FitReport
 from .result import Result
 
-#: The share of each restart's steps that come last, on all the rows, and their rate.
+#: Each restart ends with this share more of its steps, on all the rows, and at this rate.
 LAST_SHARE, LAST_RATE = 0.15, 0.05
 #: A trajectory is still on its way if its ends are further apart than this share of its length.
 #: A random walk of 40 steps gives 0.16, and a straight line one.
@@ -80,74 +73,79 @@ def fit_network(
     A baseline gives its own `spread`, in place of the snapshots' Gaussian and the restarts.
     """
     check_restarts(options.restarts, target.start, target.size)
-    progress = Progress.from_state(resume, target.start) if resume else None
-    seed = progress.seed if progress else spawn_generator(generator).initial_seed()
+    path = Trajectory.from_state(resume, target.start) if resume else None
+    seed = path.seed if path else spawn_generator(generator).initial_seed()
     training = Training(target, options, seed, monitor)
-    monitor.keep(progress := progress or training.start())
-    progress = training.train(progress)
-    progress = training.collect(progress, training.trial if options.calibrate else training.whole)
-    posterior = _Posterior(training, progress, spread)
+    monitor.keep(path := path or training.start())
+    path = training.train(path)
+    path = training.collect(path, training.trial if options.calibrate else training.whole)
+    fit, moments = _Fit(training, path, spread), path.moments
+    assert moments is not None
     if options.calibrate:
-        posterior.choose_centre()
-        if spread is None and options.restarts != 0:
-            posterior.explore()
-        posterior.choose_width()
-        posterior.add_held_out_rows()
-    return posterior.result()
+        fit.choose_centre()
+        if spread is None and options.restarts != 0 and training.architecture.weights:
+            fit.explore()
+        fit.choose_width()
+        if training.trial is not training.whole:
+            fit.add_held_out_rows()
+        gaussian, mixture, params = fit.posterior()
+    else:
+        fit.move_to(path.average, training.whole)
+        moments.mean, params = path.average[: target.size].clone(), path.average[target.size :]
+        gaussian, mixture = None, None
+    report = FitReport(
+        training.kept_share(path) < 1 or not _is_on_its_way(moments),
+        steps=fit.steps,
+        epochs=max(1, round(fit.steps / training.whole.data.num_batches)),
+        restarts=len(fit.restarts),
+        **fit.report,
+    )
+    return Result(moments, gaussian, report, serving=fit.serving, mixture=mixture), params.clone()
 
 
-class _Posterior:
-    """The steps from the snapshots to the result.
+class _Fit:
+    """The steps from the snapshots to the posterior.
 
     Attributes:
         centre: The flat latents, then the parameters. The restarts differ from it in the weights.
-        report: The fields of the `FitReport` that are known so far.
+        report: The fields of the `FitReport` that the held-out rows give.
     """
 
-    def __init__(self, training: Training, progress: Progress, spread: Spread | None) -> None:
-        assert progress.moments is not None
-        self.training, self.progress, self.moments = training, progress, progress.moments
-        self.architecture, self.size = training.architecture, training.size
-        self._spread = spread or self._snapshots
-        self.centre, self.steps = progress.average, progress.step
-        self.restarts, self.share, self._last_steps = Restarts(), RESTART_SHARE, 0
+    def __init__(self, training: Training, path: Trajectory, spread: Spread | None) -> None:
+        self.training, self.path, self.size = training, path, training.size
+        self.architecture, self.units = training.architecture, training.architecture.units
+        self._spread, self.monitor = spread or self._snapshots, training.monitor
+        self.centre, self.steps, self.share = path.average, path.step, RESTART_SHARE
+        self.restarts: list[Tensor] = []
         self.report: dict[str, Any] = {}
+
+    def move_to(self, centre: Tensor, target: Target) -> None:
+        self.centre, self.serving = centre, self.training.serving(target, centre)
 
     def choose_centre(self) -> None:
         """The annealed weights, unless held-out rows prefer the snapshots' mean."""
         training, noise = self.training, self.architecture.mask(self.architecture.noise)
-        centres = {"annealed": self._annealed(training.trial, training.rates)}
+        centres, name = {"annealed": self._annealed(training.trial, training.rates)}, "annealed"
         if training.held_out is not None:
             centres["mean"] = self.centre.lerp(centres["annealed"], noise)
-            losses = {name: training.held_out_losses(point) for name, point in centres.items()}
-            centres["annealed"] = centres[choose_centre(losses)]
-        self._move_to(centres["annealed"], training.trial)
+            name = choose_centre({k: training.held_out_losses(c) for k, c in centres.items()})
+        self.move_to(centres[name], training.trial)
 
     def explore(self) -> None:
         """Only the weights that are latents can differ from draw to draw, so only they move."""
         training, found = self.training, self.architecture
-        if not found.weights:
-            return
         # A fit that stopped early would overfit in long restarts, but short ones go nowhere.
-        budget = training.budget * math.sqrt(training.kept_share(self.progress))
-        self._sizes = Sizes.of(self.centre, found.layout, found.weights)
-        loss, later = (
-            self._frozen(training.trial),
-            LAST_SHARE * (training.trial is not training.whole),
-        )
-        explorer = Explorer(
-            loss, self.centre, self._sizes, (1 - later) * budget, training.options.restarts
-        )
-        training.monitor.begin("restarts", explorer.total_steps)
-        explorer.run(self.restarts, training.generator, training.monitor.advance)
-        self._width, self._last_steps = (
-            explorer.width,
-            math.ceil(explorer.steps * later / (1 - later)),
-        )
+        budget = training.budget * math.sqrt(training.kept_share(self.path))
+        budget /= 1 + LAST_SHARE * (training.trial is not training.whole)
+        sizes, loss = Sizes.of(self.centre, found.layout, found.weights), self._loss(training.trial)
+        self._explorer = Explorer(loss, self.centre, sizes, budget, training.options.restarts)
+        self.monitor.begin("restarts", self._explorer.total_steps)
+        self.restarts = [p for p, _ in self._explorer.run(training.generator, self.monitor.advance)]
 
     def choose_width(self) -> None:
+        """And the restarts' share, and with them the noise or the temperature."""
         training, held_out = self.training, self.training.held_out
-        self.family = family = self._spread(training.trial, self.centre, self._units, held_out)
+        self.family = family = self._spread(training.trial, self.centre, self.units, held_out)
         self.scales = family.first_scales
         if held_out is None:
             if any(self.scales):
@@ -155,149 +153,107 @@ class _Posterior:
             return
 
         def losses_at(scales: Scales) -> Tensor:
-            training.monitor.advance()
-            return held_out.losses(held_out.draws(family.at(*scales)), family.params)
+            self.monitor.advance()
+            return held_out.losses(held_out.draws(family.at(*scales)), family.params)(None)
 
-        training.monitor.begin("choosing the width")
-        held_out.serving = self.serving
+        self.monitor.begin("choosing the width")
+        held_out.serving, average = self.serving, self.path.average
+        as_published = self._snapshots(training.trial, average)
+        published = held_out.score(as_published.at(*as_published.first_scales), as_published.params)
         self.scales = choose_scales(losses_at, self.scales)
-        draws = held_out.draws(family.at(*self.scales))
+        main, ends = held_out.draws(family.at(*self.scales)), self.restarts
+        mixed = held_out.losses(
+            torch.cat([main, *(p[None, : self.size] for p in ends)]), family.params
+        )
 
         def losses_with(share: float) -> Tensor:
-            restarts = [point[None, : self.size] for point in self.restarts.points if share]
-            shares = [(1 - share) / len(draws)] * len(draws) + [
-                share / len(restarts) for _ in restarts
-            ]
-            return held_out.losses(torch.cat([draws, *restarts]), family.params, shares)
+            return mixed([(1 - share) / len(main)] * len(main) + [share / len(ends) for _ in ends])
 
-        self.share = choose_share(losses_with) if self.restarts else 0.0
-        published = held_out.score(
-            scaled_gaussian(self.moments, *PUBLISHED_SCALES["swag"]),
-            self.progress.average[self.size :],
-        )
-        losses = losses_with(self.share)  # Last, so that `held_out` keeps the noise for this.
-        if mean_loss(losses) == math.inf:
+        self.share = choose_share(losses_with) if ends else 0.0
+        self.restarts = ends if self.share else []
+        self._losses = losses_with(self.share)  # Last, so that its adjustment is the one kept.
+        if mean_loss(self._losses) == math.inf:
             raise DivergenceError(
                 "The held-out log density is not finite at any width. Check the rows for NaN, and "
                 "for values that the likelihood cannot produce."
             )
-        self._num_held_out = len(losses)
-        scores = {"chosen": -mean_loss(losses), "published": published}
-        self.report |= {"calibration": "held_out", "scales": [*self.scales], "held_out": scores}
+        scores = {"chosen": -mean_loss(self._losses), "published": published}
+        self.report = {"calibration": "held_out", "scales": [*self.scales], "held_out": scores}
 
     def add_held_out_rows(self) -> None:
         """Anneal the centre and the restarts once more, on all the rows."""
         training, whole, found = self.training, self.training.whole, self.architecture
-        if training.trial is whole:
+        self.move_to(self._annealed(whole, training.rates * (1 - found.mask(found.noise))), whole)
+        self.family = self._spread(whole, self.centre, self.units, None)
+        if not self.restarts:
             return
-        before = self.centre
-        self._move_to(self._annealed(whole, training.rates * (1 - found.mask(found.noise))), whole)
-        self.family = self._spread(whole, self.centre, self._units, None)
-        if not (self.restarts and self.share):
-            return
-        points = torch.stack(self.restarts.points)
-        points += (self.centre - before) * (self._sizes.units == 0)
-        loss, rates, groups = (
-            self._frozen(whole),
-            LAST_RATE * self._sizes.units,
-            points.split(self._width),
+        explorer, loss = self._explorer, self._loss(whole)
+        rates, steps = LAST_RATE * explorer.sizes.units, math.ceil(LAST_SHARE * explorer.steps)
+        groups = torch.stack(self.restarts).where(rates > 0, self.centre).split(explorer.width)
+        self.monitor.begin("restarts on all the rows", len(groups) * steps)
+        ends = torch.cat([annealed(loss, g, rates, steps, self.monitor.advance) for g in groups])
+        self.restarts = [point for point in ends if point.isfinite().all()]
+
+    def posterior(self) -> tuple[LowRankGaussian, Mixture | None, Tensor]:
+        """The main Gaussian, its mixture with the restarts, and the model's own parameters."""
+        found, held_out, size = self.architecture, self.training.held_out, self.size
+        factor, shift = held_out.adjustment() if held_out else (1 + 0 * self.units, 0 * self.units)
+        chosen, loss = (
+            self.family.at(*self.scales),
+            TargetLoss(self.training.whole, self.training.generator),
         )
-        training.monitor.begin("restarts on all the rows", len(groups) * self._last_steps)
-        ends = [
-            annealed(loss, g, rates, self._last_steps, training.monitor.advance) for g in groups
-        ]
-        self.restarts.points = [point for point in torch.cat(ends) if point.isfinite().all()]
-
-    def result(self) -> tuple[Result, Tensor]:
-        training, gaussian, mixture = self.training, None, None
-        if training.options.calibrate:
-            gaussian, params = self._gaussian()
-            mixture = self._mixture(gaussian) if self.restarts and self.share else None
-        else:
-            self._move_to(self.centre, training.whole)
-            self.moments.mean, params = self.centre[: self.size].clone(), self.centre[self.size :]
-        if mixture is not None:
-            self.report |= {"restarts": len(self.restarts), "kick": max(self.restarts.kicks)}
-        is_converged = training.kept_share(self.progress) < 1 or not _is_on_its_way(self.moments)
-        epochs = max(1, round(self.steps / training.whole.data.num_batches))
-        report = FitReport(is_converged, steps=self.steps, epochs=epochs, **self.report)
-        return Result(
-            self.moments, gaussian, report, serving=self.serving, mixture=mixture
-        ), params.clone()
-
-    @property
-    def _units(self) -> Tensor:
-        return self.architecture.units
+        # The latents outside the network get their means and variances at the trained weights.
+        centre = factor * torch.cat([chosen.loc, self.family.params])
+        centre = loss.solved(centre, self.units * found.mask(found.of_priors))
+        variances = 1 / _curvature(
+            loss, centre, self.units, [found.mask([n]) for n in found.outside]
+        )
+        if held_out is not None:
+            # Only the held-out rows measure a noise scale. The truth lies somewhere between the
+            # noise that they need, which includes the network's error, and that of the training.
+            fewer = max(1.0, self.training.whole.data.num_rows / len(self._losses))
+            doubt = (shift.abs() / math.sqrt(3)).clamp_max(MOST_NOISE_DOUBT)
+            variances = variances.where(found.mask(found.noise) == 0, variances * fewer + doubt**2)
+        is_set, factor = ((variances > 0) & variances.isfinite())[:size], factor[:size]
+        loc, params = (centre + shift).tensor_split([size])
+        cov_diag = variances[:size].where(is_set, chosen.cov_diag * factor**2)
+        main = LowRankGaussian(
+            loc.clone(), chosen.rows * (factor * ~is_set), cov_diag, chosen.row_scale
+        )
+        if not self.restarts:
+            return main, None, params
+        # A restart is a point in the weights, and has the main Gaussian's other latents.
+        is_weight = self._explorer.sizes.units[:size] > 0
+        parts, no_rows = [main], main.rows.new_empty(0, size)
+        for point in self.restarts:
+            end = (factor * point[:size]).where(is_weight, loc)
+            parts.append(LowRankGaussian(end, no_rows, floored_(cov_diag * ~is_weight, end)))
+        shares = [1 - self.share] + [self.share / len(self.restarts)] * len(self.restarts)
+        return main, Mixture(parts, shares), params
 
     def _snapshots(self, _: Target, centre: Tensor, *__: Any) -> Family:
         def at(*scales: float) -> LowRankGaussian:
-            gaussian = scaled_gaussian(self.moments, *scales)
+            assert self.path.moments is not None
+            gaussian = scaled_gaussian(self.path.moments, *scales)
             gaussian.loc = centre[: self.size]
             return gaussian
 
         return Family(at, PUBLISHED_SCALES["swag"], centre[self.size :])
 
     def _annealed(self, target: Target, rates: Tensor) -> Tensor:
-        training, steps = self.training, self.training.length(ANNEALING_SHARE, self.progress)
-        training.monitor.begin("annealing", steps)
+        training, steps = self.training, self.training.length(ANNEALING_SHARE, self.path)
+        self.monitor.begin("annealing", steps)
         self.steps += steps
-        loss = TargetLoss(target, training.generator)
-        point = annealed(
-            loss, self.centre[None], ANNEALING_RATE * rates, steps, training.monitor.advance
-        )[0]
+        loss, rates = TargetLoss(target, training.generator), ANNEALING_RATE * rates
+        point = annealed(loss, self.centre[None], rates, steps, self.monitor.advance)[0]
         training.check_finite(point, self.steps)
         return point
 
-    def _move_to(self, centre: Tensor, target: Target) -> None:
-        self.centre = centre
-        self.serving: Serving | None = self.training.serving(target, centre)
-
-    def _frozen(self, target: Target) -> TargetLoss:
+    def _loss(self, target: Target) -> TargetLoss:
         """All draws share the centre's BatchNorm statistics, so restarts train under them."""
-        is_normalised = self.serving is not None and self.serving.statistics
-        frozen = target.wrapped(self.serving.frozen) if self.serving and is_normalised else target
-        return TargetLoss(frozen, self.training.generator)
-
-    def _gaussian(self) -> tuple[LowRankGaussian, Tensor]:
-        """The chosen Gaussian, with the latents outside the network set; and the parameters."""
-        found, held_out, size = self.architecture, self.training.held_out, self.size
-        gaussian = self.family.at(*self.scales)
-        loss = TargetLoss(self.training.whole, self.training.generator)
-        centre = loss.solved(
-            torch.cat([gaussian.loc, self.family.params]), self._units * found.mask(found.of_priors)
-        )
-        variances = 1 / _curvature(
-            loss, centre, self._units, [found.mask([n]) for n in found.outside]
-        )
-        if held_out is not None:
-            # Only the held-out rows measure a noise scale. The truth lies somewhere between the
-            # noise that they need, which includes the network's error, and that of the training.
-            fewer = max(1.0, self.training.whole.data.num_rows / self._num_held_out)
-            doubt = (held_out.shift.abs() / math.sqrt(3)).clamp_max(MOST_NOISE_DOUBT)
-            variances = variances.where(
-                found.mask(found.noise) == 0, variances * fewer + doubt.square()
-            )
-            centre = centre + held_out.shift
-        is_set = ((variances > 0) & variances.isfinite())[:size]
-        cov_diag, rows = variances[:size].where(is_set, gaussian.cov_diag), gaussian.rows * ~is_set
-        return LowRankGaussian(centre[:size].clone(), rows, cov_diag, gaussian.row_scale), centre[
-            size:
-        ]
-
-    def _mixture(self, gaussian: LowRankGaussian) -> Mixture:
-        """A restart is a point in the weights, and has the main Gaussian's other latents."""
-        is_weight = self._sizes.units[: self.size] > 0
-        parts = []
-        for point in self.restarts.points:
-            loc = point[: self.size].where(is_weight, gaussian.loc)
-            parts.append(
-                LowRankGaussian(
-                    loc, gaussian.rows[:0], floored_(gaussian.cov_diag * ~is_weight, loc)
-                )
-            )
-        return Mixture(
-            [gaussian, *parts], [1 - self.share] + [self.share / len(parts)] * len(parts)
-        )
+        if self.serving is not None and self.serving.statistics:
+            target = target.wrapped(self.serving.frozen)
+        return TargetLoss(target, self.training.generator)
 
 
 def _curvature(loss: TargetLoss, point: Tensor, units: Tensor, sites: list[Tensor]) -> Tensor:

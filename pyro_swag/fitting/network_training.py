@@ -1,7 +1,7 @@
 """The main trajectory of a Pyro network: its start, early stopping, and its snapshots."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -19,7 +19,7 @@ from ..models.calls import Call
 from ..models.observations import held_out_terms
 from ..models.serving import Serving
 from ..models.target import Target
-from ..networks.descent import ScaledAdam, counted_operations, descend
+from ..networks.descent import ScaledAdam, counted_operations
 from ..networks.objective import COMPARED_BATCHES
 from ..networks.tuning import beats, mean_loss
 from .held_out import HeldOut, validation_calls
@@ -101,7 +101,7 @@ class TargetLoss:
 
 
 @dataclass(frozen=True)
-class Progress:
+class Trajectory:
     """Where the main trajectory stands. Its points hold the flat latents, then the parameters.
 
     Attributes:
@@ -127,7 +127,7 @@ class Progress:
         return {**vars(self), "moments": self.moments and self.moments.state()}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], like: Tensor) -> "Progress":
+    def from_state(cls, state: dict[str, Any], like: Tensor) -> "Trajectory":
         if "memo" in state:  # Format 2 trained in other stages, so only its weights carry over.
             point = torch.cat([state["point"], state["params"]]).to(like)
             return cls(len(state["point"]), state["memo"].get("seed", 0), point, point)
@@ -181,7 +181,8 @@ class Training:
         self.rates = self._free * found.units * (FINE_TUNING if found.is_trained else 1.0)
         if options.lr is not None:
             self.rates = self._free * self._stretch * (options.lr / COLLECTING_RATE)
-        self._stepper: ScaledAdam | UserOptimizer | None = None
+        self._adam = ScaledAdam(self.rates)
+        self._given: UserOptimizer | None = None
 
     def serving(self, target: Target, point: Tensor) -> Serving | None:
         return Serving.of(target, point[: self.size], point[self.size :], self.generator)
@@ -191,9 +192,9 @@ class Training:
         assert self.held_out is not None
         if self.held_out.serving is not None:
             self.held_out.serving = self.serving(self.trial, point)
-        return self.held_out.losses(point[None, : self.size], point[self.size :])
+        return self.held_out.losses(point[None, : self.size], point[self.size :])(None)
 
-    def start(self) -> Progress:
+    def start(self) -> Trajectory:
         """Fresh weights lie uniformly within their size, and the outputs fit the targets' level."""
         found, point = self.architecture, torch.cat([self.whole.start, self.whole.params])
         RunningMoments(self.whole.latents.layout, self.options.rank).check_memory(point)
@@ -202,23 +203,23 @@ class Training:
             point = point.where(found.means.isnan(), found.means + found.units * (2 * uniform - 1))
             units = found.units * found.mask({*found.offsets, *found.noise})
             point = TargetLoss(self.trial, self.generator).solved(point, units)
-        return Progress(self.size, self.seed, point, point)
+        return Trajectory(self.size, self.seed, point, point)
 
-    def train(self, progress: Progress) -> Progress:
+    def train(self, path: Trajectory) -> Trajectory:
         """Train, and go back to an earlier point if held-out rows measurably prefer it."""
-        if progress.stop is not None:
-            return progress
+        if path.stop is not None:
+            return path
         steps, stops = self._training_steps, set[int]()
         if self.held_out is not None and self.options.warmup_steps is None:
             stops = {steps >> n for n in range(64) if steps >> n >= STEPS_PER_CHECK}
-        point, average, stop = progress.point.clone(), progress.average.clone(), steps
+        point, average, stop = path.point.clone(), path.average.clone(), steps
         self.monitor.begin("training", steps)
-        self.monitor.advance(progress.step)
-        for step in self._steps(self.trial, point, range(progress.step, steps), TRAINING_RATE):
+        self.monitor.advance(path.step)
+        for step in self._steps(self.trial, point, range(path.step, steps), TRAINING_RATE):
             average.lerp_(point, min(1.0, 5 / step))
             if step % STEPS_PER_CHECK and step not in stops and step < steps:
                 continue
-            best = progress.best
+            best = path.best
             self.check_finite(point, step)
             if step in stops:
                 losses = self.held_out_losses(average)
@@ -227,22 +228,22 @@ class Training:
                 elif step == steps and beats(best["losses"], losses):
                     point, stop = best["point"].to(point), best["step"]
             kept = {"point": point.clone(), "average": average.clone(), "step": step, "best": best}
-            progress = replace(progress, **kept, stop=stop if step == steps else None)
-            self.monitor.keep(progress)
-        return replace(progress, stop=stop, best=None)
+            path = replace(path, **kept, stop=stop if step == steps else None)
+            self.monitor.keep(path)
+        return replace(path, stop=stop, best=None)
 
-    def collect(self, progress: Progress, target: Target) -> Progress:
+    def collect(self, path: Trajectory, target: Target) -> Trajectory:
         """Take the snapshots, at a constant rate."""
         options, layout = self.options, target.latents.layout
-        length = self.length(COLLECTING_SHARE, progress)
+        length = self.length(COLLECTING_SHARE, path)
         count = options.num_snapshots or (
             NUM_SNAPSHOTS if options.every else max(2, min(NUM_SNAPSHOTS, length))
         )
         every = options.every or max(1, round(length / count))
-        steps = range(progress.step, self._training_steps + count * every)
-        moments = progress.moments or RunningMoments(layout, options.rank, sketch=options.sketch)
+        steps = range(path.step, self._training_steps + count * every)
+        moments = path.moments or RunningMoments(layout, options.rank, sketch=options.sketch)
         self.monitor.begin("collecting", len(steps))
-        for step in self._steps(target, point := progress.point.clone(), steps, COLLECTING_RATE):
+        for step in self._steps(target, point := path.point.clone(), steps, COLLECTING_RATE):
             if (steps.stop - step) % every:
                 continue
             self.check_finite(point, step)
@@ -250,18 +251,18 @@ class Training:
                 moments.update([*layout.unflatten(point[: self.size]).values()])
                 kept = {
                     "point": point.clone(),
-                    "average": progress.average.lerp(point, 1 / moments.count),
+                    "average": path.average.lerp(point, 1 / moments.count),
                 }
-                progress = replace(progress, **kept, step=step, moments=moments)
-                self.monitor.keep(progress, is_due=step == steps.stop)
-        return progress
+                path = replace(path, **kept, step=step, moments=moments)
+                self.monitor.keep(path, is_due=step == steps.stop)
+        return path
 
-    def length(self, share: float, progress: Progress) -> int:
+    def length(self, share: float, path: Trajectory) -> int:
         """The steps in that share of the budget, which early stopping cuts in proportion."""
-        return max(1, round(share * self.budget * self.kept_share(progress)))
+        return max(1, round(share * self.budget * self.kept_share(path)))
 
-    def kept_share(self, progress: Progress) -> float:
-        return progress.stop / self._training_steps if progress.stop else 1.0
+    def kept_share(self, path: Trajectory) -> float:
+        return path.stop / self._training_steps if path.stop else 1.0
 
     @property
     def _training_steps(self) -> int:
@@ -270,32 +271,26 @@ class Training:
 
     def _steps(self, target: Target, point: Tensor, steps: range, rate: float) -> Iterator[int]:
         """Move `point` in place with the optimiser that the options ask for, counting the steps."""
-        options = self.options
-        if options.optim is not None:
-            rate = 1.0
-        elif options.lr is not None or options.schedule is not None:
+        options, loss = self.options, TargetLoss(target, self.generator)
+        if options.lr is not None or options.schedule is not None:
             rate = COLLECTING_RATE
-        self._first_step = steps.start
-        factors: Iterable[float] = (rate * (options.schedule or (lambda _: 1))(n) for n in steps)
-        moves = descend(TargetLoss(target, self.generator), point[None], self, factors)
-        for step, _ in enumerate(moves, steps.start + 1):
+        for step in steps:
+            gradient = loss.gradients(point[None])[0]
+            factor = options.schedule(step) if options.schedule else 1.0
+            if options.optim is None:
+                self._adam.step(point, gradient, rate * factor)
+            else:
+                self._given_step(point, gradient, factor, step)
             self.monitor.advance()
-            yield step
+            yield step + 1
 
-    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
-        """A `Stepper`'s method."""
-        optim, is_first = self.options.optim, self._stepper is None
-        if optim is None:
-            self._stepper = self._stepper or ScaledAdam(self.rates)
-            self._stepper.step(point, gradient, factor)
-            return
-        scaled = point[0] / self._stretch
-        stepper = self._stepper = self._stepper or UserOptimizer(optim, scaled, self.options.lr)
-        stepper.step(scaled, gradient[0] * self._stretch * self._free, factor)
+    def _given_step(self, point: Tensor, gradient: Tensor, factor: float, step: int) -> None:
+        optim, scaled, is_first = self.options.optim, point / self._stretch, self._given is None
+        self._given = given = self._given or UserOptimizer(optim, scaled, self.options.lr)
+        given.step(scaled, gradient * self._stretch * self._free, factor)
         point.lerp_(scaled * self._stretch, self._free)
-        if is_first and isinstance(optim, PyroLRScheduler) and isinstance(stepper, UserOptimizer):
-            for _ in range(self._first_step):  # The new scheduler of a resumed fit must catch up.
-                optim.optim_objs[stepper.parameter].step()
+        for _ in range(step if is_first and isinstance(optim, PyroLRScheduler) else 0):
+            optim.optim_objs[given.parameter].step()  # A resumed fit's scheduler must catch up.
 
     def check_finite(self, point: Tensor, step: int) -> None:
         """A NaN is passed on from step to step, so one look after several is enough."""

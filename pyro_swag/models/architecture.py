@@ -6,6 +6,7 @@ the weights it cuts the computation between layers, and feeds each layer standar
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,6 +37,9 @@ _ACTIVATIONS = _names("relu relu6 leaky_relu prelu tanh hardtanh gelu silu mish 
 _CURVES = _names("sigmoid softplus sin cos erf celu glu softsign clamp clamp_min clip maximum")
 #: These end a layer without making a hidden one.
 _LINKS = _names("exp softmax log_softmax square pow")
+#: Likelihoods of labels, and of real numbers that have a location.
+_LABELS = _names("Categorical OneHotCategorical Bernoulli")
+_LOCATED = _names("Normal StudentT Laplace Cauchy")
 
 #: How far data have come: not at all, as they are, through a layer, a nonlinearity, and a layer.
 _NONE, _ROWS, _LAYER, _HIDDEN, _NETWORK = range(5)
@@ -69,6 +73,7 @@ class Architecture:
             the spread grows with it and -1 if it falls.
         of_priors: Those that act only through the priors of others.
         offsets: The last layer's biases, if the targets are real numbers.
+        logits: The last layer's weights and biases, if the targets are labels.
         is_trained: Whether the model gives trained weights to start from, as `lift` does.
     """
 
@@ -80,6 +85,7 @@ class Architecture:
     noise: dict[str, float]
     of_priors: set[str]
     offsets: set[str]
+    logits: set[str]
     is_trained: bool
 
     @classmethod
@@ -110,6 +116,7 @@ class Architecture:
             {name: run.widening(name) for name in run.leaves if name in spreads},
             priors - _sources(flows) - {""},
             offsets,
+            run.logits() & weights,
             any(INITIAL_VALUE in site["infer"] for site in sites),
         )
 
@@ -240,10 +247,7 @@ class _Run(TorchFunctionMode):
             parts.get(name, sizes[:0]).fill_(size)
         for site in self.observed:
             fn, targets = unwrapped(site["fn"]), site["value"]
-            if (
-                type(fn).__name__ in ("Normal", "StudentT", "Laplace", "Cauchy")
-                and targets.numel() > 1
-            ):
+            if type(fn).__name__ in _LOCATED and targets.numel() > 1:
                 wanted.append((fn.loc, targets.std().nan_to_num(1).item() or 1.0))
                 width = fn.loc.numel() / len(torch.atleast_1d(fn.loc))
                 moved = self._moves(fn.loc, self.flow(fn.loc).signed - self.multipliers)
@@ -254,23 +258,29 @@ class _Run(TorchFunctionMode):
             unsized = [name for name in self.flow(end).signed & {*parts} if not parts[name].all()]
             for name, moves in self._moves(end, unsized).items():
                 share = 1.0 if name in self.multipliers else PLAIN_SIZE
-                is_new = (parts[name] == 0) & ((moves > 0) | _is_whole(moves))
+                # A matrix belongs to one layer, also where a batch leaves some entries unused.
+                is_new = (parts[name] == 0) & ((moves > 0) | (moves.dim() > 1))
                 parts[name].masked_fill_(is_new, share * size / moves.sum().sqrt().item())
         return sizes, offsets
+
+    def logits(self) -> set[str]:
+        """The leaves of the layer that gives labels their logits, with or without a link."""
+        fns = (unwrapped(site["fn"]) for site in self.observed)
+        if not any(type(fn).__name__ in _LABELS for fn in fns):
+            return set()
+        moved = {name for output in self.outputs() for name in self._moves(output, self.leaves)}
+        return moved or {name for end in self.ends[-1:] for name in self._moves(end, self.leaves)}
 
     def widening(self, name: str) -> float:
         """1 if the observations' spread grows with this leaf, and -1 if it falls."""
         fns = [unwrapped(site["fn"]) for site in self.observed]
-        try:
-            spread: Any = sum(
-                (fn.scale if hasattr(fn, "scale") else fn.variance).sum() for fn in fns
+        with suppress(NotImplementedError):
+            spreads = [(fn.scale if hasattr(fn, "scale") else fn.variance).sum() for fn in fns]
+            found = torch.autograd.grad(
+                sum(spreads), self.leaves[name], None, True, allow_unused=True
             )
-        except NotImplementedError:
-            return 1.0
-        (slope,) = torch.autograd.grad(
-            spread, self.leaves[name], None, True, materialize_grads=True
-        )
-        return -1.0 if slope.sum() < 0 else 1.0
+            return -1.0 if found[0] is not None and found[0].sum() < 0 else 1.0
+        return 1.0
 
     def _moves(self, end: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
         """The mean square of the derivative of `end`'s entries by each entry of these leaves."""
@@ -286,11 +296,6 @@ class _Run(TorchFunctionMode):
                     totals[name] = totals.get(name, 0) + part.to_dense().to(self._like).square()
         count = PROBES * end.numel()
         return {name: total / count for name, total in totals.items() if 0 < total.sum() < math.inf}
-
-
-def _is_whole(moves: Tensor) -> bool:
-    """A matrix belongs to one layer, also where a batch leaves some of its entries unused."""
-    return moves.dim() > 1
 
 
 def _sources(flows: Iterable[_Flow]) -> frozenset[str]:

@@ -6,7 +6,7 @@ from operator import length_hint
 from typing import Any, Self
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..core.errors import StateError, SWAGError, check_choice, check_count, warn
@@ -17,7 +17,7 @@ from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
 from .batches import Unpack
 from .checkpoints import absorb_checkpoints, trained_weights
-from .descent import Explorer, Restarts, Sizes, annealed, check_restarts
+from .descent import Explorer, Restart, Sizes, annealed, check_restarts
 from .draws import Tuning
 from .likelihoods import LikelihoodLike, as_likelihood, likelihood_from
 from .objective import LossFunction, NetworkLoss
@@ -52,7 +52,7 @@ class Collector(Variant):
         self.moments.update(self.weights.tensors())
         self.weights.note_snapshot()
         self.weights.overrides = {}
-        restarts, self.collection.restarts = self.collection.restarts, Restarts()
+        restarts, self.collection.restarts = self.collection.restarts, []
         self.collection.annealed = None
         if self.collection.tunings or restarts:
             self.collection.tunings.clear()
@@ -224,33 +224,27 @@ class SWAG(Collector, Persistent):
 
     @torch.inference_mode(False)
     def _explore(self, loss: NetworkLoss, steps: int, count: int | None, progress: bool) -> None:
-        layout, mean = self.weights.layout, self.moments.mean
-        shared = [steps, spawn_generator().initial_seed()]
-        if loss.group is not None:
-            distributed.broadcast_object_list(
-                shared, distributed.get_global_rank(loss.group, 0), loss.group
-            )
-        steps, generator = shared[0], torch.Generator("cpu").manual_seed(shared[1])
+        steps, seed = loss.agreed([steps, spawn_generator().initial_seed()])
         loss.keep_bn_rows()
-        sizes, annealing = Sizes.of(mean, layout), max(1, round(ANNEALING_SHARE * steps))
-        explorer = Explorer(loss, mean, sizes, steps - annealing, count)
-        rates, found, centre = ANNEALING_RATE * self.moments.variance.sqrt(), Restarts(), None
-        total = annealing + explorer.total_steps
+        mean, annealing = self.moments.mean, max(1, round(ANNEALING_SHARE * steps))
+        sizes, rates = (
+            Sizes.of(mean, self.weights.layout),
+            ANNEALING_RATE * self.moments.variance.sqrt(),
+        )
+        explorer, found = Explorer(loss, mean, sizes, steps - annealing, count), list[Restart]()
         try:
-            with tqdm(total=total, desc="restarts", disable=not progress) as bar:
+            with tqdm(
+                total=annealing + explorer.total_steps, desc="restarts", disable=not progress
+            ) as bar:
                 centre = annealed(loss, mean[None], rates, annealing, bar.update)[0]
-                loss.statistics()
-                explorer.run(found, generator, bar.update)
+                found.extend(explorer.run(torch.Generator("cpu").manual_seed(seed), bar.update))
         except KeyboardInterrupt:
-            warn(
-                f"Interrupted: the collector has {len(found or self.collection.restarts)} restarts."
-            )
+            count = len(found or self.collection.restarts)
+            warn(f"Interrupted: the collector has {count} restarts.")
             if not found:
                 return
         self.collection.restarts = found
-        self.collection.annealed = (
-            centre if centre is not None and centre.isfinite().all() else None
-        )
+        self.collection.annealed = centre if centre.isfinite().all() else None
         self.collection.tunings.pop(OWN, None)
         self.collection.cache.clear()
 
@@ -271,7 +265,7 @@ class SWAG(Collector, Persistent):
         return {
             **self._notes(),
             "moments": self.moments.state(),
-            "restarts": dict(vars(self.collection.restarts)),
+            "restarts": [list(restart) for restart in self.collection.restarts],
             "annealed": self.collection.annealed,
             "fixed": {**self.weights.fixed(), **self.weights.overrides}
             if self.save_fixed
@@ -286,7 +280,13 @@ class SWAG(Collector, Persistent):
         if saved["rows"].dtype != saved["mean"].dtype:
             storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
         moments = RunningMoments.from_state(saved, **storage)
-        restarts = self._checked_restarts(state.get("restarts") or {}, moments.mean)
+        live = self.weights.fixed()
+        restarts = [
+            Restart(
+                _checked(point, moments.mean), {k: _checked(b, live[k]) for k, b in own.items()}
+            )
+            for point, own in state.get("restarts", ())
+        ]
         centre = state.get("annealed")
         centre = None if centre is None else _checked(centre, moments.mean)
         commit_notes = self._prepare_notes(state)
@@ -297,14 +297,6 @@ class SWAG(Collector, Persistent):
             commit_notes()
 
         return commit
-
-    def _checked_restarts(self, state: dict[str, Any], mean: Tensor) -> Restarts:
-        saved, live, restarts = Restarts(**state), self.weights.fixed(), Restarts()
-        for point, buffers, kick in zip(saved.points, saved.buffers, saved.kicks, strict=True):
-            restarts.points.append(_checked(point, mean))
-            restarts.buffers.append({name: _checked(b, live[name]) for name, b in buffers.items()})
-            restarts.kicks.append(float(kick))
-        return restarts
 
 
 class MultiSWAG(PosteriorMixture, Persistent):

@@ -5,16 +5,14 @@ trained weights and trains again, which undoes the noise where the data object a
 elsewhere. Sakai, Tsuge and Hasegawa's "Noisy Deep Ensemble" (2025) is close to this.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..core.errors import TooLargeError, check_count
+from ..core.errors import TooLargeError, check_count, warn
 from ..core.gaussian import noise_like
 from ..core.layout import FlatLayout
 from ..core.memory import check_memory
@@ -58,11 +56,6 @@ class Objective(Protocol):
         """The arithmetic of a forward pass; infinite if points cannot run side by side."""
 
 
-class Stepper(Protocol):
-    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
-        """Update `point` in place, with the learning rate multiplied by `factor`."""
-
-
 class ScaledAdam:
     """Adam whose rate for each coordinate is a multiple of `units`, which torch's cannot have."""
 
@@ -70,6 +63,7 @@ class ScaledAdam:
         self.units, self._count = units, 0
 
     def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
+        """Update `point` in place, at a rate of `factor` units."""
         if not self._count:
             self._first, self._second, self._work = (torch.zeros_like(point) for _ in range(3))
         self._count += 1
@@ -82,41 +76,25 @@ class ScaledAdam:
         point.addcmul_(torch.div(self._first, root, out=root), self.units, value=-rate)
 
 
-def descend(
-    objective: Objective, points: Tensor, stepper: Stepper, factors: Iterable[float]
-) -> Iterator[None]:
-    """Move `points` in place, by a step for each factor on the rate, and yield after each."""
-    for factor in factors:
-        gradients = objective.gradients(points)
-        with torch.no_grad():
-            stepper.step(points, gradients, factor)
-        yield
-
-
 def annealed(
     objective: Objective, points: Tensor, rates: Tensor, steps: int, advance: Callable[[], object]
 ) -> Tensor:
     """Where `points` end after Adam's `rates` have fallen linearly to zero."""
-    points, factors = points.clone(), (1 - step / steps for step in range(steps))
-    for _ in descend(objective, points, ScaledAdam(rates), factors):
+    points, adam = points.clone(), ScaledAdam(rates)
+    for step in range(steps):
+        adam.step(points, objective.gradients(points), 1 - step / steps)
         advance()
     return points
 
 
-@dataclass
-class Restarts:
-    """The restarts that recovered: each one's flat weights, buffers and kick."""
+class Restart(NamedTuple):
+    """Flat weights, and the buffers that were trained with them."""
 
-    points: list[Tensor] = field(default_factory=list)
-    buffers: list[dict[str, Tensor]] = field(default_factory=list)
-    kicks: list[float] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.points)
+    point: Tensor
+    buffers: dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Sizes:
+class Sizes(NamedTuple):
     """For each flat weight, its tensor's mean and standard deviation, and its unit for a rate.
 
     Kicks are relative to the standard deviation, so gains that are all near one stay so.
@@ -127,23 +105,19 @@ class Sizes:
     units: Tensor
 
     @classmethod
-    def of(cls, point: Tensor, layout: FlatLayout, names: Container[str] | None = None) -> "Sizes":
+    def of(cls, point: Tensor, layout: FlatLayout, names: Collection[str] = ()) -> "Sizes":
         """For the tensors in `layout`, or those of them in `names`. The rest never moves."""
         sizes = cls(point.clone(), torch.zeros_like(point), torch.zeros_like(point))
-        parts = [
-            (slice(*ends), len(shape))
-            for (name, shape), ends in zip(
-                layout.shapes.items(), pairwise(layout.offsets), strict=True
-            )
-            if ends[1] > ends[0] and (names is None or name in names)
-        ]
-        for place, _ in parts:
-            sizes.spreads[place], sizes.means[place] = torch.std_mean(point[place], correction=0)
-        usual = torch.stack([sizes.spreads[place.start] for place, _ in parts]).median()
-        for place, dims in parts:
+        means, spreads, units = map(layout.unflatten, sizes)
+        found = {
+            n: torch.std_mean(means[n], correction=0) for n in names or means if means[n].numel()
+        }
+        usual = torch.stack([spread for spread, _ in found.values()]).median()
+        for name, (spread, mean) in found.items():
+            means[name].fill_(mean)
+            spreads[name].fill_(spread)
             # A bias may have one entry, or be near zero, and must still follow the other weights.
-            least = (sizes.means[place.start].abs() / 10).maximum(usual * (dims < 2))
-            sizes.units[place] = sizes.spreads[place].maximum(least)
+            units[name].fill_(max(spread, mean.abs() / 10, usual * (means[name].dim() < 2)))
         return sizes
 
 
@@ -196,26 +170,29 @@ class Explorer:
     def total_steps(self) -> int:
         return self.steps * -(-self.count // self.width)
 
-    def run(
-        self, found: Restarts, generator: torch.Generator, advance: Callable[[], object]
-    ) -> None:
-        """Add each restart that recovers to `found`, as soon as it ends."""
-        objective, sizes = self.objective, self.sizes
-        best, worst = (float(objective.losses(p[None])) for p in (self.centre, sizes.means))
-        for done in range(0, self.count, self.width):
+    def run(self, generator: torch.Generator, advance: Callable[[], object]) -> Iterator[Restart]:
+        """Each restart that recovers, as soon as it ends."""
+        objective, done, kept = self.objective, 0, 0
+        best, worst = (float(objective.losses(p[None])) for p in (self.centre, self.sizes.means))
+        # If none recovers, as many are tried again, since the kick has fallen by then.
+        while done < self.count or (not kept and done < 2 * self.count):
             # Side by side there is no learning from the last kick, so they span a range.
-            number = min(self.width, self.count - done)
+            number = min(self.width, self.count - done % self.count)
             kicks = [self.kick * KICK_RANGE ** (-n / number) for n in range(number)]
+            objective.statistics()
             points = self._trained(self.centre.new_tensor(kicks)[:, None], generator, advance)
             buffers, losses = objective.statistics(), objective.losses(points).tolist()
-            shares = [1 - (loss - best) / max(worst - best, 1e-30) for loss in losses]
-            for point, kick, share in zip(points, kicks, shares, strict=True):
-                if share >= RECOVERED:
-                    found.points.append(point.clone())
-                    found.buffers.append(buffers)
-                    found.kicks.append(kick)
+            shares = [1 - (loss - best) / max(abs(worst - best), 1e-30) for loss in losses]
+            recovered = [p for p, share in zip(points, shares, strict=True) if share >= RECOVERED]
+            yield from (Restart(point.clone(), buffers) for point in recovered)
+            done, kept = done + number, kept + len(recovered)
             if not any(share >= WELL_RECOVERED for share in shares):
-                self.kick *= 0.7 if any(share >= RECOVERED for share in shares) else 0.4
+                self.kick *= 0.7 if recovered else 0.4
+        if done and not kept:
+            warn(
+                "No restart trained back to a low loss, so there are none, and the error bars may "
+                "not grow away from the data. Standardise the inputs, or allow more epochs."
+            )
 
     def _trained(
         self, kicks: Tensor, generator: torch.Generator, advance: Callable[[], object]

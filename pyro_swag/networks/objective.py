@@ -157,6 +157,13 @@ class NetworkLoss:
             values /= distributed.get_world_size(self.group)
         return values
 
+    def agreed(self, values: list) -> list:
+        """The first process's values, in place."""
+        if self.group is not None:
+            first = distributed.get_global_rank(self.group, 0)
+            distributed.broadcast_object_list(values, first, self.group)
+        return values
+
     @cached_property
     def _compared(self) -> list[Batch]:
         return [batch.map(torch.clone) for batch in islice(self.epoch(), COMPARED_BATCHES)]

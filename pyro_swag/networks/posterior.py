@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 from ..core.errors import DivergenceError, SWAGError, check_count, warn
 from ..core.memory import check_memory
 from ..core.mixture import Mixture
-from ..core.private import tree_leaves, tree_map_only
-from .batches import Batch, Batches, Unpack
-from .draws import Draw, Tuning, deal
+from ..core.private import tree_leaves, tree_map, tree_map_only
+from .batches import Batches, Unpack
+from .draws import Draw, Tuning
 from .evaluation import DrawRunner, likelihood_for
 from .likelihoods import Likelihood, LikelihoodLike, Spread
-from .tuning import choose_centre, choose_scales, choose_share, mean_loss, minimise
+from .tuning import choose_centre, choose_scales, choose_share, mean_loss
 from .weights import NetworkWeights
 
 #: Outputs with up to this many columns get one noise scale each. Wider ones are usually pixels or
@@ -37,8 +37,6 @@ SPREAD_TOLERANCE = 0.02
 #: The targets of one row, such as a sentence's tokens, are correlated, so standard errors are
 #: taken over rows. Fewer rows than this give no useful one, and then each target counts alone.
 MIN_ROWS_FOR_ERROR = 10
-#: Up to this many bytes of outputs, the calls that score a draw cost more than their arithmetic.
-SMALL_OUTPUTS = 1 << 20
 #: Draws whose variance is this much below the published one predict as their centre does.
 NO_WIDTH = 200
 
@@ -100,7 +98,8 @@ class NetworkPosterior:
         temperature or noise is not part of them. The other arguments are those of `predict`.
         """
         runner = DrawRunner(self.weights.network, bn_data, unpack)
-        return map(runner.copy, self._equal_draws(check_count("n", n), generator))
+        draws = self.draws(check_count("n", n), generator)
+        return map(runner.copy, _resampled(draws, n, generator))
 
     @torch.no_grad()
     def tune(
@@ -139,20 +138,12 @@ class NetworkPosterior:
         )
         model = likelihood_for(self, likelihood, rows)
         runner = DrawRunner(self.weights.network, bn_data, unpack, batch_size)
-        device = torch.device("cpu") if generator is None else generator.device
-        seed = int(torch.randint(2**62, (), generator=generator, device=device))
-
-        def outputs(tuning: Tuning, count: int, mirrored: bool) -> _Outputs:
-            noise = torch.Generator(self.weights.reference().device).manual_seed(seed)
-            return validation.run(self.draws(count, noise, mirrored, tuning), count)
-
         with tqdm(desc="tune", unit=" draws", disable=not progress, delay=1) as bar:
-            validation = _Validation(rows, runner, model, spread, bar.update)
+            validation = _Validation(self, rows, runner, model, spread, generator, bar.update)
             tuning = Tuning(*self.default_scales) if any(self.default_scales) else Tuning()
             if scales:
-                tuning = self._chosen(tuning, validation, outputs, num_samples)
-            final = outputs(tuning, num_samples, antithetic)
-            found, losses = validation.losses(final)
+                tuning = self._chosen(tuning, validation, num_samples)
+            found, losses = validation.losses(validation.run(tuning, num_samples, antithetic))
         if mean_loss(losses) == math.inf:
             raise DivergenceError(
                 "The validation likelihood is not finite at any scale. Check the batches for NaN."
@@ -160,7 +151,9 @@ class NetworkPosterior:
         spreads: Any = {model.spread_name: found} if model.spread_name else {}
         self.tuning = replace(tuning.under(model), **spreads, validation_nll=mean_loss(losses))
         self.weights.likelihood = model
-        if self._has_no_width():
+        width = (tuning.diagonal_scale or 0) + (tuning.low_rank_scale or 0)
+        is_narrow = NO_WIDTH * width < sum(self.default_scales) and not tuning.restart_share
+        if is_narrow and self._has_published_width:
             warn(
                 "The validation data are predicted as well by the mean weights as by any spread "
                 "around them, so tune() made the posterior very narrow. Its epistemic uncertainty "
@@ -169,21 +162,13 @@ class NetworkPosterior:
             )
         return self.tuning
 
-    def _chosen(
-        self,
-        start: Tuning,
-        validation: "_Validation",
-        outputs: Callable[[Tuning, int, bool], "_Outputs"],
-        num_samples: int,
-    ) -> Tuning:
-        alone = replace(start, restart_share=0.0) if self.num_restarts else start
-
+    def _chosen(self, start: Tuning, validation: "_Validation", num_samples: int) -> Tuning:
         @lru_cache(1)
         def main(centre: str | None, scales: tuple[float, ...], count: int) -> _Outputs:
             # The mean of independent draws misses the true one, by an error that all rows share
             # and that shrinks with the scales. It would pass for a gain; mirrored pairs cancel it.
-            sizes: Any = dict(zip(("diagonal_scale", "low_rank_scale"), scales, strict=True))
-            return outputs(replace(alone, centre=centre, **sizes), count, True)
+            tuning = replace(Tuning(*scales), centre=centre, restart_share=0.0)
+            return validation.run(tuning, count, True)
 
         def losses(*arguments: Any) -> Tensor:
             return validation.losses(main(*arguments))[1]
@@ -196,23 +181,9 @@ class NetworkPosterior:
         if not self.num_restarts:
             return tuning
         gaussian = main(centre, scales, count)
-        restarts = outputs(replace(tuning, restart_share=1.0), num_samples // 2 or 1, True)
+        restarts = validation.run(replace(tuning, restart_share=1.0), num_samples // 2 or 1)
         share = choose_share(lambda share: validation.losses(gaussian.mixed(restarts, share))[1])
         return replace(tuning, restart_share=share)
-
-    def _has_no_width(self) -> bool:
-        chosen = (self.tuning.diagonal_scale or 0) + (self.tuning.low_rank_scale or 0)
-        is_narrow = NO_WIDTH * chosen < sum(self.default_scales)
-        return is_narrow and self._has_published_width and not self.tuning.restart_share
-
-    def _equal_draws(
-        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
-    ) -> Iterator[Draw]:
-        """Exactly `count` draws that weigh the same, where `draws` may give fewer or more."""
-        while count > 0:
-            for draw in self.draws(count, generator, False, tuning):
-                count -= 1
-                yield draw
 
     def _known_likelihood(self) -> Likelihood | None:
         """The likelihood that it was tuned or fitted with, if any."""
@@ -268,13 +239,6 @@ class PosteriorMixture(NetworkPosterior):
         self._check_one_layout()
         return Mixture([m.distribution(tuning=self._shared(tuning)) for m in self.members])
 
-    def _equal_draws(
-        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
-    ) -> Iterator[Draw]:
-        counts = deal(count, [1] * len(self.members), generator)
-        for member, own in zip(self.members, counts, strict=True):
-            yield from member._equal_draws(own, generator, self._shared(tuning))
-
     def _known_likelihood(self) -> Likelihood | None:
         if own := super()._known_likelihood():
             return own
@@ -304,11 +268,29 @@ class PosteriorMixture(NetworkPosterior):
             )
 
 
-class _Outputs:
+def _uniform(generator: torch.Generator | None) -> float:
+    return float(
+        torch.rand((), generator=generator, device=generator.device if generator else "cpu")
+    )
+
+
+def _resampled(
+    draws: Iterable[Draw], count: int, generator: torch.Generator | None
+) -> Iterator[Draw]:
+    """Exactly `count` of `draws` that weigh the same, by systematic resampling."""
+    offset, total, given = cache(partial(_uniform, generator)), 0.0, 0
+    for draw in draws:
+        total += draw.share * count
+        due = round(total) if math.isclose(total, round(total)) else int(total + offset())
+        yield from [draw] * (due - given)
+        given = due
+
+
+class _Outputs(NamedTuple):
     """Some draws' outputs, as a list of batches for each draw, and the draws' shares."""
 
-    def __init__(self, draws: list[list[Any]], shares: list[float]) -> None:
-        self.draws, self.shares = draws, shares
+    draws: list[list[Any]]
+    shares: list[float]
 
     def mixed(self, other: "_Outputs", share: float) -> "_Outputs":
         if not share:
@@ -322,54 +304,42 @@ class _Validation:
 
     def __init__(
         self,
+        posterior: NetworkPosterior,
         batches: Batches,
         runner: DrawRunner,
         likelihood: Likelihood,
         tunes_temperature: bool,
+        generator: torch.Generator | None,
         advance: Callable[[], object],
     ) -> None:
-        self.batches, self.runner, self.likelihood = batches, runner, likelihood
-        self.tunes_temperature, self.advance = tunes_temperature, advance
-        self._is_small = False
+        self.posterior, self.batches, self.runner = posterior, batches, runner
+        self.likelihood, self.tunes_temperature = likelihood, tunes_temperature
+        self.seed, self.advance = int(2**24 * _uniform(generator)), advance
         #: For each batch, its targets and a mask of those that count.
         self.targets: list[tuple[Tensor, Tensor | None]] = []
 
-    def run(self, draws: Iterable[Draw], count: int) -> _Outputs:
-        found, likelihood = _Outputs([], []), self.likelihood
-        for draw in draws:
-            with self.runner.network(draw) as network:
-                pairs = self.runner.outputs(network, self.batches, likelihood)
-                outputs = self._kept(pairs)
-            if not found.draws:
-                size = sum(leaf.nbytes for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
-                what = f"Holding the outputs of num_samples={count:,} draws"
-                advice = "Tune on fewer validation rows, or with fewer draws."
-                check_memory(size * count, self.targets[0][0].device, what, advice)
-            found.draws.append(outputs)
+    def run(self, tuning: Tuning, count: int, mirrored: bool = False) -> _Outputs:
+        """The outputs of `count` draws, from the same random numbers at each call."""
+        found, likelihood, device = (
+            _Outputs([], []),
+            self.likelihood,
+            self.posterior.weights.reference().device,
+        )
+        noise = torch.Generator(device).manual_seed(self.seed)
+        for draw in self.posterior.draws(count, noise, mirrored, tuning):
+            found.draws.append(kept := [])
             found.shares.append(draw.share)
+            with self.runner.network(draw) as network:
+                for batch, selected in self.runner.outputs(network, self.batches, likelihood):
+                    kept.append(tree_map_only(Tensor, torch.clone, selected))
+                    if len(kept) > len(self.targets):
+                        unit = likelihood.distribution(selected, 1.0)
+                        self.targets.append(likelihood.align(batch.targets, unit))
+            size = sum(leaf.nbytes for leaf in tree_leaves(kept) if isinstance(leaf, Tensor))
+            what = f"Holding the outputs of num_samples={count:,} draws"
+            check_memory(size * count, device, what, "Tune on fewer rows, or with fewer draws.")
             self.advance()
         return found
-
-    def _kept(self, pairs: Iterable[tuple[Batch, Any]]) -> list[Any]:
-        """Copies of one draw's outputs. Small ones are joined, so as to be scored together."""
-        outputs, targets, likelihood = [], [], self.likelihood
-        for batch, selected in pairs:
-            outputs.append(tree_map_only(Tensor, torch.clone, selected))
-            if not self.targets:
-                targets.append(
-                    likelihood.align(batch.targets, likelihood.distribution(selected, 1.0))
-                )
-        self.targets = self.targets or targets
-        is_plain = likelihood.name != "custom" and all(
-            isinstance(o, Tensor) and o.dim() for o in outputs
-        )
-        self._is_small = is_plain and sum(each.nbytes for each in outputs) <= SMALL_OUTPUTS
-        if not self._is_small or len({each.shape[1:] for each in outputs}) > 1:
-            return outputs
-        if targets:
-            values, masks = zip(*targets, strict=True)
-            self.targets = [(torch.cat(values), None if masks[0] is None else torch.cat(masks))]
-        return [torch.cat(outputs)]
 
     def losses(self, outputs: _Outputs) -> tuple[Spread, Tensor]:
         """The best temperature or noise, and each row's loss under it."""
@@ -403,11 +373,11 @@ class _Validation:
 
     def _log_densities(self, parts: list[Any], targets: Tensor, spread: Spread) -> Tensor:
         """Of one batch's targets under each draw's outputs, with draws first."""
-        if self._is_small:
-            return self.likelihood.distribution(torch.stack(parts), spread).log_prob(targets)
-        return torch.stack(
-            [self.likelihood.distribution(p, spread).log_prob(targets) for p in parts]
-        )
+        distribution = self.likelihood.distribution
+        if self.likelihood.name == "custom":
+            return torch.stack([distribution(part, spread).log_prob(targets) for part in parts])
+        stacked = tree_map(lambda *tensors: torch.stack(tensors), *parts)
+        return distribution(stacked, spread).log_prob(targets)
 
     def _residuals(self, outputs: _Outputs) -> Tensor:
         """As (noise scales, draws, targets)."""
@@ -434,4 +404,12 @@ def _best_noise(residuals: Tensor, shares: list[float]) -> float:
 
 
 def _best(loss: Callable[[float], float], log_range: tuple[float, float]) -> float:
-    return math.exp(minimise(lambda shift: loss(math.exp(shift)), log_range, SPREAD_TOLERANCE))
+    """The factor with the lowest loss, by Brent's method on its logarithm."""
+    from scipy.optimize import minimize_scalar
+
+    found = minimize_scalar(
+        lambda shift: min(loss(math.exp(shift)), torch.finfo(torch.float32).max),
+        bounds=log_range,
+        options={"xatol": SPREAD_TOLERANCE},
+    )
+    return math.exp(found.x)

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Mapping
 from functools import cache
 
-import torch
 from torch import Tensor
 
 #: The multipliers of the parts of a covariance: usually the diagonal and the low-rank part.
@@ -104,16 +103,3 @@ def choose_share(losses_at: Callable[[float], Tensor]) -> float:
 
 def _does_harm(losses: Tensor, without: Tensor) -> bool:
     return beats(without + TOLERATED_LOSS, losses, errors=1.5)
-
-
-def minimise(
-    loss: Callable[[float], float], bounds: tuple[float, float], tolerance: float
-) -> float:
-    """The number within `bounds` that has the lowest loss, by Brent's method."""
-    from scipy.optimize import minimize_scalar
-
-    largest = torch.finfo(torch.float32).max
-    found = minimize_scalar(
-        lambda at: min(loss(at), largest), bounds=bounds, options={"xatol": tolerance}
-    )
-    return float(found.x)

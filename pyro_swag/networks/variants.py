@@ -1,8 +1,8 @@
 """A collector's snapshots and restarts, read as its own posterior or as a published estimator."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import compress, islice
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ..core.memory import check_memory
 from ..core.mixture import Empirical, Mixture
 from ..core.moments import RunningMoments
 from .batches import Unpack
-from .descent import Restarts
+from .descent import Restart
 from .draws import Draw, Tuning, deal
 from .evaluation import DrawRunner
 from .posterior import NetworkPosterior
@@ -39,7 +39,7 @@ class Collection:
 
     moments: RunningMoments
     tunings: dict[str, Tuning] = field(default_factory=dict)
-    restarts: Restarts = field(default_factory=Restarts)
+    restarts: list[Restart] = field(default_factory=list)
     annealed: Tensor | None = None
     group: Any = None
     cache: dict[tuple, LowRankGaussian] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Collection:
         """Keep everything on the device of the moments, and in their precision."""
         mean = self.moments.mean
         self.cache.clear()
-        self.restarts.points = [point.to(mean) for point in self.restarts.points]
+        self.restarts = [Restart(point.to(mean), buffers) for point, buffers in self.restarts]
         self.annealed = None if self.annealed is None else self.annealed.to(mean)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,11 +140,17 @@ class Variant(NetworkPosterior):
         tuning = tuning or self.tuning
         share = self._restart_share(tuning)
         if num_samples == 1 and 0 < share < 1:
-            return self._equal_draws(1, generator, tuning)
+            share = deal(1, [1 - share, share], generator)[1]
         most = num_samples if share == 1 else num_samples // 2
         count = min(self.num_restarts, most) if share else 0
-        main = self._main_draws(num_samples - count, generator, antithetic, tuning, 1 - share)
-        return chain(main, self._restart_draws(count, generator, tuning, share))
+        main, restarts = num_samples - count, self.collection.restarts
+        if share < 1:
+            main, flats = self._main_draws(main, generator, antithetic, tuning)
+            yield from (Draw(self.weights, flat, (1 - share) / main, tuning) for flat in flats)
+        # Each restart was trained to its end, so its BatchNorm statistics are its own.
+        chosen = deal(count, [1] * len(restarts), generator) if count else []
+        for point, buffers in compress(restarts, chosen):
+            yield Draw(self.weights, point.clone(), share / count, tuning, False, buffers)
 
     def swa_network(self, bn_data: Any = None, *, unpack: Unpack | None = None) -> nn.Module:
         """A copy of the network, in eval mode, with the averaged weights.
@@ -159,51 +165,15 @@ class Variant(NetworkPosterior):
         return OWN if self._is_collector else self.variant_name
 
     def _main_draws(
-        self,
-        count: int,
-        generator: torch.Generator | None,
-        antithetic: bool,
-        tuning: Tuning,
-        share: float,
-    ) -> Iterator[Draw]:
-        flats: Iterator[Tensor]
-        if not (count and share):
-            return iter(())
+        self, count: int, generator: torch.Generator | None, antithetic: bool, tuning: Tuning
+    ) -> tuple[int, Iterable[Tensor]]:
+        """How many different draws there are, up to `count`, and their flat weights."""
         if self.variant_name == "empirical":
-            count = min(count, self.moments.filled)
-            flats = islice(self.moments.snapshots(), count)
-        elif self.variant_name == "swa" or tuning.diagonal_scale == tuning.low_rank_scale == 0:
+            return min(count, self.moments.filled), islice(self.moments.snapshots(), count)
+        if self.variant_name == "swa" or tuning.diagonal_scale == tuning.low_rank_scale == 0:
             # A copy, since some layers mask or clip their weights in place as they run.
-            count, flats = 1, iter([self._centre(tuning).clone()])
-        else:
-            flats = self._centred(tuning).stream(count, generator, antithetic)
-        return (Draw(self.weights, flat, share / count, tuning) for flat in flats)
-
-    def _restart_draws(
-        self, count: int, generator: torch.Generator | None, tuning: Tuning, share: float
-    ) -> Iterator[Draw]:
-        """Each restart was trained to its end, so its BatchNorm statistics are its own."""
-        restarts = self.collection.restarts
-        repeats = deal(count, [1] * len(restarts), generator) if count else []
-        for point, buffers, times in zip(restarts.points, restarts.buffers, repeats, strict=False):
-            for _ in range(times):
-                yield Draw(self.weights, point.clone(), share / count, tuning, False, buffers)
-
-    def _equal_draws(
-        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
-    ) -> Iterator[Draw]:
-        self._check_ready()
-        tuning = tuning or self.tuning
-        share = self._restart_share(tuning)
-        main, restarts = deal(count, [1 - share, share], generator) if share else (count, 0)
-        if self.variant_name == "empirical":
-            every = self._main_draws(self.moments.filled, None, False, tuning, 1.0)
-            repeats = deal(main, [1] * self.moments.filled, generator)
-            first = (draw for draw, times in zip(every, repeats, strict=True) for _ in range(times))
-        else:
-            first = super()._equal_draws(main, generator, replace(tuning, restart_share=0.0))
-        draws = chain(first, self._restart_draws(restarts, generator, tuning, 1.0))
-        return (replace(draw, share=1 / count, tuning=tuning) for draw in draws)
+            return 1, [self._centre(tuning).clone()]
+        return count, self._centred(tuning).stream(count, generator, antithetic)
 
     def _check_ready(self) -> None:
         check_collected(self.moments, self.variant_name)
@@ -220,7 +190,7 @@ class Variant(NetworkPosterior):
     def _with_restarts(self, main: Any, tuning: Tuning) -> Any:
         if not (share := self._restart_share(tuning)):
             return main
-        restarts = Empirical(torch.stack(self.collection.restarts.points))
+        restarts = Empirical(torch.stack([each.point for each in self.collection.restarts]))
         return Mixture([main, restarts], [1 - share, share])
 
     def _centre(self, tuning: Tuning) -> Tensor:

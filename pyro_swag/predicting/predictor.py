@@ -19,7 +19,7 @@ from ..core.validation import unvalidated
 from ..guides.flat_guide import FlatGuide
 from ..networks.averaging import Averager
 from ..networks.batches import Batch, Unpack, forward_of
-from ..networks.draws import Draw, Tuning, deal
+from ..networks.draws import Draw, Tuning
 from ..networks.evaluation import DrawRunner, check_outputs, likelihood_for, select
 from ..networks.likelihoods import (
     UNKNOWN_NOISE,
@@ -184,13 +184,6 @@ class Predictor(NetworkPosterior):
             )
         parts = [torch.stack([s.draw(n).flat for n in range(len(s))]) for s in self._stacks]
         return Mixture(list(map(Empirical, parts)), [s.share * len(s) for s in self._stacks])
-
-    def _equal_draws(
-        self, count: int, generator: torch.Generator | None, tuning: Tuning | None = None
-    ) -> Iterator[Draw]:
-        shares = [stack.share for stack in self._stacks for _ in range(len(stack))]
-        pairs = zip(self.draws(count), deal(count, shares, generator), strict=True)
-        return (draw for draw, times in pairs for _ in range(times))
 
     def _known_likelihood(self) -> Likelihood:
         return self.likelihood

@@ -3,6 +3,7 @@ import io
 import pickle
 import zipfile
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -34,12 +35,13 @@ def test_every_method_learns_the_seen_classes_and_a_second_run_trains_nothing(
 ):
     pytest.importorskip("laplace")
     pytest.importorskip("ivon")
+    monkeypatch.setattr(methods, "NetworkSVI", partial(methods.NetworkSVI, epochs=2))
     for split, count in (("train", 120), ("t10k", 24)):
         for part, array in zip(("images", "labels"), striped(count, 4, 28, 28), strict=True):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             path = tmp_path / f"{split}-{part}-idx{array.ndim}-ubyte.gz"
             path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
-    small = {"rows": (60, 30, 24), "epochs": 4, "batch_size": 30, "seen_classes": 3}
+    small = {"rows": (60, 30, 24), "epochs": 4, "batch_size": 30, "seen_classes": 3, "draws": 6}
     setting = replace(SETTINGS["fashion-unseen"], **small)
     monkeypatch.setitem(SETTINGS, "fashion-unseen", setting)
     data = load_data(setting, tmp_path, tmp_path)
@@ -56,7 +58,7 @@ def test_every_method_learns_the_seen_classes_and_a_second_run_trains_nothing(
         "0",
     ]
     rows = main(arguments)
-    assert len(rows) == 10 and "| Published SWAG | 1.000 |" in capsys.readouterr().out
+    assert len(rows) == 12 and "| Published SWAG | 1.000 |" in capsys.readouterr().out
     assert min(row["Accuracy"] for row in rows) > 0.9
     assert rows[0]["AUROC, entropy"] > 0.9 and "AUROC, mutual information" not in rows[0]
     monkeypatch.setattr(methods.Experiment, "loader", lambda _: pytest.fail("trained again"))

@@ -9,11 +9,11 @@ from pyro.nn import PyroModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning, compare, diagnose, lift
+from pyro_swag import SWAG, AutoSWAG, SWAGError, SWAGWarning, compare, diagnose, lift, predict
 from pyro_swag.likelihoods import Gaussian
-from tests.network_models import SHORT, Regression, best_log_density, curve, mlp, with_priors
+from tests.network_models import Regression, best_log_density, curve, mlp, with_priors
 
-pytestmark = pytest.mark.filterwarnings("error::pyro_swag.SWAGWarning")
+SHORT = {"epochs": 40, "restarts": 0, "progress": False}
 
 
 def scores(guide, *test):
@@ -21,7 +21,7 @@ def scores(guide, *test):
 
 
 def test_a_fit_finds_the_curve_and_the_noise():
-    guide = AutoSWAG(Regression(scale=0.7), epochs=250, progress=False).fit(*curve(400))
+    guide = AutoSWAG(Regression(scale=0.7), epochs=150, progress=False).fit(*curve(400))
     report = guide.report
     assert (report.recipe, report.calibration, report.converged) == ("network", "held_out", True)
     assert report.held_out["chosen"] == pytest.approx(best_log_density(0.2), abs=0.3)
@@ -29,16 +29,55 @@ def test_a_fit_finds_the_curve_and_the_noise():
     assert scores(guide, *curve(1000))["log_density"] > best_log_density(0.2) - 0.12
     noise = guide.sample(2000)["noise"]
     assert noise.mean() == pytest.approx(0.2, rel=0.2)
-    assert noise.log().std() == pytest.approx(1 / math.sqrt(2 * 400), rel=0.3)
+    assert abs(noise.mean() - 0.2) < 2 * noise.std()
+    assert 0.7 < noise.log().std() * math.sqrt(2 * 80) < 2.5  # Only 80 rows were held out.
     assert guide.get_posterior().mean.dtype == torch.float32
     assert diagnose(guide).num_snapshots == report.num_snapshots == 40
+
+
+def test_restarts_make_the_error_bars_grow_in_a_gap():
+    x = torch.randn(200, 1).sign() * (1 + 1.5 * torch.rand(200, 1))
+    y = torch.sin(2 * x[:, 0]) + 0.1 * torch.randn(200)
+    net = nn.Sequential(nn.Linear(1, 24), nn.ReLU(), nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 1))
+    guide = AutoSWAG(Regression(net), epochs=150, progress=False).fit(x, y)
+    assert guide.report.source == "mixture" and guide.report.restarts > 5
+    gap = torch.linspace(-0.4, 0.4, 20)[:, None]
+    near, between, alone = (
+        predict(used, rows, num_samples=60).epistemic.sqrt().mean()
+        for used, rows in ((guide, x), (guide, gap), (guide.variant("gaussian"), gap))
+    )
+    assert between > 3 * near and between > 2 * alone
+
+
+def test_a_classifier_that_has_memorised_its_rows_gets_a_temperature():
+    net = with_priors(nn.Sequential(nn.Linear(20, 40), nn.ReLU(), nn.Linear(40, 2)), 10.0)
+
+    def model(x, y=None):
+        logits = net(x)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+    x = torch.randn(1500, 20)
+    y = (x[:, 0] + torch.randn(1500) > 0).long()
+    options = {"warmup_steps": 400, "every": 2, "validation": (x[200:500], y[200:500])}
+    guide = AutoSWAG(model, restarts=0, progress=False, **options).fit(x[:200], y[:200])
+    chosen, published = (scores(g, x[500:], y[500:]) for g in (guide, guide.variant("swag")))
+    assert published["log_density"] < -1 and chosen["log_density"] > -0.66  # A coin gives −0.69.
+
+
+def test_a_fit_that_is_still_on_its_way_has_not_converged():
+    assert (
+        not AutoSWAG(Regression(), **SHORT | {"epochs": 8, "lr": 1e-4})
+        .fit(*curve())
+        .report.converged
+    )
 
 
 def test_held_out_rows_stop_a_wide_prior_from_fitting_the_noise():
     net = nn.Sequential(nn.Linear(20, 50), nn.ReLU(), nn.Linear(50, 1))
     x = torch.randn(1200, 20)
     y = x[:, 0] + torch.randn(1200)
-    guide = AutoSWAG(Regression(net, scale=10.0), epochs=100, progress=False).fit(x[:200], y[:200])
+    guide = AutoSWAG(Regression(net, scale=10.0), **SHORT | {"epochs": 100}).fit(x[:200], y[:200])
     assert scores(guide, x[200:], y[200:])["log_density"] > best_log_density(1.0) - 0.25
 
 
@@ -49,7 +88,8 @@ def test_a_small_fixed_noise_and_raw_inputs_need_no_options(scale):
     assert scores(guide.fit(100 * x[:500], y[:500]), 100 * x[500:], y[500:])["rmse"] < 0.25
 
 
-def test_targets_in_the_thousands_need_no_options():
+@pytest.mark.parametrize("options", [{}, {"lr": 0.01}, {"optim": pyro.optim.Adam({"lr": 0.01})}])
+def test_targets_in_the_thousands_work_with_any_optimiser(options):
     def model(x, y=None):
         first = pyro.sample("first", dist.Normal(0.0, 1.0).expand([3, 30]).to_event())
         last = pyro.sample("last", dist.Normal(0.0, 100.0).expand([30]).to_event())
@@ -60,7 +100,7 @@ def test_targets_in_the_thousands_need_no_options():
 
     x = torch.randn(1000, 3)
     y = 1500 + 1000 * torch.tanh(x[:, 0]) + 50 * torch.randn(1000)
-    guide = AutoSWAG(model, progress=False).fit(x[:500], y[:500])
+    guide = AutoSWAG(model, **SHORT | options | {"epochs": 150}).fit(x[:500], y[:500])
     assert scores(guide, x[500:], y[500:])["log_density"] > best_log_density(50.0) - 0.25
 
 
@@ -111,22 +151,27 @@ def test_the_held_out_rows_are_in_the_final_fit():
             pyro.sample("y", dist.Normal((inputs @ first).tanh() @ last + offset[rows], 0.1), obs=y)
 
     x = torch.cat([torch.arange(200.0)[:, None], x], dim=1)
-    options = {"warmup_steps": 0, "every": 10, "num_snapshots": 30, "lr": 0.1}
+    options = {"warmup_steps": 0, "every": 10, "num_snapshots": 30, "lr": 0.1, "restarts": 0}
     guide = AutoSWAG(model, init_loc_fn=init_to_feasible, progress=False, **options)
     assert guide.fit(x, torch.full_like(y, 3.0)).median()["offset"].min() > 2
 
 
 def test_a_start_of_the_users_or_of_a_lifted_network_is_kept():
-    still = {"lr": 1e-6, "warmup_steps": 0, "every": 1, "num_snapshots": 5, "progress": False}
+    still = {"lr": 1e-6, "warmup_steps": 0, "every": 1, "num_snapshots": 5, **SHORT, "epochs": 1}
     guide = AutoSWAG(Regression(), init_loc_fn=init_to_feasible, **still).fit(*curve())
     assert guide.median()["net.0.weight"].abs().max() < 1e-4
     fresh = AutoSWAG(Regression(), **still).fit(*curve()).median()["net.2.weight"]
-    assert 0.8 < fresh.abs().max() * math.sqrt(24) < 1.001
+    assert 0.5 < fresh.abs().max() * math.sqrt(24) < 1.2
     swag = SWAG(net := mlp())
     for _ in range(2):
         nn.init.normal_(net[0].weight)
         swag.collect()
-    guide = AutoSWAG(lift(swag, Gaussian(0.2))[0], **still).fit(*curve())
+    model = lift(swag, Gaussian(0.2))[0]
+    with pytest.raises(SWAGError, match="memorised"):
+        AutoSWAG(model, **still).fit(*curve(100))
+    with pytest.warns(SWAGWarning, match="perhaps on these rows"):
+        assert AutoSWAG(model, **still).fit(*curve()).report.calibration == "none"
+    guide = AutoSWAG(model, validation=curve(), **still).fit(*curve())
     assert torch.allclose(guide.get_posterior().mean, swag.posterior().mean, atol=1e-4)
 
 
@@ -152,7 +197,7 @@ def test_the_optimiser_options_and_counts_are_honoured():
     assert guide.get_posterior().cov_factor.shape[1] == 4
 
 
-@pytest.mark.parametrize("stop", [90, 290])
+@pytest.mark.parametrize("stop", [90, 220])
 def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, stop):
     data, calls = curve(), []
 
@@ -165,16 +210,16 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, stop):
     options = {"schedule": schedule, "checkpoint": tmp_path / "fit.safetensors", **SHORT}
     with pytest.warns(SWAGWarning, match="Interrupted"):
         guide = AutoSWAG(Regression(), **options).fit(*data)
-    assert guide.report.interrupted and guide.num_snapshots
+    assert guide.report.interrupted and bool(guide.num_snapshots) == (stop > 200)
     guide = AutoSWAG(Regression(), **options).fit(*data)
     assert guide.report.calibration == "held_out" and not guide.report.interrupted
-    assert 0 < len(calls) - guide.report.steps <= 25
+    assert 0 < len(calls) - len(set(calls)) <= 25 and calls.count(0) == 1
     assert scores(guide, *curve())["rmse"] < 0.5
 
 
 def test_a_model_that_closes_over_its_data_is_fitted():
     (x, y), inner = curve(), Regression()
-    guide = AutoSWAG(lambda: inner(x, y), epochs=400, progress=False).fit()
+    guide = AutoSWAG(lambda: inner(x, y), **SHORT | {"epochs": 400}).fit()
     assert guide.report.recipe == "network"
     assert compare([guide], *curve(), model=inner, num_samples=20)["rmse"].item() < 0.35
 

@@ -68,7 +68,7 @@ def test_restarts_on_two_ranks_are_those_of_one_process_with_all_the_rows(seen):
     swag = two_ranks.explored(trained(), BATCHES)
     expected = summary(predict(swag, BATCHES, NOISE, 5, generator=seeded(0)))
     for rank in seen["restarts"]:
-        assert_close(rank["restarts"], torch.stack(swag.collection.restarts.points), **LOOSE)
+        assert_close(rank["restarts"], [each.point for each in swag.collection.restarts], **LOOSE)
         assert_close(rank["spread"], expected, **LOOSE)
         assert rank["gathered"] == [2, 2]
 

@@ -96,13 +96,10 @@ def restarts(rank, folder):
     torch.manual_seed(rank)
     fitted = fit_swag(net, own, nn.functional.mse_loss, 4, restarts=2, progress=False)
     return {
-        "restarts": torch.stack(swag.collection.restarts.points),
+        "restarts": [each.point for each in swag.collection.restarts],
         "spread": summary(predict_across_ranks(swag, BATCHES, NOISE, 5, generator=seeded(0))),
         "gathered": [member.num_restarts for member in gather_members(swag).members],
-        "normalised": [
-            normalised.collection.restarts.points,
-            normalised.collection.restarts.buffers,
-        ],
+        "normalised": [list(part) for part in zip(*normalised.collection.restarts, strict=True)],
         "fitted": fitted.sample(4, seeded(0)),
         "apart": refusal(predict_across_ranks, explored(trained(), BATCHES, rank), X, NOISE),
     }

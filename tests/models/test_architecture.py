@@ -144,14 +144,20 @@ def test_networks_are_told_from_other_models_by_their_computation(name):
 def test_sizes_follow_the_fan_in_through_slices_and_factors():
     def mean(x):
         flat = normal("flat", 4 * 16 + 16)
-        hidden = torch.relu(x @ (0.1 * flat[:64].reshape(4, 16)) + flat[64:])
+        hidden = torch.relu(x @ (2 * flat[:64].reshape(4, 16)) + flat[64:])
         return hidden @ normal("out", 16, scale=positive("spread")) / 2
 
-    target = target_of(mean, torch.full((ROWS, 4), 10.0))
+    target = target_of(mean)
     found = Architecture.of(target)
-    sizes = target.latents.layout.unflatten(found.sizes)
-    assert torch.allclose(sizes["flat"], torch.tensor([1 / 2 / 0.1 / 10] * 64 + [1 / 2] * 16))
-    assert torch.allclose(sizes["out"], torch.tensor(2 / 4))
+    sizes, spread = (
+        found.layout.unflatten(found.units),
+        target.latents.constrain(target.start)["spread"],
+    )
+    assert sizes["flat"][:64].tolist() == pytest.approx([1 / 2 / 2] * 64, rel=0.25)
+    targets = next(target.data.stream()).args[1]
+    assert sizes["out"].tolist() == pytest.approx(
+        [min(targets.std() / 2, spread).item()] * 16, rel=0.3
+    )
     assert {*found.outside} == {"noise", "spread"}
     assert ([*found.noise], [*found.of_priors]) == (["noise"], ["spread"])
 
@@ -159,5 +165,19 @@ def test_sizes_follow_the_fan_in_through_slices_and_factors():
 def test_a_normalisation_gain_is_centred_on_one():
     net = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3), nn.ReLU(), nn.Linear(3, 1))
     target = target_of(bayesian(net))
-    centres = target.latents.layout.unflatten(Architecture.of(target).centres)
+    centres = target.latents.layout.unflatten(Architecture.of(target).means)
     assert centres["1.weight"].tolist() == [1, 1, 1] and centres["1.bias"].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("link", ["logits", "log_softmax", "softmax"])
+def test_the_layer_that_gives_the_logits_is_found_behind_a_link(link):
+    net = bayesian(nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3)))
+
+    def model(x, y):
+        outputs = net(x) if link == "logits" else getattr(net(x), link)(-1)
+        with pyro.plate("rows", len(y)):
+            argument = {"probs" if link == "softmax" else "logits": outputs}
+            pyro.sample("y", dist.Categorical(**argument), obs=y)
+
+    target = Target.of(model, init_near_prior, (torch.randn(ROWS, 4), torch.arange(ROWS) % 3), {})
+    assert Architecture.of(target).logits == {"2.weight", "2.bias"}

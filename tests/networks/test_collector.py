@@ -11,7 +11,7 @@ from tests.networks.scenarios import Tokens, collected, mlp, rows, wander
 
 
 def recorded(net, count=7, **options):
-    swag, snapshots = SWAG(net, **options), []
+    swag, snapshots = SWAG(net, likelihood="categorical", **options), []
     for seed in range(count):
         wander(swag, 1, seed=seed)
         snapshots.append(torch.cat([w.detach().reshape(-1) for w in net.parameters()]))
@@ -102,7 +102,7 @@ def test_bad_arguments(make, message):
 
 def test_too_few_identical_and_diverged_snapshots():
     net = mlp()
-    swag = SWAG(net)
+    swag = SWAG(net, likelihood="categorical")
     for message in ("has 0", "has 1", "identical"):
         with pytest.raises(NotFittedError, match=message):
             predict(swag, rows(2, 4))
@@ -138,7 +138,7 @@ def test_half_precision_deviations_barely_change_the_draws():
 @pytest.mark.parametrize("snapshots_before", [0, 3])
 def test_converting_a_collector_converts_its_statistics_and_not_its_network(snapshots_before):
     net = mlp()
-    swag, snapshots = SWAG(net, rank=4), []
+    swag, snapshots = SWAG(net, rank=4, likelihood="categorical"), []
     for seed in range(6):
         if seed == snapshots_before:
             assert swag.double() is swag

@@ -17,7 +17,7 @@ LOADER = list(zip(X.split(4), Y.split(4), strict=True))
 
 
 def fit(net, loader=LOADER, loss=cross_entropy, **options):
-    return fit_swag(net, loader, loss, **{"epochs": 3, "progress": False, **options})
+    return fit_swag(net, loader, loss, **{"epochs": 3, "restarts": 0, "progress": False, **options})
 
 
 def test_the_schedule_holds_falls_and_holds():
@@ -56,6 +56,22 @@ def test_the_rate_of_a_given_optimiser_moves_to_lr(anneal_epochs, rates):
 
     swag = fit(mlp(), LOADER[:1], epochs=2, lr=0.1, optimizer=make, anneal_epochs=anneal_epochs)
     assert seen == pytest.approx(rates) and swag.num_snapshots == 2
+
+
+@pytest.mark.parametrize(("lr", "rates"), [(None, (1e-5, 1e-3)), (0.01, (1e-4, 0.01))])
+def test_a_given_optimiser_keeps_its_rates_or_their_ratio(lr, rates):
+    seen = []
+
+    def make(parameters):
+        groups = [{"params": parameters[:2], "lr": 1e-5}, {"params": parameters[2:]}]
+        optimizer = torch.optim.AdamW(groups, lr=1e-3)
+        optimizer.register_step_pre_hook(
+            lambda o, *_: seen.append([g["lr"] for g in o.param_groups])
+        )
+        return optimizer
+
+    fit(mlp(), lr=lr, optimizer=make)
+    assert seen == [pytest.approx(rates)] * 9
 
 
 def test_flat_targets_train_as_column_targets_do():

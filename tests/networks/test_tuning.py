@@ -7,9 +7,18 @@ import torch
 from torch import nn
 from torch.distributions import Normal
 
-from pyro_swag import SWAG, MultiSWAG, Predictor, SWAGError, SWAGWarning, compare, metrics, predict
+from pyro_swag import (
+    SWAG,
+    MultiSWAG,
+    Predictor,
+    SWAGError,
+    SWAGWarning,
+    Tuning,
+    compare,
+    metrics,
+    predict,
+)
 from pyro_swag.networks.likelihoods import Gaussian, as_likelihood
-from pyro_swag.networks.posterior import Tuning
 from tests.core.scenarios import rng
 from tests.networks.scenarios import collected, mlp, rows, wander
 
@@ -131,7 +140,7 @@ def test_the_tuned_likelihood_is_the_default_everywhere(likelihood, tmp_path):
     swag.tune(batch, num_samples=2, scales=False)
     swag.save(tmp_path / "swag")
     loaded, unpickled = SWAG(mlp(2)).load(tmp_path / "swag"), pickle.loads(pickle.dumps(swag))
-    mixture = MultiSWAG([collected(mlp(2)), swag])
+    mixture = MultiSWAG([collected(mlp(2), likelihood=None), swag])
     for posterior in (swag, loaded, unpickled, swag.variant("swa"), mixture, Predictor(swag)):
         assert predict(posterior, X[:2], num_samples=2).likelihood == as_likelihood(likelihood)
     assert "nll" in compare([swag], batch, num_samples=2)
