@@ -1,8 +1,9 @@
 """The negative log joint of one batch, at one point or many, whether or not the model fails."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,6 +39,9 @@ REPLAY_TOLERANCE = 1e-5
 VECTORISED_BYTES = 32 << 20
 #: With fewer points than this, `vmap`'s overhead exceeds a loop's.
 FEWEST_VECTORISED_POINTS = 3
+#: After this many calls at one number of points, the operations that `vmap` issues are recorded in
+#: their turn. That costs some thirty calls, and saves over half of each later one in a small model.
+CALLS_UNDER_VMAP = 20
 
 Function = Callable[..., Sequence[Tensor]]
 #: Which results are wanted.
@@ -62,6 +66,8 @@ class Replay:
         self._functions: dict[tuple[Outputs, bool], Function] = {}
         self._versions: list[tuple[Tensor, int]] = []
         self._replays = 0
+        self._batched: dict[Any, Function] = {}
+        self._calls: Counter[Any] = Counter()
         try:
             self._recording = record()
             passes.simplify(self._recording)
@@ -94,23 +100,43 @@ class Replay:
         count = len(batched[0])
         if self.fallback or min(self._chunk, count) < FEWEST_VECTORISED_POINTS:
             return None
-        function = self._function(outputs, True)
-        run = torch.vmap(lambda *rows: function(*rows, *shared), randomness="same")
         try:
             self._check([*(tensor[0] for tensor in batched), *shared])
             if self.fallback:
                 return None
             parts = []
             for start in range(0, count, self._chunk):
-                rows = [tensor[start : start + self._chunk] for tensor in batched]
-                with private.quiet_vmap(), seeded(seed, batched[0].device):
-                    parts.append(run(*rows))
+                # Copies, so that every call has the memory layout of the one that is recorded.
+                rows = [
+                    tensor[start : start + self._chunk].clone(memory_format=torch.contiguous_format)
+                    for tensor in batched
+                ]
+                with seeded(seed, batched[0].device):
+                    parts.append(self._vectorised(outputs, rows, shared))
         except Exception:  # Either vmap lacks a rule, or a point fails. A loop tells which.
             return None
         return parts[0] if len(parts) == 1 else [*map(torch.cat, zip(*parts, strict=True))]
 
     def stop_vectorising(self) -> None:
         self._chunk = 1
+
+    def _vectorised(
+        self, outputs: Outputs, rows: list[Tensor], shared: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        key = outputs, len(rows), len(rows[0])
+        if key in self._batched:
+            with torch.inference_mode():
+                return self._batched[key](*rows, *shared)
+        dims = (0,) * len(rows) + (None,) * len(shared)
+        run = torch.vmap(self._function(outputs, True), dims, randomness="same")
+        self._calls[key] += 1
+        with private.quiet_vmap():
+            if self._calls[key] == CALLS_UNDER_VMAP:
+                inputs = [tensor.detach() for tensor in (*rows, *shared)]
+                with suppress(UnsafeGraph), forked_rng(rows[0].device):
+                    passes.simplify(recording := record(partial(run, *inputs), inputs))
+                    self._batched[key] = passes.as_function(recording)
+            return run(*rows, *shared)
 
     def _function(self, outputs: Outputs, for_vmap: bool) -> Function:
         if (outputs, for_vmap) not in self._functions:

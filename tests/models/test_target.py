@@ -14,7 +14,7 @@ from torch import nn
 
 from pyro_swag import AutoSWAG, SWAGError
 from pyro_swag.models.calls import Call
-from pyro_swag.models.evaluator import Replay
+from pyro_swag.models.evaluator import CALLS_UNDER_VMAP, Replay
 from pyro_swag.models.params import FittedParams
 from pyro_swag.models.sites import init_near_prior
 from pyro_swag.models.target import Target
@@ -100,6 +100,8 @@ def test_a_model_that_fills_a_tensor_in_place_is_vectorised(likelihood, monkeypa
     monkeypatch.setattr(Replay, "one", lambda *_: pytest.fail("It ran one point at a time."))
     target, points = target_of(model), torch.randn(5, 3, requires_grad=True)
     expected = torch.stack([target.differentiable(point, NONE) for point in points])
+    for _ in range(CALLS_UNDER_VMAP):  # Later calls replay what vmap did at these other points.
+        target.value_and_grad(-points.detach(), NONE)
     losses, gradients = target.value_and_grad(points.detach(), NONE)
     torch.testing.assert_close(losses.float(), expected)
     torch.testing.assert_close(gradients.float(), torch.autograd.grad(expected.sum(), points)[0])
