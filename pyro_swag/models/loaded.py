@@ -246,9 +246,10 @@ class Loaded(Data):
         for name, gap in gaps.items():
             if abs(gap) > ROUNDING * self._survey.sizes[name]:
                 raise ModelError(
-                    f"Two passes over the loader's batches give '{name}' different totals, so "
-                    "there is no one posterior. The loader must give every row once and unchanged "
-                    "in each pass: without drop_last, resampling or random augmentation."
+                    f"Two passes over the loader give '{name}' different totals, so there is no "
+                    "one posterior. The loader must give every row once and unchanged, without "
+                    "drop_last, resampling or random augmentation, and the model must use no "
+                    "statistic of a batch."
                 )
 
     def covering(self) -> Iterable[Call]:

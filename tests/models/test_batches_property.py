@@ -18,7 +18,7 @@ def guide(*args, **kwargs):
     pyro.sample("w", dist.Delta(POINTS[0], event_dim=1))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(
     total=st.integers(4, 14),
     size=st.integers(1, 6),

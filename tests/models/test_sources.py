@@ -37,6 +37,13 @@ def subsampled(x, y):
         pyro.sample("y", dist.Normal(x[chosen] @ w, 1.0), obs=y[chosen])
 
 
+def through_subsample(x, y):
+    w = weights()
+    with pyro.plate("rows", len(x), subsample_size=16):
+        x, y = pyro.subsample(x, event_dim=1), pyro.subsample(y, event_dim=0)
+        pyro.sample("y", dist.Normal(x @ w, 1.0), obs=y)
+
+
 def full_blocks_only(x, y):
     w = weights()
     with pyro.plate("rows", len(x), subsample_size=16) as chosen:
@@ -79,6 +86,7 @@ WAYS = {
     "declared": lambda x, y: (declared, x, y),
     "closed over": lambda x, y: (lambda: linear(x, y),),
     "plate": lambda x, y: (subsampled, x, y),
+    "plate with pyro.subsample": lambda x, y: (through_subsample, x, y),
     "padded plate": lambda x, y: (full_blocks_only, x, y),
     "shuffling": lambda x, y: (linear, loader(x, y, shuffle=True)),
     "declared loader": lambda x, y: (declared, loader(x, y, shuffle=True)),
