@@ -66,6 +66,7 @@ def parse(argv):
     parser.add_argument("--test", type=int, default=300, help="texts")
     parser.add_argument("--epochs", type=int, default=4, help="the second half is collected")
     parser.add_argument("--lr", type=float, default=2e-3, help="the rate while collecting")
+    parser.add_argument("--restarts", type=int, default=3)
     parser.add_argument("--draws", type=int, default=8)
     parser.add_argument("--figure", type=Path, default=Path("output/lora_text_classifier.png"))
     return parser.parse_args(argv)
@@ -107,7 +108,12 @@ def main(argv=None):
         )
         model = peft.get_peft_model(encoder, adapters)
         transformers.Trainer(model, options, collate, train, callbacks=[callback]).train()
-    swag = callback.swag
+
+    def loss(outputs, labels):
+        return torch.nn.functional.cross_entropy(outputs.logits, labels)
+
+    batches = DataLoader(train, 8, shuffle=True, collate_fn=collate)
+    swag = callback.swag.explore(batches, loss, args.epochs, restarts=args.restarts)
     print(swag)
 
     validation, test = (DataLoader(part, 50, collate_fn=collate) for part in (validation, test))

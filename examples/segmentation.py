@@ -146,11 +146,11 @@ def parse(argv):
     parser.add_argument("--data", type=Path, help="a folder of Fashion-MNIST's IDX files")
     parser.add_argument("--scenes", type=Path, help="a folder with images/ and masks/")
     parser.add_argument("--size", type=int, default=48, help="image side, in pixels")
-    parser.add_argument("--train", type=int, default=1000, help="composed scenes")
-    parser.add_argument("--test", type=int, default=200, help="composed scenes; half to validate")
+    parser.add_argument("--train", type=int, default=600, help="composed scenes")
+    parser.add_argument("--test", type=int, default=100, help="composed scenes; half to validate")
     parser.add_argument("--epochs", type=int, default=16, help="the second half is collected")
     parser.add_argument("--lr", type=float, default=0.1, help="the rate while collecting")
-    parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--figure", type=Path, default=Path("output/segmentation.png"))
     args = parser.parse_args(argv)
     if args.size < 28 and not args.scenes:
@@ -182,7 +182,7 @@ def main(argv=None):
     )
 
     # Outputs of shape (images, classes, height, width) give a distribution for each pixel.
-    bn_data = DataLoader(TensorDataset(*train[:200]), batch_size=50)
+    bn_data = DataLoader(TensorDataset(*train[:100]), batch_size=50)
     batches = [DataLoader(part, batch_size=50) for part in (validation, test)]
     predictions = evaluate(swag, *batches, args.draws, bn_data)
     report_detection(predictions)

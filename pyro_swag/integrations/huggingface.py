@@ -60,7 +60,7 @@ class SWAGCallback(transformers.TrainerCallback):
         self._steps_in_stream = record.get("steps_in_stream")
         self._schedule.attach(model)
         if record.get("held") is not None:
-            self._resume(model, record, args, state)
+            self._resume(model, record, args, state.global_step)
         self._schedule.begin_run(model, state.global_step, state.num_train_epochs)
         # on_save comes after older checkpoints were deleted, and never for a just-in-time one.
         # Every checkpoint does end by writing the trainer's state, so ours goes just before.
@@ -94,7 +94,7 @@ class SWAGCallback(transformers.TrainerCallback):
         if writes and self._schedule.held is not None:
             # The checkpoints that remain may all be older than the last snapshot.
             try:
-                self._save_statistics(Path(args.output_dir))
+                self._schedule.statistics().save(Path(args.output_dir) / _FILE_NAME)
             except OSError as error:
                 warn(
                     f"The final {_FILE_NAME} could not be written ({error}). The snapshots are "
@@ -110,7 +110,7 @@ class SWAGCallback(transformers.TrainerCallback):
         record = {"step": state.global_step, "steps_in_stream": self._steps_in_stream}
         if self._schedule.held is not None:
             folder = Path(json_path).absolute().parent
-            self._save_statistics(folder)
+            self._schedule.statistics().save(folder / _FILE_NAME)
             record |= self._schedule.progress()
             record |= {"signature": _signature(self.swag), "output_dir": str(folder.parent)}
         # As an ExportableState, the callback would be replaced on resuming, and the user's own
@@ -118,41 +118,28 @@ class SWAGCallback(transformers.TrainerCallback):
         state.stateful_callbacks[_RECORD] = record
         type(state).save_to_json(state, json_path)
 
-    def _save_statistics(self, folder: Path) -> None:
-        with self._schedule.statistics_only() as swag:
-            swag.save(folder / _FILE_NAME)
-
-    def _resume(self, model: nn.Module, record: dict[str, Any], args: Any, state: Any) -> None:
-        # A run without the callback copies the record, unchanged, into its own checkpoints.
-        saved_at = record.get("step", state.global_step)
-        if saved_at == state.global_step:
-            self._schedule.resume(record, self._restore(model, record, args, state))
-        else:
-            warn(
-                f"Training went on without the SWAG callback from step {saved_at} to step "
-                f"{state.global_step}, so a new collection starts here. To keep the earlier "
-                f"snapshots, resume from checkpoint-{saved_at} instead."
-            )
-
-    def _restore(self, model: nn.Module, record: dict[str, Any], args: Any, state: Any) -> SWAG:
+    def _resume(self, model: nn.Module, record: dict[str, Any], args: Any, step: int) -> None:
         """Callbacks are not told which checkpoint was loaded, so its file is found by signature."""
-        folders = [_checkpoint(root, state) for root in (record["output_dir"], args.output_dir)]
+        # A run without the callback copies the record, unchanged, into its own checkpoints.
+        if (saved_at := record.get("step", step)) != step:
+            return warn(
+                f"Training went on without the SWAG callback from step {saved_at} to step {step}, "
+                "so a new collection starts here. To keep the earlier snapshots, resume from "
+                f"checkpoint-{saved_at} instead."
+            )
+        folders = [
+            Path(at) / f"checkpoint-{step}" for at in (record["output_dir"], args.output_dir)
+        ]
         if isinstance(args.resume_from_checkpoint, str):
             folders.insert(0, Path(args.resume_from_checkpoint))
-        for path in (folder / _FILE_NAME for folder in folders):
-            if path.is_file():
-                swag = self._schedule.empty_collector(model, record).load(path)
-                if _signature(swag) == record["signature"]:
-                    return swag
+        for path in filter(Path.is_file, (folder / _FILE_NAME for folder in folders)):
+            if _signature(self._schedule.attach(model, record).load(path)) == record["signature"]:
+                return None
         raise StateError(
             f"The checkpoint was saved during collection, but its own {_FILE_NAME} is not in "
             f"{' or '.join(dict.fromkeys(map(str, folders)))}. If it has moved, name its folder "
             "in TrainingArguments(resume_from_checkpoint=...) too."
         )
-
-
-def _checkpoint(output_dir: str, state: Any) -> Path:
-    return Path(output_dir) / f"checkpoint-{state.global_step}"
 
 
 def _signature(swag: SWAG) -> list[int]:

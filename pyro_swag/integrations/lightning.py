@@ -129,16 +129,14 @@ class SWAGCallback(pl.Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._schedule.held is None:
             return {}
-        with self._schedule.statistics_only() as swag:
-            return {"progress": self._schedule.progress(), "swag": dict(swag.state_dict())}
+        statistics = dict(self._schedule.statistics().state_dict())
+        return {"progress": self._schedule.progress(), "swag": statistics}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # test(ckpt_path="best") restores callbacks too, and must not cost the later snapshots.
-        if not self._is_fitting and self._schedule.is_attached:
-            return
-        swag = self._schedule.empty_collector(self._network(), state_dict["progress"])
-        swag.load_state_dict(state_dict["swag"])
-        self._schedule.resume(state_dict["progress"], swag)
+        if self._is_fitting or not self._schedule.is_attached:
+            swag = self._schedule.attach(self._network(), state_dict["progress"])
+            swag.load_state_dict(state_dict["swag"])
 
     def _network(self) -> nn.Module:
         return self._module.get_submodule(self._submodule)

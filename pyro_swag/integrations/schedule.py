@@ -1,15 +1,16 @@
 """When to collect and at what learning rate: the part that all trainer callbacks share."""
 
+import copy
 import inspect
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..core.errors import NotFittedError, StateError, SWAGError, check_count, check_positive, warn
+from ..networks.checkpoints import trained_weights
 from ..networks.collector import SWAG
 from ..networks.weights import unwrap
 
@@ -44,7 +45,8 @@ class CollectionSchedule:
         self.held: list[dict[str, Any]] | None = None
         self.last_step = 0
         self._swag: SWAG | None = None
-        self._ends_too_soon = self._has_left_weights_out = False
+        self._frozen: list[Tensor] = []
+        self._ends_too_soon = False
 
     @property
     def is_attached(self) -> bool:
@@ -59,10 +61,25 @@ class CollectionSchedule:
             )
         return self._swag
 
-    def attach(self, network: nn.Module) -> None:
-        """Start afresh, with an empty collector on `network`."""
-        self._swag = self.empty_collector(network)
-        self.held, self.last_step, self._has_left_weights_out = None, 0, False
+    def attach(self, network: nn.Module, progress: dict[str, Any] | None = None) -> SWAG:
+        """Start with an empty collector, or at the `progress` of a run whose state it will load."""
+        _check_whole(network)
+        progress = progress or {"held": None, "last_step": 0}
+        if (held := progress["held"]) is not None and self.lr is not None:
+            saved = [settings["lr"] for settings in held]
+            if not all(map(math.isclose, saved, self._rates(len(held)))):
+                raise StateError(
+                    f"The checkpoint's snapshots were collected at lr={saved}, not {self.lr}, and "
+                    "snapshots from two rates must not be mixed. Resume with the same rate, or "
+                    "from a checkpoint made before collection started."
+                )
+        # A resumed run's layers may not be unfrozen again yet, so its progress names the weights.
+        given = self.collector_options.get("params")
+        params = given or progress.get("weights") or trained_weights(network)
+        self._swag = SWAG(network, **{**self.collector_options, "params": params})
+        self._frozen = [] if given else list(self._swag.weights.fixed().values())
+        self.held, self.last_step = held, progress["last_step"]
+        return self._swag
 
     def begin_run(self, network: nn.Module, step: int, epochs: float | None) -> None:
         """Keep what was collected only if this run continues the one that it came from."""
@@ -77,23 +94,28 @@ class CollectionSchedule:
             self.attach(network)
 
     def before_step(self, optimizers: Sequence[Optimizer], epochs_done: float, step: int) -> None:
-        if self.held is None and epochs_done >= self.start - 1e-9:
-            held = self._settings(_groups(optimizers))
-            self.attach(self.swag.weights.network)  # Layers may have been unfrozen since.
-            self.held, self.last_step = held, step
+        if self.held is None and epochs_done < self.start - 1e-9:
+            return
+        self.hold(optimizers)
+        groups, weights = _groups(optimizers), self.swag.weights
+        if self.held is None:  # Layers may have been unfrozen since the run began.
+            self.attach(weights.network, {"held": self._settings(groups), "last_step": step})
+        elif any(tensor.requires_grad for tensor in self._frozen):
+            names = [name for name, tensor in weights.fixed().items() if tensor.requires_grad]
+            warn(
+                f"{len(names)} weights, such as '{names[0]}', were unfrozen after collection "
+                f"started, so it starts again, without the {self.swag.num_snapshots} snapshots "
+                "that lack them. To lose none, start after the last layer is unfrozen."
+            )
+            progress = {"last_step": step, "weights": [*weights.layout.shapes, *names]}
+            self.attach(weights.network, self.progress() | progress)
+        if len(groups) != len(self.held or ()):
+            self.held = self._settings(groups)
         self.hold(optimizers)
 
     def hold(self, optimizers: Sequence[Optimizer]) -> None:
         """Undo whatever a scheduler has done since the last call."""
-        if self.held is None:
-            return
-        groups = _groups(optimizers)
-        if len(groups) != len(self.held):
-            raise SWAGError(
-                f"The optimiser had {len(self.held)} parameter groups when collection started, "
-                f"and now has {len(groups)}. Start collecting after the last layer is unfrozen."
-            )
-        for group, settings in zip(groups, self.held, strict=True):
+        for group, settings in zip(_groups(optimizers), self.held or (), strict=False):
             for name, value in settings.items():
                 if isinstance(group[name], Tensor):  # Compiled steps hold on to the tensor.
                     group[name].fill_(value)
@@ -107,7 +129,6 @@ class CollectionSchedule:
         if ends_epoch if self.every is None else step - self.last_step >= self.every:
             self.swag.collect()
             self.last_step = step
-            self._warn_of_unfrozen_weights()
 
     def end_run(self) -> None:
         if self.held is None and not self._ends_too_soon:  # That was reported at the beginning.
@@ -127,46 +148,11 @@ class CollectionSchedule:
         weights = list(self.swag.weights.layout.shapes)
         return {"held": self.held, "last_step": self.last_step, "weights": weights}
 
-    def resume(self, progress: dict[str, Any], swag: SWAG) -> None:
-        held = progress["held"]
-        if held is not None and self.lr is not None:
-            saved = [settings["lr"] for settings in held]
-            if not all(map(math.isclose, saved, self._rates(len(held)))):
-                raise StateError(
-                    f"The checkpoint's snapshots were collected at lr={saved}, not {self.lr}, and "
-                    "snapshots from two rates must not be mixed. Resume with the same rate, or "
-                    "from a checkpoint made before collection started."
-                )
-        self._swag, self.held, self.last_step = swag, held, progress["last_step"]
-
-    def empty_collector(self, network: nn.Module, progress: dict[str, Any] | None = None) -> SWAG:
-        """With `progress`, on the weights of that run, which may not be unfrozen again yet."""
-        _check_whole(network)
-        options = dict(self.collector_options)
-        if options.get("params") is None:
-            is_frozen = not any(tensor.requires_grad for tensor in network.parameters())
-            options["params"] = (progress or {}).get("weights", "*" if is_frozen else None)
-        return SWAG(network, **options)
-
-    @contextmanager
-    def statistics_only(self) -> Iterator[SWAG]:
+    def statistics(self) -> SWAG:
         """The collector, set to save none of what the trainer's checkpoint holds already."""
-        save_fixed, self.swag.save_fixed = self.swag.save_fixed, False
-        try:
-            yield self.swag
-        finally:
-            self.swag.save_fixed = save_fixed
-
-    def _warn_of_unfrozen_weights(self) -> None:
-        if self._has_left_weights_out or self.collector_options.get("params") is not None:
-            return
-        if names := [name for name, t in self.swag.weights.fixed().items() if t.requires_grad]:
-            self._has_left_weights_out = True
-            warn(
-                f"{len(names)} weights, such as '{names[0]}', were unfrozen after collection "
-                "started. Every draw will hold their last values, so the error bars leave them "
-                "out. Start collecting after the last layer is unfrozen."
-            )
+        twin = copy.copy(self.swag)
+        twin.save_fixed = False
+        return twin
 
     def _settings(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         held = [

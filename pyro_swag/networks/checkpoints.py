@@ -5,15 +5,15 @@ its weights. That settles which files count and in what order. They are then rea
 """
 
 import glob
-import hashlib
 import json
 import os
 import pickle
 import re
 import sys
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cmp_to_key
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..core.errors import DivergenceError, StateError, SWAGError, import_extra, warn
+from ..core.hashes import checksum
 from ..core.moments import RunningMoments
 from .weights import NetworkWeights, unwrap
 
@@ -36,7 +37,7 @@ def absorb_checkpoints(paths: Any, weights: NetworkWeights, moments: RunningMome
     reader = _Reader(weights)
     counters = list(weights._batchnorm_layers())
     sources, unevenness = _sources(paths, reader)
-    taken: dict[bytes, _Checkpoint] = {}
+    taken: dict[int, _Checkpoint] = {}
     last, counts = {}, []
     for number, source in enumerate(sources, 1):
         checkpoint, values = reader.read(source, f"state dict {number}")
@@ -77,11 +78,11 @@ def trained_weights(network: nn.Module) -> list[str] | None:
 
 @dataclass(frozen=True, eq=False)
 class _Checkpoint:
-    """What is remembered of a checkpoint: a `digest` and a `sample` of the collected weights."""
+    """The `counters` that place it in the run; a `digest` and a `sample` of its chosen weights."""
 
     label: str
-    recorded: dict[str, int]
-    digest: bytes
+    counters: dict[str, tuple]
+    digest: int
     sample: np.ndarray
 
 
@@ -98,11 +99,7 @@ def _listed(checkpoints: Iterable[_Checkpoint]) -> str:
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 _NUMBER = re.compile(r"((?:epoch|step|iter|iteration)s?[-_= ]?)?(\d+(?:\.\d+)?)")
-_CHOOSE = "Pass a pattern such as 'run/step*.pt', or a generator of state dicts, oldest first."
-
-
-class _OrderError(SWAGError):
-    """The recorded steps and the names tell no order, or two."""
+_CHOOSE = "Pass a pattern for one run, such as 'run/step*.pt', or state dicts, oldest first."
 
 
 def _sources(paths: Any, reader: "_Reader") -> tuple[Iterable[Any], float]:
@@ -147,110 +144,73 @@ def _find(path: Path, adapter: str) -> list[Path]:
 def _in_order(
     files: list[Path], reader: "_Reader", is_users_order: bool
 ) -> tuple[list[str], float]:
-    found, strays = [], {}
-    for file in files if is_users_order else natsorted(files, key=str):
+    series, strays = defaultdict(list), {}
+    for place, file in enumerate(files if is_users_order else natsorted(files, key=str)):
+        # What the names of one series share: all but their numbers, letter case and suffix.
+        stem = file.with_suffix("") if file.suffix.lower() in _SUFFIXES else file
+        pattern = _NUMBER.sub(r"\1#", str(stem).lower())
         try:
-            found.append(reader.read(file)[0])
+            checkpoint = reader.read(file)[0]
         except _NoNetworkError as error:
-            strays[_series(str(file))] = error.with_traceback(None)
-    sizes = Counter(_series(checkpoint.label) for checkpoint in found)
-    for series, stray in strays.items():
-        if is_users_order or series in sizes or not found:
+            strays[pattern] = error.with_traceback(None)
+        else:
+            checkpoint.counters.update({"the list": (place,)} if is_users_order else {})
+            series[pattern].append(checkpoint)
+    for pattern, stray in strays.items():
+        if is_users_order or pattern in series or not series:
             raise stray
     # Of several copies, the one that counts is the one in the longest series of names.
-    originals: dict[bytes, _Checkpoint] = {}
-    for checkpoint in sorted(found, key=lambda each: -sizes[_series(each.label)]):
-        originals.setdefault(checkpoint.digest, checkpoint)
-    found = [checkpoint for checkpoint in found if originals[checkpoint.digest] is checkpoint]
-    try:
-        steps = _steps(found) if found[1:] else dict.fromkeys(found, (0,))
-    except _OrderError:
-        if not is_users_order:
-            raise
-        return [checkpoint.label for checkpoint in found], 1.0
-    ordered = natsorted(steps, key=steps.__getitem__)
-    intervals = np.diff([steps[checkpoint][0] for checkpoint in ordered]).clip(1)
-    if is_users_order:
-        _check_rising([each for each in found if each in steps], steps, "the list")
-        ordered = found
-    elif unplaced := [checkpoint for checkpoint in found if checkpoint not in steps]:
+    originals: dict[int, _Checkpoint] = {}
+    for pattern in sorted(series, key=lambda pattern: -len(series[pattern])):
+        _count_by_names(series[pattern], pattern)
+        for checkpoint in series[pattern]:
+            originals.setdefault(checkpoint.digest, checkpoint)
+    found = list(originals.values())
+    uses = Counter(key for each in found for key in each.counters)
+    placed = [each for each in found if any(uses[key] > 1 for key in each.counters)] or found
+    ordered = sorted(placed, key=cmp_to_key(_comparison))
+    if unplaced := [each for each in found if each not in placed]:
         warn(f"{_listed(unplaced)} cannot be placed in the run, and will be left out. {_CHOOSE}")
+    key = min(uses, key=lambda key: (key == "the list", -uses[key]), default="")
+    intervals = np.diff([each.counters[key][0] for each in ordered if key in each.counters]).clip(1)
     unevenness = intervals.max() / np.median(intervals) if len(intervals) else 1.0
-    return [checkpoint.label for checkpoint in ordered], float(unevenness)
+    return [each.label for each in ordered], float(unevenness)
 
 
-def _steps(found: list[_Checkpoint]) -> dict[_Checkpoint, tuple[int, ...]]:
-    """Where in the run each checkpoint lies: by what it records, and then by its name.
-
-    One that is not in the result, such as a "best.pt" that is no copy, cannot be placed.
-    """
-    (series, _), *others = Counter(_series(each.label) for each in found).most_common()
-    main = [checkpoint for checkpoint in found if _series(checkpoint.label) == series]
-    named = _steps_in_names(main)
-    counters = [key for key in _COUNTERS if all(key in each.recorded for each in main)]
-    placed = [each for each in found if all(key in each.recorded for key in counters)]
-    recorded = {each: tuple(each.recorded[key] for key in counters) for each in placed}
-    if len(set(recorded.values())) < 2:
-        if not named or any(size > 1 for _, size in others):
-            raise _OrderError(
-                f"The order of training cannot be told from {_listed(found)}, which record no "
-                f"steps, and are not one series of numbered names. {_CHOOSE}"
-            )
-        steps = named
+def _comparison(*pair: _Checkpoint) -> int:
+    """The rule of order: a counter that both have says which is later, and none contradicts it."""
+    first, second = (each.counters for each in pair)
+    signs = {k: (v > second[k]) - (v < second[k]) for k, v in first.items() if k in second}
+    reasons = {sign: key for key, sign in signs.items() if sign}
+    if len(reasons) > 1:
+        cause = f"they come in one order by {reasons[1]}, and in the other by {reasons[-1]}"
+    elif 0 in (signs.get("global_step"), signs.get("step")) or (signs and not reasons):
+        cause = "they differ at the same step, so one is from another run or a moving average"
+    elif not reasons:
+        cause = "they record no steps, and are not one series of numbered names"
     else:
-        steps = {each: recorded[each] + named.get(each, ()) for each in placed}
-    ordered = natsorted(steps, key=steps.__getitem__)
-    for pair in pairwise(ordered if steps is not named else ()):
-        # An epoch may have several checkpoints, if their names tell them apart. A step has one.
-        is_told_apart = counters == ["epoch"] and all(each in named for each in pair)
-        if recorded[pair[0]] == recorded[pair[1]] and not is_told_apart:
-            raise _OrderError(
-                f"{_listed(pair)} hold different weights for the same step, so one comes from "
-                f"another run or is a moving average. {_CHOOSE}"
-            )
-    _check_rising(ordered, named, "their names")
-    totals = {each: each.recorded["global_step"] for each in ordered if "global_step" in counters}
-    _check_rising(ordered, totals, "their global steps")
-    folders = {each: natsort_key(Path(each.label).parent.parts) for each in main}
-    _check_rising(ordered, folders, "their folders")
-    return steps
+        return sum(reasons)
+    raise SWAGError(f"The order of {_listed(pair)} is in doubt: {cause}. {_CHOOSE}")
 
 
-def _series(label: str) -> str:
-    """What the names of one series share: all but their numbers, letter case and suffix."""
-    path = Path(label.lower())
-    return _NUMBER.sub(r"\1#", str(path.with_suffix("") if path.suffix in _SUFFIXES else path))
+def _count_by_names(series: list[_Checkpoint], pattern: str) -> None:
+    """Make a counter of the whole numbers in the names that are called epochs or steps.
 
-
-def _steps_in_names(series: list[_Checkpoint]) -> dict[_Checkpoint, tuple[int, ...]]:
-    """The whole numbers in each name that count epochs or steps; nothing, if they are in doubt.
-
-    They are those called so, or else all that vary, which must then agree about the order.
+    If none is called so, it is made of all that vary, provided that they agree about the order.
     """
     columns = zip(*(_NUMBER.findall(each.label.lower()) for each in series), strict=True)
     varying = [c for c in columns if len(set(c)) > 1 and all(n.isdigit() for _, n in c)]
     labelled = sorted((c for c in varying if c[0][0]), key=lambda c: "epoch" not in c[0][0])
     rows = [*zip(*([int(n) for _, n in column] for column in labelled or varying), strict=True)]
-    agree = all(list(column) == sorted(column) for column in zip(*sorted(rows), strict=True))
-    is_told = len(set(rows)) == len(series) and (labelled or agree)
-    return dict(zip(series, rows, strict=True)) if is_told else {}
-
-
-def _check_rising(
-    ordered: list[_Checkpoint], evidence: Mapping[_Checkpoint, Any], source: str
-) -> None:
-    for pair in pairwise(each for each in ordered if each in evidence):
-        if evidence[pair[0]] > evidence[pair[1]]:
-            raise _OrderError(
-                f"The order of {_listed(pair)} is in doubt: their epochs or steps say one thing, "
-                f"and {source} another. Pass only the checkpoints of one unbroken run, as a folder "
-                "or a pattern. To impose an order, pass a generator of their state dicts."
-            )
+    if labelled or all([*column] == sorted(column) for column in zip(*sorted(rows), strict=True)):
+        for each, row in zip(series, rows, strict=False):
+            each.counters[f"their names ({pattern})"] = row
+            each.counters[f"their folders ({pattern})"] = natsort_key(Path(each.label).parent.parts)
 
 
 # Finding the network in a checkpoint
 
-_COUNTERS = ("epoch", "global_step", "step")
+_COUNTERS = ("global_step", "epoch", "step")
 #: Where a trainer keeps the network. Under Lightning's `WeightAveraging`, the first holds the
 #: weights that were trained, and the second their average.
 _NETWORK_KEYS = ("current_model_state", "state_dict", "model_state_dict", "model")
@@ -291,13 +251,14 @@ class _Reader:
             )
         nested = (source[key] for key in _NETWORK_KEYS if isinstance(source.get(key), Mapping))
         values = self._match(label, dict(_flat(next(nested, source))))
-        digest, sample = hashlib.sha256(), []
-        for name, indices in zip(self.collected, self.sampled, strict=True):
-            flat = values[name].detach().cpu().reshape(-1).contiguous()
-            digest.update(flat.view(torch.uint8).numpy().data)
-            sample.append(flat[torch.from_numpy(indices)].float())
-        recorded = {key: source[key] for key in _COUNTERS if isinstance(source.get(key), int)}
-        return _Checkpoint(label, recorded, digest.digest(), torch.cat(sample).numpy()), values
+        chosen = [values[name].detach() for name in self.collected]
+        parts = (
+            t.reshape(-1)[at].float().cpu() for t, at in zip(chosen, self.sampled, strict=True)
+        )
+        counters: dict = {k: (source[k],) for k in _COUNTERS if isinstance(source.get(k), int)}
+        if "step" in counters:  # It may start again in each epoch.
+            counters["step"] = counters.get("epoch", ()) + counters["step"]
+        return _Checkpoint(label, counters, checksum(chosen), torch.cat([*parts]).numpy()), values
 
     def _folder(self, folder: Path) -> Mapping[str, Any]:
         files = _weight_files(folder, self.adapter)
@@ -435,35 +396,37 @@ _FOLDER_FILES = (  # What save_pretrained() writes.
     "pytorch_model.bin.index.json",
 )
 #: The modules whose values are pickled as calls, though they are only data.
-_DATA_MODULES = ("argparse", "collections", "datetime", "numpy", "pathlib", "types")
+_DATA_MODULES = ("datetime", "functools", "numpy", "pathlib")
 #: What to expect in torch's oldest format, whose classes cannot be listed beforehand.
 _USUAL_CLASSES = (
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.core.multiarray.scalar",
-    "numpy._core.multiarray.scalar",
+    "argparse.Namespace numpy.dtype numpy.core.multiarray.scalar numpy._core.multiarray.scalar"
 )
 
 
 class _Skipped:
-    """Stands in for a pickled object beside the weights, so that its own code is never imported."""
+    """Stands in for a pickled value beside the weights, so that its own code is never imported."""
 
     def __init__(self, *_: Any) -> None: ...
 
     def __setstate__(self, _: Any) -> None: ...
 
 
-class _Uncallable(_Skipped):
-    """An instance of any class can be skipped, but a file that asks for a call is not trusted."""
+class _Settings:
+    """Stands in for any class. It may be a dictionary's, and torch fills only real ones."""
 
-    def __init__(self, *_: Any) -> None:
-        raise pickle.UnpicklingError("The file calls a function.")
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
 
 
 def _stand_in(name: str) -> Any:
-    if name == "collections.defaultdict":  # torch puts items into real dictionaries alone.
-        return lambda *_: {}
-    return _Skipped if name.partition(".")[0] in _DATA_MODULES else _Uncallable
+    """Any object can be skipped, but a file that calls a function is not trusted."""
+
+    def refuse(*_: Any) -> None:
+        raise pickle.UnpicklingError(f"The file calls {name}.")
+
+    if name.partition(".")[0] in _DATA_MODULES:
+        return _Skipped
+    return _Settings if re.search(r"\.(_?[A-Z]\w*|defaultdict)$", name) else refuse
 
 
 def _weight_files(folder: Path, adapter: str) -> list[Path]:
@@ -480,12 +443,10 @@ def _load(path: Path) -> Mapping[str, Any]:
     with path.open("rb") as file:
         start, suffix = file.read(2), path.suffix.lower()
     try:
-        if suffix == ".safetensors":
-            return load_file(path)
-        if suffix == ".json":
-            return json.loads(path.read_text())
+        if suffix in (".safetensors", ".json"):
+            return json.loads(path.read_text()) if suffix == ".json" else load_file(path)
         content = _unpickled(path, start == b"PK") if start in (b"PK", b"\x80\x02") else None
-    except pickle.UnpicklingError as error:
+    except (pickle.UnpicklingError, TypeError) as error:
         raise StateError(
             f"{path} holds more than tensors and data, and loading it could run pickled code. If "
             "you trust it, allow its classes with torch.serialization.safe_globals, or load the "
@@ -499,11 +460,12 @@ def _load(path: Path) -> Mapping[str, Any]:
 
 
 def _unpickled(path: Path, is_zip: bool) -> Any:
-    classes: Sequence[str] = _USUAL_CLASSES
+    classes = _USUAL_CLASSES.split()
     if is_zip:
         with ZipFile(path) as archive:
-            if not any("/data/" in name for name in archive.namelist()):
-                return None  # It has no tensors.
+            parts = {name.split("/")[1] for name in archive.namelist() if "/" in name}
+        if "data" not in parts or "code" in parts:  # It has no tensors, or is TorchScript.
+            return None
         classes = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_stand_in(name), name) for name in classes]):
         return torch.load(path, "cpu", weights_only=True, mmap=is_zip)

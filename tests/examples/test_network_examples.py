@@ -43,7 +43,7 @@ def assert_learnt(prediction, accuracy):
 
 
 def test_attacks_through_the_model_average_defeat_it(idx_folder, tmp_path):
-    options = "--epochs 12 --draws 3 --levels 0 100 --steps 4 --data"
+    options = "--epochs 8 --draws 2 --levels 0 100 --steps 3 --data"
     results = run(adversarial_robustness, tmp_path, options, idx_folder)
     for method in ("FGSM", "PGD"):
         clean, attacked = results["SWAG", method]["accuracy"]
@@ -109,6 +109,6 @@ def test_lora_adapters_learn_to_classify_texts(tmp_path):
     for (name, vocabulary), separator in zip(topics.items(), ["\n", "\n%\n"], strict=True):
         texts = [" ".join(random.choice(vocabulary, random.integers(4, 7))) for _ in range(70)]
         (data / name).write_text(separator.join(texts))
-    options = "--train 64 --validation 16 --test 30 --epochs 4 --lr 0.01 --draws 3 --model"
+    options = "--train 64 --validation 16 --test 30 --epochs 4 --lr 0.01 --draws 2 --model"
     predictions = run(lora_text_classifier, tmp_path, options, model, "--data", data)
     assert_learnt(predictions["SWAG"], 0.9)

@@ -149,6 +149,9 @@ def test_a_checkpoint_of_another_rank_overwrites_nothing(folder):
         dcp.load({"swag": swag}, checkpoint_id=folder / "from_two")
     with pytest.raises(StateError, match="header for rank=2"):
         swag.load_state_dict(loaded(folder / "from_two").state_dict())
+    damaged = {**swag.state_dict(), "mean/3.bias": torch.tensor([torch.nan])}
+    with pytest.raises(StateError, match="damaged: 'mean/3.bias'"):
+        swag.load_state_dict(damaged)
     assert_close(swag.posterior().covariance_matrix, before.covariance_matrix, rtol=0, atol=0)
 
 

@@ -196,9 +196,23 @@ def test_two_callbacks_each_resume_after_layers_were_unfrozen(tmp_path):
         assert_summarises(first_layer, [iterate[:16] for iterate in iterates])
 
 
-def test_weights_that_are_unfrozen_too_late_are_named():
-    with pytest.warns(SWAGWarning, match="'net.0.weight', were unfrozen after"):
-        trainer(SWAGCallback(start=0), max_epochs=2).fit(Unfreezing(), LOADER)
+def test_weights_that_are_unfrozen_late_start_the_collection_again():
+    class Finetuning(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 2:
+                self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+    module, callback = Classifier(), SWAGCallback(start=0, lr=0.03)
+    optimizer = torch.optim.SGD(module.net[2].parameters(), 0.2)
+    optimizer.register_step_post_hook(module.record)
+    module.configure_optimizers = lambda: optimizer
+    with pytest.warns(SWAGWarning, match="'net.0.weight', were unfrozen .* the 2 snapshots"):
+        trainer(callback, Finetuning(), enable_checkpointing=False).fit(module, LOADER)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.03, 0.03]
+    assert_summarises(callback.swag, module.iterates[11::4])
 
 
 def test_a_checkpoint_of_release_0_2_resumes(finished, tmp_path):

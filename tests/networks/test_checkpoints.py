@@ -1,10 +1,12 @@
 """SWAG from saved checkpoints, against a collector that watched the same run."""
 
 import copy
+import warnings
 import weakref
 from argparse import Namespace
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -74,11 +76,17 @@ class Config:
     depth: int = 2
 
 
+class Settings(dict):
+    """As yacs, EasyDict and Lightning make them."""
+
+
 def with_extras(state, path, **options):
     extras = {"args": Namespace(lr=0.1), "accuracy": np.float32(0.9)}
     if not options:
         history = defaultdict(list, loss=[np.ones(3)])
         extras |= {"history": history, "config": Config(), "output": Path("run")}
+        extras |= {"settings": Settings(depth=2), "optimiser": partial(torch.optim.SGD, lr=0.1)}
+        extras |= {"activation": nn.functional.relu, "loss": nn.CrossEntropyLoss()}
     torch.save({"model": state, **extras}, path, **options)
 
 
@@ -123,9 +131,9 @@ def test_patterns_and_unordered_listings_are_put_in_training_order(tmp_path, wat
 def test_a_list_keeps_its_order_unless_the_names_contradict_it(tmp_path, watched):
     paths = saved(tmp_path, watched[1], "{}.pt", steps="fedcba")
     assert_same(SWAG.from_checkpoints(normalised(), paths, rank=3), watched[0])
-    with pytest.raises(SWAGError, match="order of training cannot be told from .*a.pt"):
+    with pytest.raises(SWAGError, match="a.pt.* is in doubt: they record no steps"):
         SWAG.from_checkpoints(normalised(), tmp_path)
-    with pytest.raises(SWAGError, match=r"step12.pt, \S*step11.pt is in doubt"):
+    with pytest.raises(SWAGError, match=r"step\d+.pt is in doubt.* by the list"):
         SWAG.from_checkpoints(normalised(), saved(tmp_path, watched[1], steps=STEPS[::-1]))
 
 
@@ -155,7 +163,7 @@ def test_a_score_in_the_name_is_not_taken_for_a_step(tmp_path, watched, name, is
         if is_told:
             assert_same(SWAG.from_checkpoints(normalised(), listing, rank=3), watched[0])
         else:
-            with pytest.raises(SWAGError, match="order of training cannot be told"):
+            with pytest.raises(SWAGError, match="order of .* is in doubt"):
                 SWAG.from_checkpoints(normalised(), listing)
 
 
@@ -168,9 +176,9 @@ def test_recorded_steps_decide_and_a_copy_counts_once(tmp_path, watched):
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ({"epoch": [3, 4, 5, 0, 1, 2]}, r"step12.pt, \S*step7.pt is in doubt.*their names"),
-        ({"epoch": STEPS, "global_step": [3, 4, 5, 0, 1, 2]}, "their global steps"),
-        ({"global_step": [0, 1, 2, 2, 3, 4]}, r"step9.pt, \S*step10.pt .* the same step"),
+        ({"epoch": [3, 4, 5, 0, 1, 2]}, r"step10.pt, \S*step9.pt is in doubt.*their names"),
+        ({"epoch": STEPS, "global_step": [3, 4, 5, 0, 1, 2]}, "by global_step"),
+        ({"global_step": [0, 1, 2, 2, 3, 4]}, r"step10.pt, \S*step9.pt .* the same step"),
     ],
 )
 def test_evidence_that_disagrees_is_refused_with_the_names(tmp_path, watched, records, message):
@@ -190,14 +198,37 @@ def test_copies_and_files_without_the_network_do_not_count(tmp_path, watched):
     saved(tmp_path, states[-1:], "{}/model.safetensors", save_file, ["export"])
     saved(tmp_path, [{"state": {0: {"momentum": X}}}] * 6, "optimizer{}.pt")
     saved(tmp_path, [X, Touch(tmp_path / "ran")], "{}.bin", steps=["rows", "arguments"])
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
+        torch.jit.trace(normalised().eval(), X).save(tmp_path / "scripted.pt")
     (tmp_path / "logs.tar").write_text("No checkpoint.")
     assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
     torch.save(halved(states[0]), tmp_path / "swa.pt")
     with pytest.warns(SWAGWarning, match="swa.pt cannot be placed"):
         assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
     saved(tmp_path, map(halved, states), "ema{}.pt")
-    with pytest.raises(SWAGError, match="ema8.pt.* not one series"):
+    with pytest.raises(SWAGError, match=r"ema\d+.pt.* not one series"):
         SWAG.from_checkpoints(normalised(), tmp_path)
+
+
+def test_what_torchvisions_script_writes(tmp_path, watched):
+    net, average = normalised(), torch.optim.swa_utils.AveragedModel(normalised(), use_buffers=True)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+    parts = {"model": net, "model_ema": average, "optimizer": optimizer}
+    parts["lr_scheduler"] = torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 60])
+    for epoch, state in zip(STEPS, watched[1], strict=True):
+        net.load_state_dict(state)
+        average.update_parameters(net)
+        content = {name: part.state_dict() for name, part in parts.items()}
+        for name in (f"model_{epoch}.pth", "checkpoint.pth"):
+            torch.save({**content, "epoch": epoch, "args": Namespace(lr=0.1)}, tmp_path / name)
+    assert_same(SWAG.from_checkpoints(normalised(), tmp_path, rank=3), watched[0])
+
+
+def test_two_runs_in_numbered_folders_are_not_interleaved(tmp_path, watched):
+    names = [f"version_{step % 2}/epoch{step}" for step in STEPS]
+    saved(tmp_path, watched[1], "{}.pt", steps=names)
+    with pytest.raises(SWAGError, match="their folders"):
+        SWAG.from_checkpoints(normalised(), f"{tmp_path}/*/*.pt")
 
 
 def test_what_timm_writes(tmp_path, watched):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from ...core.errors import SWAGError, check_choice
 from ...core.hashes import checksum
@@ -81,7 +80,7 @@ def predict_across_ranks(
     generator: torch.Generator | None = None,
     *,
     split: str = "draws",
-    group: ProcessGroup | None = None,
+    group: dist.ProcessGroup | None = None,
     targets: Any = None,
     antithetic: bool = False,
     batch_size: int | None = None,
@@ -110,10 +109,7 @@ def predict_across_ranks(
         model = likelihood_for(posterior, likelihood, batches, targets=targets)
         averager = Averager(batches, model, targets)
         runner = DrawRunner(weights.network, bn_data, unpack, batch_size)
-        rows = [
-            *signature(batches),
-            checksum([] if targets is None else [torch.as_tensor(targets)]),
-        ]
+        rows = signature(batches), checksum(tree_leaves(targets))
         own_members = len(posterior.members) if isinstance(posterior, PosteriorMixture) else 1
         probe = _probe(posterior, own_members) if split == "draws" else torch.zeros(0)
     ranks.check_same(
@@ -130,8 +126,7 @@ def predict_across_ranks(
     members = ranks.gather(own_members)
     with ranks.failing_together():
         if split == "draws":
-            every_draw = posterior.draws(num_samples, generator, antithetic)
-            draws = _dealt(every_draw, ranks)
+            draws = _dealt(posterior.draws(num_samples, generator, antithetic), ranks)
         else:
             draws = _member_draws(posterior, members, ranks, num_samples, generator, antithetic)
         averager.add(draws, runner)
@@ -144,7 +139,9 @@ def predict_across_ranks(
     return averager.result()
 
 
-def gather_members(swag: SWAG | Sequence[SWAG], group: ProcessGroup | None = None) -> MultiSWAG:
+def gather_members(
+    swag: SWAG | Sequence[SWAG], group: dist.ProcessGroup | None = None
+) -> MultiSWAG:
     """Every rank's collectors as one `MultiSWAG`, in rank order, on every rank.
 
     The members must share one architecture. Each keeps its own buffers and fixed weights, unless
@@ -199,7 +196,7 @@ def _member_draws(
     each, extra = divmod(num_samples, sum(members))
     count = max(1, each * own + min(max(extra - before, 0), own))
     # Ranks are often seeded alike, and their members must not share their noise.
-    device = torch.device("cpu") if generator is None else generator.device
+    device = "cpu" if generator is None else generator.device
     seed = int(torch.randint(2**62, (), generator=generator, device=device)) + ranks.own
     noise = torch.Generator(posterior.weights.reference().device).manual_seed(seed)
     for draw in posterior.draws(count, noise, antithetic):

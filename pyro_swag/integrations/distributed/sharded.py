@@ -33,13 +33,6 @@ OUT_OF_STEP = (
 )
 
 
-def needs_whole_weights(what: str) -> SWAGError:
-    return SWAGError(
-        f"{what} needs whole weights, and these are sharded. Save the collector with "
-        "torch.distributed.checkpoint, and load it into a ShardedSWAG on an unsharded network."
-    )
-
-
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of `tensor`, sharing its memory."""
     tensor = tensor.detach()
@@ -74,6 +67,13 @@ class ShardedWeights(NetworkWeights):
     @property
     def is_plain(self) -> bool:  # type: ignore[override]
         return not self.is_sharded
+
+    def check_whole(self, what: str) -> None:
+        if self.is_sharded:
+            raise SWAGError(
+                f"{what} needs whole weights, and these are sharded. Save the collector with "
+                "torch.distributed.checkpoint, and load it into a ShardedSWAG on a whole network."
+            )
 
     def tensors(self) -> list[Tensor]:
         return [local(tensor) for tensor in self._sharded()]
@@ -139,7 +139,7 @@ class ShardedWeights(NetworkWeights):
     def _meet(self, *_: Any) -> None:
         """A rank with a batch to spare would gather the others' shards of the next draw."""
         if torch.is_grad_enabled():
-            raise needs_whole_weights("A differentiable prediction")
+            self.check_whole("A differentiable prediction")
         self.ranks.check_same("forward", OUT_OF_STEP)
 
     def _overwrite(self, values: list[Tensor]) -> None:
@@ -203,9 +203,8 @@ class ShardedVariant(Variant):
         self, batches: Any, likelihood: LikelihoodLike | None = None, *args: Any, **options: Any
     ) -> Tuning:
         """As `SWAG.tune`, with the same validation batches and `bn_data` on every rank."""
-        ranks = self.weights.ranks
+        ranks, unpack = self.weights.ranks, options.get("unpack")
         with ranks.failing_together():
-            unpack = options.get("unpack")
             rows = signature(self.weights.batches("batches", batches, labelled=True, unpack=unpack))
         ranks.check_same(
             rows,
@@ -216,22 +215,19 @@ class ShardedVariant(Variant):
         return self.tuning
 
     def posterior(self, scale: float = 1.0, *, tuning: Tuning | None = None) -> Distribution:
-        if self.weights.is_sharded:
-            raise needs_whole_weights("The joint distribution")
+        self.weights.check_whole("The joint distribution")
         posterior = super().posterior(scale, tuning=tuning)
         if isinstance(posterior, LowRankGaussian):
             posterior.rows = posterior.rows.clone()  # A checkpoint loads into the live rows.
         return posterior
 
     def swa_network(self, bn_data: Any = None, *, unpack: Unpack | None = None) -> nn.Module:
-        if self.weights.is_sharded:
-            raise needs_whole_weights("A copy of the network")
+        self.weights.check_whole("A copy of the network")
         return super().swa_network(bn_data, unpack=unpack)
 
     def networks(self, *args: Any, **options: Any) -> Iterator[nn.Module]:
         """As `SWAG.networks`, once the statistics are loaded onto an unsharded network."""
-        if self.weights.is_sharded:
-            raise needs_whole_weights("A copy of the network")
+        self.weights.check_whole("A copy of the network")
         return super().networks(*args, **options)
 
     def _check_ready(self) -> None:
@@ -321,9 +317,8 @@ class ShardedSWAG(Collector, ShardedVariant):
         ranks = Ranks(group)
         with ranks.failing_together():
             weights = ShardedWeights(net, params, ranks)
-            super().__init__(
-                weights, Collection(_ShardMoments(weights, rank, deviation_dtype)), variant
-            )
+            moments = _ShardMoments(weights, rank, deviation_dtype)
+            super().__init__(weights, Collection(moments), variant)
         ranks.check_same(
             (weights.whole_layout.state(), rank, variant),
             "The ranks chose different weights or options. Each needs a part of the same network.",
@@ -339,14 +334,8 @@ class ShardedSWAG(Collector, ShardedVariant):
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the statistics, sharded as the weights are. The network is not included."""
-        header, _ = split_state(
-            _KIND,
-            {
-                "layout": self.weights.whole_layout.state(),
-                "count": self.moments.count,
-                **self._notes(),
-            },
-        )
+        described = {"layout": self.weights.whole_layout.state(), "count": self.moments.count}
+        header, _ = split_state(_KIND, described | self._notes())
         return {self._header_key(): header, **self._statistics(distributed=True)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -368,6 +357,8 @@ class ShardedSWAG(Collector, ShardedVariant):
                     f"'{key}' is missing from the state, or sharded differently. To change the "
                     "world size, save and load through torch.distributed.checkpoint."
                 )
+            if not local(state[key]).isfinite().all():
+                raise StateError(f"The saved state is damaged: '{key}' holds NaN or infinity.")
         with uninterrupted(), torch.no_grad():
             for key, tensor in own.items():
                 tensor.copy_(local(state[key]))
