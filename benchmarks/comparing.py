@@ -58,7 +58,7 @@ def measure(rows):
         "compare (CPU s)": f"{seconds:.1f}",
         "ratio": f"{seconds / (fitted - began):.2f}",
         "process before (MiB)": f"{before:.0f}",
-        "peak (MiB)": f"{peak_memory():.0f}",
+        "rise in memory (MiB)": f"{peak_memory() - before:.0f}",
         "error of elpd_loo": f"{row['elpd_loo'] - exact_loo(x, y):.2f}",
         "loo_max_k": f"{row['loo_max_k']:.2f}",
     }
