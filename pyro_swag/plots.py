@@ -253,7 +253,7 @@ def _plane(moments: RunningMoments, centre: Tensor) -> tuple[Tensor, np.ndarray]
 def _surface(
     source: Any, loss: Callable, bn_data: Any, centre: Tensor, basis: Tensor, grid: np.ndarray
 ) -> np.ndarray:
-    runner = DrawRunner(source.weights.network, bn_data) if isinstance(source, Variant) else None
+    runner = DrawRunner(bn_data) if isinstance(source, Variant) else None
 
     @torch.no_grad()
     def at(x: float, y: float) -> float:

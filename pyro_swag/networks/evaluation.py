@@ -42,11 +42,7 @@ class DrawRunner:
     """
 
     def __init__(
-        self,
-        network: nn.Module,
-        bn_data: Any,
-        unpack: Unpack | None = None,
-        batch_size: int | None = None,
+        self, bn_data: Any, unpack: Unpack | None = None, batch_size: int | None = None
     ) -> None:
         self._bn_data, self._unpack, self._batch_size = bn_data, unpack, batch_size
         self._given_rows: BatchNormRows | None = None
@@ -57,8 +53,7 @@ class DrawRunner:
 
     def __reduce__(self) -> tuple:
         """A copy starts afresh, without the rows that this one has read."""
-        bn_data = False if self._bn_data is False else None
-        return DrawRunner, (None, bn_data, None, self._batch_size)
+        return DrawRunner, (False if self._bn_data is False else None, None, self._batch_size)
 
     @contextmanager
     def network(self, draw: Draw) -> Iterator[nn.Module]:

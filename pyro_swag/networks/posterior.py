@@ -97,7 +97,7 @@ class NetworkPosterior:
         with your network or with the others, and has the same weight in an average. A tuned
         temperature or noise is not part of them. The other arguments are those of `predict`.
         """
-        runner = DrawRunner(self.weights.network, bn_data, unpack)
+        runner = DrawRunner(bn_data, unpack)
         draws = self.draws(check_count("n", n), generator)
         return map(runner.copy, _resampled(draws, n, generator))
 
@@ -137,7 +137,7 @@ class NetworkPosterior:
             "batches", batches, labelled=True, unpack=unpack, batch_size=batch_size
         )
         model = likelihood_for(self, likelihood, rows)
-        runner = DrawRunner(self.weights.network, bn_data, unpack, batch_size)
+        runner = DrawRunner(bn_data, unpack, batch_size)
         with tqdm(desc="tune", unit=" draws", disable=not progress, delay=1) as bar:
             validation = _Validation(self, rows, runner, model, spread, generator, bar.update)
             tuning = Tuning(*self.default_scales) if any(self.default_scales) else Tuning()

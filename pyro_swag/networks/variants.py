@@ -158,7 +158,7 @@ class Variant(NetworkPosterior):
         `bn_data` and `unpack` are as for `predict`.
         """
         draw = next(Variant(self.weights, self.collection, "swa").draws(1))
-        return DrawRunner(self.weights.network, bn_data, unpack).copy(draw)
+        return DrawRunner(bn_data, unpack).copy(draw)
 
     @property
     def _tuning_name(self) -> str:

@@ -45,7 +45,7 @@ class NetworkModel:
         self.spread = self.tuning.spread(self.likelihood)
         if self.likelihood.spread_name == "noise" and self.spread is None:
             raise SWAGError(UNKNOWN_NOISE)
-        self._runner = DrawRunner(self.weights.network, False if keeps_statistics else None)
+        self._runner = DrawRunner(False if keeps_statistics else None)
         self._stale_layers = [] if keeps_statistics else self.weights.stale_layers()
         self._parser = self.weights.parser()
 
@@ -128,7 +128,7 @@ def lift(
             f"{type(posterior).__name__}. A guide needs no lifting."
         )
     weights, distribution = posterior.weights, posterior.distribution()
-    rows = list(DrawRunner(weights.network, bn_data).rows(weights))
+    rows = list(DrawRunner(bn_data).rows(weights))
     first = next(posterior.draws(1, torch.Generator(weights.reference().device)))
     keeps_statistics = bn_data is False or not (rows or first.needs_refresh or first.buffers)
     for member in getattr(posterior, "members", ()):

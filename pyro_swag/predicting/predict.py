@@ -70,7 +70,7 @@ def predict(
     check_draws(num_samples)
     weights = posterior.weights
     batches = weights.batches("inputs", inputs, unpack=unpack, batch_size=batch_size)
-    runner = DrawRunner(weights.network, bn_data, unpack, batch_size)
+    runner = DrawRunner(bn_data, unpack, batch_size)
     model = likelihood_for(posterior, likelihood, batches, runner.rows(weights), targets=targets)
     if scores_only:
         if keep_draws or differentiable or not isinstance(model, Categorical):

@@ -72,7 +72,7 @@ class Predictor(NetworkPosterior):
             f"Keeping num_samples={num_samples:,} draws",
             "Keep fewer, or use predict(), which streams over draws.",
         )
-        runner = DrawRunner(self.weights.network, bn_data, unpack, batch_size)
+        runner = DrawRunner(bn_data, unpack, batch_size)
         self.likelihood = likelihood_for(posterior, likelihood, runner.rows(self.weights))
         with torch.inference_mode(False):
             draws = posterior.draws(num_samples, generator, antithetic)
@@ -395,7 +395,7 @@ def _networks(stacks: Sequence[DrawStack]) -> Iterator[nn.Module]:
     for stack in stacks:
         stack.check_portable("made into a module")
         if stack.weights not in first:
-            runner = DrawRunner(stack.weights.network, bn_data=False)
+            runner = DrawRunner(bn_data=False)
             first[stack.weights] = runner.copy(stack.draw(0))
         # Not BatchNorm's counters: some versions of torch cannot export an unused shared tensor.
         shared = [

@@ -108,7 +108,7 @@ def predict_across_ranks(
         batches = weights.batches("inputs", inputs, unpack=unpack, batch_size=batch_size)
         model = likelihood_for(posterior, likelihood, batches, targets=targets)
         averager = Averager(batches, model, targets)
-        runner = DrawRunner(weights.network, bn_data, unpack, batch_size)
+        runner = DrawRunner(bn_data, unpack, batch_size)
         rows = signature(batches), checksum(tree_leaves(targets))
         own_members = len(posterior.members) if isinstance(posterior, PosteriorMixture) else 1
         probe = _probe(posterior, own_members) if split == "draws" else torch.zeros(0)
