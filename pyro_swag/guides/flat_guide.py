@@ -119,12 +119,15 @@ class FlatGuide(AutoContinuous):
         # `Predictive` masks the guide. Others, such as a forecaster, may mean a plate to grow.
         is_masked = poutine.get_mask() is False
         latents = self.prepare(*args, **kwargs) if is_masked else self._meet(args, kwargs)
-        if self._source[0] is not None:  # Pyro hands tables to the model as they are.
+        if latents.schema and self._source[0] is not None:  # Pyro passes tables as they are.
             check_names(self._source[0], latents.schema, args, kwargs)
         self._check_params()
         plates, values = self._create_plates(*args, **kwargs), {}
-        for node, unconstrained in self._unpack_latent(self._draw_latent(plates)):
-            site = latents.sites[node["name"]]
+        outer, shapes = (flat := self._draw_latent(plates)).shape[:-1], latents.layout.shapes
+        for site, part in zip(latents.sites.values(), flat.split(latents.layout.sizes, -1), strict=True):
+            # The site's own plates take the place of the last dimensions of size one.
+            kept = max(0, len(outer) - site.value.dim() + site.event_dim)
+            unconstrained = part.reshape(outer[:kept] + shapes[site.name])
             transform, jacobian = biject_to(site.support), 0.0
             value = transform(unconstrained)
             is_real = getattr(transform, "base_transform", transform) == identity_transform
@@ -230,10 +233,6 @@ class FlatGuide(AutoContinuous):
         if not isinstance(posterior, LowRankGaussian):
             raise SWAGError("Only a Gaussian guide has a transform. Use a member's, or the fit's.")
         return Colouring(posterior)
-
-    def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        posterior = self.get_posterior()
-        return posterior.mean, posterior.stddev
 
     def sample_latent(self, *args: Any, **kwargs: Any) -> Tensor:
         self._known_latents(args, kwargs)

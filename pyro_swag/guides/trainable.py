@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 import pyro
 import torch
 from pyro import distributions as dist
+from pyro.distributions.constraints import real, softplus_positive
 from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from ..core.errors import NotFittedError, StateError, warn
 from ..core.estimators import estimate
@@ -19,25 +21,20 @@ from ..core.gaussian import LowRankGaussian
 from ..core.moments import RunningMoments
 from ..core.private import handler_stack
 from ..core.threads import one_at_a_time
+from ..fitting.history import checked
 from ..fitting.loop import Groups, Loop
 from ..fitting.options import FitOptions
-from ..fitting.regression import checked
 from ..fitting.result import Result
 from ..models.params import FittedParams, live_params
-from ..models.sites import (
-    Latents,
-    Model,
-    init_near_prior,
-    init_near_zero,
-    trace_model,
-    unblocked,
-)
+from ..models.sites import Latents, Model, init_near_prior, init_near_zero, trace_model, unblocked
 from .flat_guide import NOT_FITTED, FlatGuide, free_of_data
 
 #: During a step of `SWAGInference`, the guides that have been called in it.
 stepping: ContextVar[list[Any] | None] = ContextVar("stepping", default=None)
 #: The tensors that guides have put in Pyro's store. Any other was loaded there.
 _STORED: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+#: Goes into the store just ahead of those. The store then knows its name until it is cleared.
+_MARK = torch.empty(0, device="cpu")
 
 
 class Iterate:
@@ -45,10 +42,7 @@ class Iterate:
 
     def __init__(self, point: Tensor, moments: RunningMoments, steps: int = 0) -> None:
         self.point, self.moments, self.steps = point.clone().requires_grad_(), moments, steps
-
-    @property
-    def parameters(self) -> dict[str, Tensor]:
-        return {"point": self.point}
+        self.parameters = {"point": self.point}
 
 
 class TrainableGuide(FlatGuide):
@@ -81,8 +75,10 @@ class TrainableGuide(FlatGuide):
             with torch.inference_mode(False):
                 newer = replace(loop.result(), serving=self._result.serving)
             self._hold(replace(newer, moments=self._result.moments) if loop.base else newer)
-            self._steps_held = loop.steps
-            self.fitted_params.remember()  # SVI moves the model's parameters along with ours.
+            self._steps_held, loop.was_drawn = loop.steps, True
+        if loop and loop.steps and loop.was_drawn:
+            self.fitted_params.remember()  # The loss that trains us trains the model too.
+            loop.was_drawn = False
         return self._result
 
     @property
@@ -230,50 +226,48 @@ class TrainableGuide(FlatGuide):
         shape = len(like), min(self.options.rank, len(like))
         if loop is None or loop.parameters["cov_factor"].shape != shape:
             loop = self._loop = Loop(latents.layout, like, self.options)
-            self._parameters.update(loop.parameters)
+            self._register(loop)
         loop.layout = latents.layout
         self._is_looping, self._steps_held = True, 0
         return loop
 
-    def _names(self, trained: Loop | Iterate) -> list[str]:
+    def _named(self, trained: Loop | Iterate) -> dict[str, Tensor]:
         # A refinement's values mean nothing without its fit, so no new guide may take them over.
         stem = f"{self._name}.refined" if getattr(trained, "base", None) else self._name
-        return [f"{stem}.{name}" for name in trained.parameters]
+        return {f"{stem}.{name}": tensor for name, tensor in trained.parameters.items()}
 
     def _declare(self, trained: Loop | Iterate) -> list[Tensor]:
         """Make a `pyro.param` statement of each parameter, as a `PyroModule` does."""
+        named = self._named(trained)
         if not pyro.settings.get("module_local_params"):
-            self._write_store(trained)
-            return [pyro.param(name) for name in self._names(trained)]
-        named = zip(self._names(trained), trained.parameters.values(), strict=True)
-        return [_local_param(name, tensor, name=name) for name, tensor in named]
-
-    def _write_store(self, trained: Loop | Iterate) -> None:
-        """Put the parameters in the store, in place of any of another guide for these latents."""
-        named = dict(zip(self._names(trained), trained.parameters.values(), strict=True))
-        _STORED.update({id(tensor): tensor for tensor in named.values()})
-        real = dict.fromkeys(named, dist.constraints.real)
-        pyro.get_param_store().set_state({"params": named, "constraints": real})
+            _write_store(named)
+        return [_param(name, tensor, name=name) for name, tensor in named.items()]
 
     def _read_store(self, trained: Loop | Iterate) -> bool:
-        """Take over any values that were loaded into the store, and say if they were new."""
-        store, names = pyro.get_param_store(), self._names(trained)
-        if pyro.settings.get("module_local_params") or not all(name in store for name in names):
+        """Take over any values that were loaded into the store, and say if they were new.
+
+        Another guide's tensors count as loaded only for a new guide, in a store that was cleared.
+        """
+        named, stored = self._named(trained), _stored()
+        takes_any = not trained.steps and pyro.get_param_store().param_name(_MARK) is None
+        pairs = [
+            (ours.data, stored[name].detach())
+            for name, ours in named.items()
+            if stored.get(name, ours) is not ours and (takes_any or id(stored[name]) not in _STORED)
+        ]
+        if not pairs or pyro.settings.get("module_local_params"):
             return False
-        if id(store[names[0]].unconstrained()) in _STORED:
-            return False
-        pairs = [(t.data, store[n].detach()) for n, t in zip(names, trained.parameters.values())]  # noqa: B905
         if any(ours.shape != loaded.shape for ours, loaded in pairs):
             self._is_looping = self._is_looping and not self._result.is_empty
             raise StateError(
-                f"The parameter store holds '{names[0]}' for other latents or another rank. If the "
-                "observations were left out of this first call, call the guide once with them. "
+                f"The parameter store holds '{self._name}' for other latents or another rank. If "
+                "the observations were left out of this first call, call the guide once with them. "
                 "Otherwise call pyro.clear_param_store()."
             )
         is_new = not all(torch.equal(ours, loaded.to(ours)) for ours, loaded in pairs)
         for ours, loaded in pairs:
             ours.copy_(loaded)
-        self._write_store(trained)
+        _write_store(named)
         return is_new
 
     def _check_params(self) -> None:
@@ -318,7 +312,7 @@ class TrainableGuide(FlatGuide):
         if saved := state["iterate"]:
             empty = RunningMoments(latents.layout, options.rank, sketch=options.sketch)
             moments = result.moments if saved.get("has_snapshots", True) else None
-            point = checked(saved["point"], saved["point"], latents.layout.size)
+            point = checked(saved["point"], latents.initial())
             iterate = Iterate(point, moments or empty, saved["steps"])
         if state.get("loop") or state.get("learner"):
             loop = Loop(latents.layout, latents.initial(), options)
@@ -331,18 +325,21 @@ class TrainableGuide(FlatGuide):
                 self._loop_for(latents).load(loop.state())
                 self._steps_held = loop.steps
             for trained in filter(None, (loop and self._loop, iterate)):
-                if self._names(trained)[0] in pyro.get_param_store():
-                    self._write_store(trained)  # Of a store and a guide, the last loaded counts.
+                if (named := self._named(trained)).keys() & _stored().keys():
+                    _write_store(named)  # Of a store and a guide, the last loaded counts.
 
         return commit
 
     def _follow(self, like: Tensor) -> None:
         super()._follow(like)
-        if self.iterate is not None:
-            self.iterate.point = self.iterate.point.detach().to(like).requires_grad_()
+        if (iterate := self.iterate) is not None:
+            self.iterate = Iterate(iterate.point.detach().to(like), iterate.moments, iterate.steps)
         if self._loop is not None:
             self._loop.follow(like)
-            self._parameters.update(self._loop.parameters)
+            self._register(self._loop)
+
+    def _register(self, loop: Loop) -> None:
+        self._parameters.update({f"{n}_unconstrained": t for n, t in loop.parameters.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         for trained in filter(None, (self._loop, self.iterate)):
@@ -353,10 +350,24 @@ class TrainableGuide(FlatGuide):
         return {**super().__getstate__(), "options": replace(self.options, validation=None, **kept)}
 
 
+def _stored() -> Mapping[str, Tensor]:
+    return pyro.get_param_store().named_parameters().mapping
+
+
+def _write_store(named: dict[str, Tensor]) -> None:
+    """Put these tensors in the store, in place of any of another guide for the same latents."""
+    if any(_stored().get(name) is not tensor for name, tensor in named.items()):
+        _STORED.update({id(tensor): tensor for tensor in named.values()})
+        constraints = {n: softplus_positive if n.endswith(".scale") else real for n in named}
+        for params in (dict.fromkeys(named, _MARK), named):
+            pyro.get_param_store().set_state({"params": params, "constraints": constraints})
+
+
 @effectful(type="param")
-def _local_param(_: str, tensor: Tensor, **__: Any) -> Tensor:
-    tensor.unconstrained = weakref.ref(tensor)  # type: ignore[attr-defined]
-    return tensor
+def _param(key: str, tensor: Tensor, **_: Any) -> Tensor:
+    value = softplus(tensor) if key.endswith(".scale") else tensor
+    value.unconstrained = weakref.ref(tensor)  # type: ignore[attr-defined]
+    return value
 
 
 def _shared_plates(latents: Latents) -> Groups | None:
