@@ -66,7 +66,9 @@ class History:
         self.clear()
         for start, saved in state:
             scatter = checked(saved["scatter"], self.scatter(row[None]))
-            self.blocks[int(start)] = Moments(int(saved["count"]), checked(saved["mean"], row), scatter)
+            self.blocks[int(start)] = Moments(
+                int(saved["count"]), checked(saved["mean"], row), scatter
+            )
 
     def _joined(self, first: Moments, second: Moments) -> Moments:
         count = first.count + second.count

@@ -45,7 +45,7 @@ _FURTHER = 3.0
 #: differ by this logarithm. Both are root mean squares.
 _MEAN_TOLERANCE, _WIDTH_TOLERANCE = 0.1, 0.5
 #: After a steep start, Adam narrows a width ever more slowly. One whose logarithm fell by this much
-#: has any way yet to go.
+#: has any way yet to go. One that rose by it, as under KL annealing, has left the old slope behind.
 _NARROWING = 0.1
 #: Snapshots taken while the run doubles in length. Those of the last two doublings are kept.
 _SNAPSHOTS = 16
@@ -104,7 +104,8 @@ class Loop:
         seeded = torch.Generator("cpu").manual_seed(0)  # Replicas start alike.
         columns = torch.linalg.qr(noise_like(factor, *factor.shape, generator=seeded)).Q
         factor.copy_(columns * ((0.01 if self.base else _FIRST_STRETCH) / self._gain))
-        scale.copy_(SoftplusTransform().inv(torch.ones_like(scale) * (1 if self.base else init_scale)))
+        width = torch.ones_like(scale) * (1 if self.base else init_scale)
+        scale.copy_(SoftplusTransform().inv(width))
         self.forget()
 
     def forget(self) -> None:
@@ -144,7 +145,9 @@ class Loop:
         """
         if is_jit:  # Then the guide's own code runs only once.
             self.notice_step()
+        # A replica sees the gradients of its own rows, and its optimiser follows others.
         is_replica = distributed.is_available() and distributed.is_initialized()
+        is_replica = is_replica and distributed.get_world_size() > 1
         if self.layout.size <= MOST_LATENTS and self._is_followed and not is_replica:
             weights = weights[:, groups.index] if groups else weights
             self.gradients.add((draws, pulls.data, weights.data), len(draws))
@@ -162,8 +165,8 @@ class Loop:
         # The weights measure the mean in conditional sds, and the widths by their logarithms.
         raw, spread = last.mean[1 + size : 1 + 3 * size].chunk(2)
         scale, stretch = softplus(raw), 1 + self._gain**2 * spread
-        of_mean = pad(stretch / scale**2, (1, 2 * size))
-        of_width = pad(torch.cat([raw.sigmoid() / scale, self._gain**2 / 2 / stretch]) ** 2, (1 + size, 0))
+        slopes = torch.cat([raw.sigmoid() / scale, self._gain**2 / 2 / stretch])
+        of_mean, of_width = pad(stretch / scale**2, (1, 2 * size)), pad(slopes**2, (1 + size, 0))
         centre, width = (_settled(windows, weights) or last for weights in (of_mean, of_width))
         gaussian = self._gaussian(torch.cat([centre.mean[: 1 + size], width.mean[1 + size :]]))
         # A factor can creep too slowly to show a trend, so only the regression vouches for it.
@@ -174,8 +177,8 @@ class Loop:
             self._snapshots = RunningMoments(self.layout, self.rank, sketch=self.sketch)
             for mean in map(self.base.colour, self._locs) if self.base else self._locs:
                 self._snapshots.update([*self.layout.unflatten(mean).values()])
-        report = FitReport(is_converged, recipe="svi", steps=self.steps, num_snapshots=len(self._locs))
-        report.calibration = "dense" if is_converged else "none"
+        report = FitReport(is_converged, calibration="dense" if is_converged else "none")
+        report.recipe, report.steps, report.num_snapshots = "svi", self.steps, len(self._locs)
         return Result(self._snapshots, gaussian.to(self._last), report)
 
     def follow(self, like: Tensor) -> None:
@@ -208,7 +211,8 @@ class Loop:
 
     def upgraded(self, old: dict[str, Any]) -> dict[str, Any]:
         """The state of a loop in format 2, which had no factor and averaged no parameters."""
-        self.restart(old["parameters"]["iterate"], softplus(old["parameters"]["unconstrained_scale"]))
+        parameters = old["parameters"]
+        self.restart(parameters["iterate"], softplus(parameters["unconstrained_scale"]))
         dense = [block for block in reversed(old["blocks"]) if block["covariance"].dim() == 2]
         blocks = [{**block, "scatter": block["covariance"] * block["count"]} for block in dense]
         counts = [block["count"] for block in blocks]  # They cover the last two thirds of the run.
@@ -244,7 +248,8 @@ class Loop:
         fitted = directions.T * (stretch.square() - 1).clamp_min(0).sqrt()
         rank = max(fitted.shape[1], factor.shape[1])
         fitted, factor = (pad(part, (0, rank - part.shape[1])) for part in (fitted, factor))
-        return self.base.colour(loc), converted(self.base.stddev, loc) * scale, fitted + factor * self._gain
+        scale = scale * converted(self.base.stddev, loc)
+        return self.base.colour(loc), scale, fitted + factor * self._gain
 
     def _gaussian(self, row: Tensor) -> LowRankGaussian:
         """Of an average of iterates. What averaging took from the factor goes to the diagonal."""
@@ -275,14 +280,14 @@ class Loop:
         ends = first, windows[min(1, len(windows) - 1)]
         early, late = (self._gaussian(end.mean).curvature.log() / 2 for end in ends)
         narrower, narrowed = found.curvature.log() / 2 - late, late - early
-        is_on_its_way = narrower.mean() > 0 and narrowed.mean() > _NARROWING
         is_near = _rms(narrower) < _WIDTH_TOLERANCE + _FURTHER * _rms(narrowed)
-        if not (_rms(shift) < _MEAN_TOLERANCE + slack and (is_near or is_on_its_way)):
-            return None
-        if regression.is_trusted and shift.abs().max() < regression.reach:
-            return found, True
+        if narrower.mean() > _NARROWING and narrowed.mean().abs() > _NARROWING:
+            is_near = bool(narrowed.mean() > 0)
         # Far from the posterior the slope is another, and would mislead.
-        return (found.centred_at(averaged.loc), False) if _rms(shift) < 2 * regression.reach else None
+        if not (is_near and _rms(shift) < min(_MEAN_TOLERANCE + slack, 2 * regression.reach)):
+            return None
+        is_sure = regression.is_trusted and bool(shift.abs().max() < regression.reach)
+        return found if is_sure else found.centred_at(averaged.loc), is_sure
 
     def _clear_moments(self) -> None:
         self.iterates.clear()
@@ -325,7 +330,8 @@ def _trend_share(window: Moments, weights: Tensor) -> float:
 
 def _settled(windows: list[Moments], weights: Tensor) -> Moments | None:
     """Of the windows without a trend, the one whose mean has the least error (White's MSER)."""
-    level = [w for w in windows if w.count >= _FEWEST_STEPS and _trend_share(w, weights) < _TREND_SHARE]
+    long = [window for window in windows if window.count >= _FEWEST_STEPS]
+    level = [window for window in long if _trend_share(window, weights) < _TREND_SHARE]
     return min(level, key=lambda w: (weights @ w.scatter[0]).item() / w.count**2, default=None)
 
 
@@ -344,7 +350,7 @@ class _Trained(TorchDistribution):
     support = constraints.real_vector
     has_rsample = True
 
-    def __init__(self, loop: Loop, parts: tuple, groups: Groups | None, shape: Sequence[int]) -> None:
+    def __init__(self, loop: Loop, parts: tuple, groups: Groups | None, shape: Sequence) -> None:
         self.loop, self.parts, self.groups = loop, parts, groups
         self._drawn: tuple[Any, Any] = None, None
         super().__init__(torch.Size(shape), parts[0].shape, validate_args=False)
@@ -360,7 +366,8 @@ class _Trained(TorchDistribution):
         draws, density = _Draw.apply(loc, sds, factor, noise.normal_(), shape, listen)
         if self.groups:  # Not through the draws, whose gradient must be the model's alone.
             unit = noise[..., : len(loc)] + noise[..., len(loc) :] @ factor.T
-            density = density + self._uneven(unit.square() / (1 + factor.square().sum(1)), self.groups)
+            squares = unit.square() / (1 + factor.square().sum(1))
+            density = density + self._uneven(squares, self.groups)
         self._drawn = draws, density
         return draws
 
@@ -374,7 +381,7 @@ class _Trained(TorchDistribution):
         return joint / math.prod(self.groups.shape) + self._uneven(squares, self.groups)
 
     def _uneven(self, squares: Tensor, groups: Groups) -> Tensor:
-        """How far each group's marginal log densities, at these squared z-scores, exceed the mean."""
+        """How far each group's marginal log density, at these squared z-scores, exceeds the mean."""
         shares = squares.new_zeros(*squares.shape[:-1], math.prod(groups.shape))
         shares = shares.index_add(-1, groups.index, self.parts[1].log().add(squares, alpha=0.5))
         shape = *squares.shape[: -1 - len(groups.shape)], *groups.shape

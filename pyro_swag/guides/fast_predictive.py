@@ -13,7 +13,6 @@ from torch.distributions import biject_to
 
 from ..core.errors import SWAGError, check_count
 from ..core.linalg import precise
-from ..core.memory import check_memory
 from ..core.threads import one_at_a_time
 from ..models.calls import Arguments, Call
 from ..models.log_joint import Bind
@@ -21,6 +20,7 @@ from ..models.sites import Latents, Model, sample_sites
 from ..models.target import Target
 from ..models.vectorize import DEFAULT_MAX_BYTES, DrawMapper, Values
 from .flat_guide import FlatGuide
+from .summary import check_room, rows_of
 
 _RETURN = "_RETURN"
 
@@ -33,23 +33,13 @@ class LatentSource:
     """
 
     def __init__(self, guide: Any, call: Call, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        self.guide = guide
-        self.mapper = None
+        self.guide, self.mapper = guide, None
         if isinstance(guide, FlatGuide):
             guide.prepare(*call.args, **call.kwargs)
         elif not isinstance(guide, Mapping):
-
-            def run_guide(_: Values) -> Values:
-                trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
-                return {
-                    site["name"]: site["value"]
-                    for site in sample_sites(trace)
-                    if not site["is_observed"] and not site["infer"].get("is_auxiliary")
-                }
-
             with poutine.block():
-                run_guide({})  # An autoguide makes its parameters in its first call.
-            self.mapper = DrawMapper(run_guide, {}, max_bytes)
+                _guide_values(guide, call, False, {})  # An autoguide now makes its parameters.
+            self.mapper = DrawMapper(partial(_guide_values, guide, call, False), {}, max_bytes)
         self.example = {name: value[0] for name, value in self(slice(0, 1)).items()}
 
     @torch.no_grad()
@@ -58,14 +48,26 @@ class LatentSource:
         if self.mapper is not None:
             return self.mapper(count, lambda _: {})
         if isinstance(self.guide, Mapping):
-            return {name: value[rows] for name, value in self.guide.items()}
+            return rows_of(self.guide, rows)
         return self.guide.latents.constrain(self.guide.distribution().sample((count,)))
+
+
+def _guide_values(guide: Any, call: Call, is_scored: bool, _: Values) -> Values:
+    """One draw of any guide. If it `is_scored`, its log density is under the key None."""
+    trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
+    sites = [site for site in sample_sites(trace) if not site["is_observed"]]
+    values = {s["name"]: s["value"] for s in sites if not s["infer"].get("is_auxiliary")}
+    terms = (precise(site["fn"].log_prob(site["value"])).sum() for site in sites)
+    return {None: sum(terms, torch.zeros((), device="cpu")), **values} if is_scored else values
+
+
+def _parts(guide: Any) -> list[Any]:
+    return [*guide.modules()] if isinstance(guide, nn.Module) else []
 
 
 def schema_of(guide: Any) -> Any:
     """The columns and categories that `guide`, or a part of it, was fitted to."""
-    parts = guide.modules() if isinstance(guide, nn.Module) else ()
-    holders = (part.latents if isinstance(part, FlatGuide) else part for part in parts)
+    holders = (part.latents if isinstance(part, FlatGuide) else part for part in _parts(guide))
     return next(filter(None, (getattr(holder, "schema", None) for holder in holders)), None)
 
 
@@ -73,22 +75,15 @@ def draw_latents(guide: Any, num_samples: int, *args: Any, **kwargs: Any) -> dic
     """Draws of each latent site of any guide, as (num_samples, *site shape)."""
     call = Arguments(getattr(guide, "model", guide), args, kwargs, schema_of(guide)).first()
     source, count = LatentSource(guide, call), check_count("num_samples", num_samples)
-    _check_room(count, source.example)
+    check_room(count, source.example, count)
     return source(slice(0, count))
-
-
-def _check_room(count: int, example: Values) -> None:
-    size = count * sum(value.nbytes for value in example.values())
-    for value in list(example.values())[:1]:
-        what = f"Holding num_samples={count:,} draws"
-        check_memory(size, value.device, what, "Ask for fewer draws or sites.")
 
 
 @contextmanager
 def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
     """The model's own parameters as they were when `guide` was fitted, for the block only."""
     with ExitStack() as stack:
-        for part in guide.modules() if isinstance(guide, nn.Module) else ():
+        for part in _parts(guide):
             if isinstance(part, FlatGuide):
                 part.prepare(*call.args, **call.kwargs)
                 part.distribution()  # Takes note of any steps by SVI, or refuses.
@@ -99,9 +94,7 @@ def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
 
 def served(model: Model, guide: Any) -> Model:
     """`model`; for a network's guide, with dropout off and BatchNorm refreshed for each draw."""
-    parts = (
-        [*guide.modules(), *getattr(guide, "members", ())] if isinstance(guide, nn.Module) else []
-    )
+    parts = [*_parts(guide), *getattr(guide, "members", ())]
     serving = next(filter(None, (getattr(part, "serving", None) for part in parts)), None)
     return model if serving is None else serving.wrap(model)
 
@@ -159,7 +152,7 @@ class FastPredictive(nn.Module):
             source = LatentSource(given, call, self.max_bytes)
             model = served(self.model, self.guide)
             mapper = DrawMapper(partial(self._run, model, call), source.example, self.max_bytes)
-            _check_room(self.num_samples, mapper.example)
+            check_room(self.num_samples, mapper.example, self.num_samples)
             results = mapper(self.num_samples, source)
         self.fallback = mapper.fallback or (source.mapper.fallback if source.mapper else None)
         return results
@@ -169,22 +162,19 @@ class FastPredictive(nn.Module):
         trace = poutine.trace(model).get_trace(*call.args, **call.kwargs)
         sites = list(sample_sites(trace))
         dims = [f.dim for site in sites for f in site["cond_indep_stack"] if f.vectorized]
-        results = {}
-        for site in sites:
-            if self._is_wanted(site["name"]):
-                padding = -min(dims, default=0) - len(site["fn"].batch_shape)
-                results[site["name"]] = torch.as_tensor(site["value"])[(None,) * padding]
+        wanted, depth = self.return_sites, -min(dims, default=0)
+        results = {
+            name: torch.as_tensor(site["value"])[(None,) * (depth - len(site["fn"].batch_shape))]
+            for site in sites
+            for name in [site["name"]]
+            if (name in wanted if wanted else wanted is None or name not in self.posterior_samples)
+        }
         returned = trace.nodes[_RETURN]["value"]
-        if _RETURN in (self.return_sites or ()) and isinstance(returned, Tensor):
+        if _RETURN in (wanted or ()) and isinstance(returned, Tensor):
             results[_RETURN] = returned
-        for name in set(self.return_sites or ()) - set(results):
+        for name in set(wanted or ()) - set(results):
             raise SWAGError(f"return_sites names '{name}', but the model gives no such tensor.")
         return results
-
-    def _is_wanted(self, name: str) -> bool:
-        if self.return_sites:
-            return name in self.return_sites
-        return self.return_sites is None or name not in self.posterior_samples
 
 
 @torch.no_grad()
@@ -194,60 +184,40 @@ def log_ratios(guide: Any, target: Target, call: Call, count: int) -> Tensor | N
     None unless the guide has a density over just the target's latents. A point estimate, a set of
     draws and a guide for part of the model have none.
     """
-    draw = _flat_draws(guide, call) if isinstance(guide, FlatGuide) else _traced_draws(guide, call)
+    draw: Callable
+    if isinstance(guide, FlatGuide):
+        if list(guide.prepare(*call.args, **call.kwargs).sites) != list(target.latents.sites):
+            return None
+        draw = partial(_flat_draws, guide.distribution())
+    else:
+        mapper = DrawMapper(partial(_guide_values, guide, call, True), {})
+        if mapper.example.keys() != {None, *target.latents.sites}:
+            return None
+        draw = partial(_traced_draws, mapper, target.latents)
+    try:
+        pairs = draw(2)[0].split(target.latents.layout.sizes, 1)
+    except SWAGError:  # Draws from Markov chains.
+        return None
+    if any(pair.numel() and torch.equal(*pair) for pair in pairs):
+        return None
     chunk, parts = max(1, DEFAULT_MAX_BYTES // (8 * target.start.nbytes)), []
     for start in range(0, count, chunk):
-        found = draw(target.latents, min(chunk, count - start))
-        if found is None:
-            return None
-        losses = target.value(found[0], target.params)
-        parts.append((-losses - precise(found[1]).to(losses)).cpu())
+        points, density = draw(min(chunk, count - start))
+        losses = target.value(points, target.params)
+        parts.append((-losses - precise(density).to(losses)).cpu())
     return torch.cat(parts).nan_to_num(-math.inf, -math.inf, -math.inf)
 
 
-def _flat_draws(guide: FlatGuide, call: Call) -> Any:
-    own = guide.prepare(*call.args, **call.kwargs)
-    posterior = guide.distribution()
-
-    def draw(latents: Latents, count: int) -> tuple[Tensor, Tensor] | None:
-        if list(own.sites) != list(latents.sites) or _has_no_spread(posterior.sample((2,))):
-            return None
-        points = posterior.sample((count,))
-        try:
-            return points, posterior.log_prob(precise(points))
-        except SWAGError:  # Draws from Markov chains.
-            return None
-
-    return draw
+def _flat_draws(posterior: Any, count: int) -> tuple[Tensor, Tensor]:
+    return (points := posterior.sample((count,))), posterior.log_prob(precise(points))
 
 
-def _traced_draws(guide: Any, call: Call) -> Any:
-    def run(_: Values) -> Values:
-        trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
-        sites = [site for site in sample_sites(trace) if not site["is_observed"]]
-        values = {s["name"]: s["value"] for s in sites if not s["infer"].get("is_auxiliary")}
-        terms = [precise(site["fn"].log_prob(site["value"])).sum() for site in sites]
-        return {None: sum(terms, torch.zeros((), device="cpu")), **values}
-
-    mapper = DrawMapper(run, {})
-
-    def draw(latents: Latents, count: int) -> tuple[Tensor, Tensor] | None:
-        if mapper.example.keys() != {None, *latents.sites}:
-            return None
-        values = mapper(count, lambda _: {})
-        density, parts = values[None], []
-        for name, site in latents.sites.items():
-            transform, value = biject_to(site.support), values[name].reshape(-1, *site.value.shape)
-            part = transform.inv(value)
-            if count > 1 and _has_no_spread(part):
-                return None
-            jacobian = transform.log_abs_det_jacobian(part, value).reshape(count, -1)
-            density = density + precise(jacobian).sum(1).to(density)
-            parts.append(part.reshape(count, -1).to(site.value.device))
-        return torch.cat(parts, dim=1), density
-
-    return draw
-
-
-def _has_no_spread(draws: Tensor) -> bool:
-    return draws[0].numel() > 0 and bool((draws == draws[0]).all())
+def _traced_draws(mapper: DrawMapper, latents: Latents, count: int) -> tuple[Tensor, Tensor]:
+    values = mapper(count, lambda _: {})
+    density, parts = values[None], []
+    for name, site in latents.sites.items():
+        transform, value = biject_to(site.support), values[name].reshape(count, *site.value.shape)
+        jacobian = transform.log_abs_det_jacobian(part := transform.inv(value), value)
+        density = density + precise(jacobian).reshape(count, -1).sum(1).to(density)
+        parts.append(part.reshape(count, -1).to(site.value.device))
+    return torch.cat(parts, dim=1), density

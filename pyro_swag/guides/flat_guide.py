@@ -121,10 +121,11 @@ class FlatGuide(AutoContinuous):
         latents = self.prepare(*args, **kwargs) if is_masked else self._meet(args, kwargs)
         if latents.schema and self._source[0] is not None:  # Pyro passes tables as they are.
             check_names(self._source[0], latents.schema, args, kwargs)
-        self._check_params()
         plates, values = self._create_plates(*args, **kwargs), {}
         outer, shapes = (flat := self._draw_latent(plates)).shape[:-1], latents.layout.shapes
-        for site, part in zip(latents.sites.values(), flat.split(latents.layout.sizes, -1), strict=True):
+        for site, part in zip(
+            latents.sites.values(), flat.split(latents.layout.sizes, -1), strict=True
+        ):
             # The site's own plates take the place of the last dimensions of size one.
             kept = max(0, len(outer) - site.value.dim() + site.event_dim)
             unconstrained = part.reshape(outer[:kept] + shapes[site.name])
@@ -171,8 +172,7 @@ class FlatGuide(AutoContinuous):
         """
         count, posterior = check_count("num_samples", num_samples), self.distribution()
         with self.fitted_params.applied(), kept_buffers():
-            found = self._sites(sites, args, kwargs)
-            return found.drawn(lambda rows: posterior.sample((rows,)), count)
+            return self._sites(sites, args, kwargs).drawn(posterior, count)
 
     @one_at_a_time()
     @torch.no_grad()
@@ -218,16 +218,12 @@ class FlatGuide(AutoContinuous):
         shape = () if check_count("num_chains", num_chains) == 1 else (num_chains,)
         draws = self.distribution().sample(shape)
         return {
-            name: t.clone()
-            for name, t in self._known_latents((), {}).layout.unflatten(draws).items()
+            n: t.clone() for n, t in self._known_latents((), {}).layout.unflatten(draws).items()
         }
 
     def get_base_dist(self) -> dist.Distribution:
-        with torch.no_grad():
-            zeros = torch.zeros_like(self.get_posterior().mean)
-        return dist.Normal(zeros, 1.0).to_event(1)
+        return dist.Normal(torch.zeros_like(self.get_posterior().mean), 1.0).to_event(1)
 
-    @torch.no_grad()
     def get_transform(self, *args: Any, **kwargs: Any) -> Colouring:
         posterior = self.get_posterior()
         if not isinstance(posterior, LowRankGaussian):
@@ -245,7 +241,9 @@ class FlatGuide(AutoContinuous):
         return f"{self._pyro_name}.{next(iter(self.latents.sites))}"
 
     def _draw_latent(self, plates: dict[str, Any]) -> Tensor:
-        return self._sample(self.distribution())
+        posterior = self.distribution()
+        self.fitted_params.check()
+        return self._sample(posterior)
 
     def _sample(self, distribution: Any, plates: Sequence[Any] = ()) -> Tensor:
         with ExitStack() as stack:
@@ -262,17 +260,13 @@ class FlatGuide(AutoContinuous):
 
     def _sites(self, names: Any, args: tuple, kwargs: dict[str, Any]) -> Sites:
         latents = self.prepare(*args, **kwargs) if args or kwargs else self._known_latents((), {})
-        if (model := self._source[0]) is None:
+        model = self._source[0]
+        is_given = args or kwargs or (model is not None and _takes_nothing(model))
+        if model is None or not (given := (args, kwargs, True) if is_given else self._arguments):
             return Sites(latents, None, None, False, names)
-        given = (args, kwargs, True) if args or kwargs or _takes_nothing(model) else self._arguments
-        arguments = given and Arguments(model, *given[:2], latents.schema)
-        is_whole = bool(given and arguments and given[2] and not arguments.is_loader)
-        return Sites(
-            latents, unblocked(self.model), arguments and arguments.first(), is_whole, names
-        )
-
-    def _check_params(self) -> None:
-        self.fitted_params.check()
+        arguments = Arguments(model, *given[:2], latents.schema)
+        is_whole = given[2] and not arguments.is_loader
+        return Sites(latents, unblocked(self.model), arguments.first(), is_whole, names)
 
     def _meet(self, args: tuple, kwargs: dict[str, Any]) -> Latents:
         """Run the model, if that has not happened yet, and return its latents."""
@@ -298,14 +292,16 @@ class FlatGuide(AutoContinuous):
         return self.latents
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        with kept_buffers():
-            self._adopt(self._find_latents(self._source[1], args, kwargs))
+        self._find_latents(self._source[1], args, kwargs)
 
-    def _find_latents(self, init: Callable, args: tuple, kwargs: dict[str, Any]) -> Latents:
-        arguments = Arguments(self._source[0], args, kwargs)
-        call = arguments.first()
-        latents = find_latents(self._source[0], init, call.args, call.kwargs)
-        return latents.with_schema(arguments.schema)
+    def _find_latents(self, init: Callable, args: tuple, kwargs: dict[str, Any]) -> Call:
+        """Adopt the latents that these arguments give. Returns their first call."""
+        with kept_buffers():
+            call = (arguments := Arguments(self._source[0], args, kwargs)).first()
+            latents = find_latents(self._source[0], init, call.args, call.kwargs)
+        self._adopt(latents.with_schema(arguments.schema))
+        self._remember(args, kwargs, is_whole=False)
+        return call
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Call:
         """The first call that these arguments stand for, with tables matched to the fit's."""
@@ -316,29 +312,20 @@ class FlatGuide(AutoContinuous):
         """Fill in the attributes that `AutoContinuous` reads."""
         self.latents, self.latent_dim = latents, latents.layout.size
         self._unconstrained_shapes = {n: s.unconstrained_shape for n, s in latents.sites.items()}
-        self._cond_indep_stacks = {name: site.frames for name, site in latents.sites.items()}
         self._prototype_frames = {f.name: f for s in latents.sites.values() for f in s.frames}
         self._checked_arguments = None
+        frames = self._prototype_frames.values()
         with poutine.block():  # NeuTra reads the plates, perhaps before the guide is first called.
-            self.plates = {
-                name: pyro.plate(name, frame.size, dim=frame.dim)
-                for name, frame in self._prototype_frames.items()
-            }
+            self.plates = {f.name: pyro.plate(f.name, f.size, dim=f.dim) for f in frames}
         self.prototype_trace = poutine.Trace()
         for name, site in latents.sites.items():
             split = site.value.dim() - site.event_dim
             shape = dist.ImproperUniform(
                 site.support, site.value.shape[:split], site.value.shape[split:]
             )
+            node = {"name": name, "type": "sample", "fn": shape, "value": site.value, "infer": {}}
             self.prototype_trace.add_node(
-                name,
-                name=name,
-                type="sample",
-                fn=shape,
-                value=site.value,
-                is_observed=False,
-                infer={},
-                cond_indep_stack=site.frames,
+                name, **node, is_observed=False, cond_indep_stack=site.frames
             )
 
     def _load_latents(self, state: dict[str, Any], device: torch.device) -> Callable[[], None]:

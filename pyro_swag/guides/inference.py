@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import TorchDistribution
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.optim import PyroOptim
@@ -35,7 +35,7 @@ from ..models.sites import (
 )
 from .auto_swag import AutoSWAG
 from .fast_predictive import schema_of
-from .trainable import Iterate, stepping
+from .trainable import stepping
 
 
 class SWAGInference(SVI):
@@ -65,7 +65,7 @@ class SWAGInference(SVI):
         **kwargs: Any,
     ) -> None:
         modules = list(guide.modules()) if isinstance(guide, torch.nn.Module) else []
-        self.parts = [module for module in modules if isinstance(module, AutoSWAG)]
+        self.parts: list[Any] = [module for module in modules if isinstance(module, AutoSWAG)]
         if isinstance(guide, AutoGuide) and not self.parts:
             raise _no_parts(guide)
         self.start, self.every = check_count("start", start, 0), check_count("every", every)
@@ -75,14 +75,13 @@ class SWAGInference(SVI):
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one optimiser step, collect a snapshot if one is due, and return the loss."""
         with self._stepping(args, kwargs):
-            before = [_iterate(part).point.detach().clone() for part in self.parts]
+            before = [part.iterate.point.detach().clone() for part in self.parts]
             loss = super().step(*args, **kwargs)
         for part, previous in zip(self.parts, before, strict=True):
             _check_finite(part, previous)
         for part in self.parts:
-            iterate = _iterate(part)
-            iterate.steps += 1
-            if iterate.steps >= self.start and (iterate.steps - self.start) % self.every == 0:
+            part.iterate.steps += 1
+            if (since := part.iterate.steps - self.start) >= 0 and since % self.every == 0:
                 part.collect()
             part.fitted_params.remember()
         return loss
@@ -122,7 +121,7 @@ class SWAGInference(SVI):
                 continue
             own = list(part._meet(call.args, call.kwargs).sites)
             fitted_params = part.fitted_params
-            model = _with_locals_from(self._point_guide, self.model, local)
+            model = partial(_with_locals, self._point_guide, self.model, local)
             with warnings.catch_warnings():  # The local guide's draws are meant to be random.
                 warnings.filterwarnings("ignore", "The model's log density is random")
                 part._calibrate(poutine.block(model, expose=own), args, kwargs, check=False)
@@ -179,15 +178,8 @@ def _no_parts(guide: Any) -> SWAGError:
     )
 
 
-def _iterate(part: AutoSWAG) -> Iterate:
-    assert part.iterate is not None
-    return part.iterate
-
-
-def _check_finite(part: AutoSWAG, previous: torch.Tensor) -> None:
-    iterate = _iterate(part)
-    bad = ~iterate.point.isfinite()
-    if bad.any():
+def _check_finite(part: Any, previous: Tensor) -> None:
+    if (bad := ~(iterate := part.iterate).point.isfinite()).any():
         iterate.point.data.copy_(previous)
         part.fitted_params.restore()
         raise DivergenceError(
@@ -197,16 +189,12 @@ def _check_finite(part: AutoSWAG, previous: torch.Tensor) -> None:
         )
 
 
-def _with_locals_from(guide: Model, model: Model, names: frozenset[str]) -> Model:
-    """`model`, with the sites `names` drawn from `guide` and its parameters held fixed.
+def _with_locals(guide: Model, model: Model, names: frozenset, *args: Any, **kwargs: Any) -> Any:
+    """Run `model` with the sites `names` drawn from `guide`, and its parameters held fixed.
 
     Each such site is scored by log p − log q, so the mean log density is the local part of the
     ELBO, as a function of the global latents.
     """
-    return partial(_run, guide, model, names)
-
-
-def _run(guide: Model, model: Model, names: frozenset[str], *args: Any, **kwargs: Any) -> Any:
     with poutine.block(hide_types=["param"]), _Locals(partial(guide, *args, **kwargs), names):
         return model(*args, **kwargs)
 
@@ -228,22 +216,6 @@ class _Locals(Messenger):
             self.drawn = dict(trace.nodes)
 
     def _pyro_sample(self, msg: Message) -> None:
-        if msg["name"] in self.names:
-            site = self.drawn[msg["name"]]
-            msg["fn"] = _Ratio(msg["fn"], site["fn"])
-            msg["value"], msg["is_observed"] = site["value"], True
-
-
-class _Ratio(TorchDistribution):
-    arg_constraints: dict[str, Any] = {}
-
-    def __init__(self, prior: Any, posterior: Any) -> None:
-        self.prior, self.posterior = prior, posterior
-        super().__init__(prior.batch_shape, prior.event_shape, validate_args=False)
-
-    @property
-    def support(self) -> Any:
-        return self.prior.support
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self.prior.log_prob(value) - self.posterior.log_prob(value)
+        if (name := msg["name"]) in self.names:
+            msg["value"], msg["is_observed"] = (value := self.drawn[name]["value"]), True
+            pyro.factor(f"{name} (guide)", -self.drawn[name]["fn"].log_prob(value))

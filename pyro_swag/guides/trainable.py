@@ -25,6 +25,7 @@ from ..fitting.history import checked
 from ..fitting.loop import Groups, Loop
 from ..fitting.options import FitOptions
 from ..fitting.result import Result
+from ..models.contexts import kept_buffers
 from ..models.params import FittedParams, live_params
 from ..models.sites import Latents, Model, init_near_prior, init_near_zero, trace_model, unblocked
 from .flat_guide import NOT_FITTED, FlatGuide, free_of_data
@@ -188,37 +189,27 @@ class TrainableGuide(FlatGuide):
 
     def _start_loop(self, args: tuple, kwargs: dict[str, Any]) -> None:
         """Make the parameters, and remake them if the first call left out the data."""
-        start: Any
-        if self._result.is_empty:
-            if self._is_looping and not (torch.is_grad_enabled() and am_i_wrapped()):
-                return
-            latents = self._find_start(args, kwargs)
-            start = latents.initial()
-        elif self._is_looping or not (torch.is_grad_enabled() and self._may_refine()):
+        (model, init), is_new = self._source, self._result.is_empty
+        may_train = torch.is_grad_enabled() and (am_i_wrapped() if is_new else self._may_refine())
+        if not (may_train and is_new if self._is_looping else may_train or is_new):
             return
-        else:
-            latents, start = self._meet(args, kwargs), self.get_posterior()
-            if not isinstance(start, LowRankGaussian):
-                return
-        is_same = self._loop and self._loop.layout.shapes == latents.layout.shapes
-        if not (is_same and self._is_looping):
-            with torch.inference_mode(False):
-                self._loop_for(latents).restart(start, self.options.init_scale)
-            self._present_loop()
-
-    def _find_start(self, args: tuple, kwargs: dict[str, Any]) -> Latents:
-        """The latents, starting where `AutoNormal`'s would."""
-        model, init = self._source
-        if self.iterate is not None or model is None:
-            return self._meet(args, kwargs)
-        init = init_near_zero if init is init_near_prior else init
         with torch.inference_mode(False):
-            self._adopt(latents := self._find_latents(init, args, kwargs))
-            call = self._call(args, kwargs)
-            trace = trace_model(unblocked(model), init, call.args, call.kwargs)
-            self.fitted_params = FittedParams(live_params(trace))
-        self._remember(args, kwargs, is_whole=False)
-        return latents
+            if is_new and model is not None and self.iterate is None:
+                init = init_near_zero if init is init_near_prior else init  # As `AutoNormal` does.
+                call = self._find_latents(init, args, kwargs)
+                with kept_buffers():
+                    trace = trace_model(unblocked(model), init, call.args, call.kwargs)
+                self.fitted_params = FittedParams(live_params(trace))
+            latents = self._meet(args, kwargs)
+            start = latents.initial() if is_new else self.get_posterior()
+            is_same = (
+                self._is_looping
+                and self._loop
+                and self._loop.layout.shapes == latents.layout.shapes
+            )
+            if not is_same and isinstance(start, Tensor | LowRankGaussian):
+                self._loop_for(latents).restart(start, self.options.init_scale)
+                self._present_loop()
 
     def _loop_for(self, latents: Latents) -> Loop:
         """Go into a loop, which keeps the tensors of the last one where they fit."""
@@ -269,10 +260,6 @@ class TrainableGuide(FlatGuide):
             ours.copy_(loaded)
         _write_store(named)
         return is_new
-
-    def _check_params(self) -> None:
-        if stepping.get() is None and not self._is_training() and self.is_fitted:
-            super()._check_params()
 
     def _adopt(self, latents: Latents) -> None:
         super()._adopt(latents)

@@ -179,7 +179,9 @@ def global_part():
 
 def test_swag_inference_calibrates_through_the_local_guide():
     part = global_part()
-    svi = SWAGInference(with_locals, guide_with(part), pyro.optim.Adam({"lr": 0.1}), start=30, every=2)
+    svi = SWAGInference(
+        with_locals, guide_with(part), pyro.optim.Adam({"lr": 0.1}), start=30, every=2
+    )
     for _ in range(60):
         svi.step(Y)
     with pytest.raises(SWAGError, match="SWAGInference, whose calibrate"):

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:The SVI loop has not yet",
     "ignore:This guide is not fitted",
     "ignore:Failed to verify mean field",
+    "ignore:TraceEnum_ELBO found no sample sites",
     "ignore::torch.jit.TracerWarning",
     "ignore:.*torch.jit.trace",
 )
@@ -40,7 +41,9 @@ def scenario(peer=AutoLowRankMultivariateNormal):
 
     def register(function):
         for make in (peer, AutoSWAG):
-            SCENARIOS.append(pytest.param(function, make, id=f"{function.__name__}-{make.__name__}"))
+            SCENARIOS.append(
+                pytest.param(function, make, id=f"{function.__name__}-{make.__name__}")
+            )
 
     return register
 
@@ -187,6 +190,62 @@ def a_new_guide_predicts_from_a_loaded_store(make):
     pyro.clear_param_store()
     pyro.get_param_store().set_state(state)
     return model, make(model)
+
+
+@scenario()
+def a_new_guide_predicts_in_the_scope_of_an_old_one(make):
+    with pyro.get_param_store().scope() as state:
+        _, old = train(make(model))
+    with pyro.get_param_store().scope(state):
+        (guide := make(model))()
+    assert guide is not old
+    return model, guide
+
+
+@scenario(AutoNormal)
+def a_hand_written_loop_that_accumulates_and_clips(make):
+    guide, loss = make(marginal), Trace_ELBO(**PARTICLES).differentiable_loss
+    with poutine.trace(param_only=True) as capture:
+        loss(marginal, guide)
+    parameters = [site["value"].unconstrained() for site in capture.trace.nodes.values()]
+    optimiser = torch.optim.SGD(parameters, lr=0.15)
+    for step in range(STEPS):
+        loss(marginal, guide).backward()
+        if step % 2:
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimiser.step()
+            optimiser.zero_grad(set_to_none=False)
+    return marginal, guide
+
+
+@scenario(AutoNormal)
+def the_data_change_late_in_training(make):
+    def with_data(y=3.0):
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(a, 1.49**0.5), obs=torch.tensor(y))
+
+    guide, optim = make(with_data), pyro.optim.Adam({"lr": 0.1, "betas": (0.5, 0.999)})
+    svi = SVI(with_data, guide, optim, Trace_ELBO(**{**PARTICLES, "num_particles": 256}))
+    for y in [0.0] * 200 + [3.0] * 40:
+        svi.step(y)
+    return with_data, guide
+
+
+@scenario(AutoNormal)
+def kl_annealing(make):
+    weight = 1.0
+
+    def annealed_model():
+        with poutine.scale(scale=weight):
+            a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(a, 1.49**0.5), obs=torch.tensor(3.0))
+
+    guide, optim = make(annealed_model), pyro.optim.Adam({"lr": 0.15, "betas": (0.5, 0.9)})
+    loss = Trace_ELBO(**{**PARTICLES, "num_particles": 256})
+    for step in range(STEPS):
+        weight = min(1.0, 0.02 + (step / (STEPS - 20)) ** 2)
+        SVI(annealed_model, poutine.scale(guide, weight), optim, loss).step()
+    return annealed_model, guide
 
 
 @scenario()

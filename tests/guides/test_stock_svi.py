@@ -17,9 +17,8 @@ from torch.nn.functional import softplus
 
 from pyro_swag import AutoSWAG, SWAGError, SWAGWarning
 from pyro_swag.core.layout import FlatLayout
-from pyro_swag.fitting.loop import Loop
+from pyro_swag.fitting.loop import MOST_LATENTS, Groups, Loop
 from pyro_swag.fitting.options import FitOptions
-from pyro_swag.fitting.regression import MOST_LATENTS
 from tests.scenarios import NOISE, PRIOR, Conjugate, conjugate, fitted, regression
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -54,12 +53,16 @@ def test_full_batches_give_the_exact_correlated_posterior(looped):
 
 def test_minibatches_give_it_within_their_noise():
     data = conjugate()
-    check(train(regression, AutoSWAG(regression), 600, data.x, data.y, batch_size=25, lr=0.15), data)
+    check(
+        train(regression, AutoSWAG(regression), 600, data.x, data.y, batch_size=25, lr=0.15), data
+    )
 
 
 def test_draws_come_from_the_result_and_not_from_the_last_iterate(looped):
     data, guide = conjugate(), looped
-    predicted = Predictive(regression, guide=guide, num_samples=500, parallel=True)(data.x)["w"][:, 0]
+    predicted = Predictive(regression, guide=guide, num_samples=500, parallel=True)(data.x)["w"][
+        :, 0
+    ]
     called = torch.stack([guide(data.x)["w"].detach() for _ in range(400)])
     for draws in (predicted, called, guide.sample(500)["w"]):
         assert ((draws.mean(0) - data.mean).abs() / data.sd).max() < 0.2
@@ -119,9 +122,10 @@ def test_a_loop_of_release_0_2_goes_on():
     data.check(guide.get_posterior())
 
 
-@pytest.mark.parametrize("field", ["parameters.scale", "stretches", "gradients"])
+@pytest.mark.parametrize("field", ["parameters.scale", "iterates", "gradients"])
 def test_a_damaged_loop_is_refused_and_changes_nothing(looped, field):
     guide, state = copy.deepcopy(looped), looped.state_dict()
+    del state["pyro_swag_crc32"]
     key = next(key for key in state if field in key.replace("/", "."))
     with pytest.raises(SWAGError, match="damaged"):
         guide.load_state_dict({**state, key: state[key][1:]})
@@ -131,7 +135,7 @@ def test_a_damaged_loop_is_refused_and_changes_nothing(looped, field):
 def test_without_gradients_the_answer_is_the_average_of_the_settled_iterates():
     layout, noise = FlatLayout({"z": (2,)}), torch.randn(600, 2)
     loop = Loop(layout, torch.zeros(2), FitOptions())
-    loop.restart(torch.zeros(2))
+    loop.restart(torch.zeros(2), 1.0)
     for step, jitter in enumerate(0.3 * noise):
         loop.parameters["loc"].data.copy_(min(step, 100) / 10 + jitter)
         loop.notice_step()
@@ -151,15 +155,71 @@ def test_gradients_that_the_optimiser_does_not_follow_are_not_believed(centre):
     optimiser = torch.optim.Adam(loss.parameters(), lr=0.1)
     for _ in range(250):
         optimiser.zero_grad()
-        loc, scale, factor = loss.parameters()
-        # As another replica's rows would, this adds a precision of 8, in closed form.
-        variance = softplus(scale).square() * (1 + (factor * 4 / 3).square().sum(1))
-        (loss() + 4 * ((loc - centre).square() + variance).sum()).backward()
+        loc, scale, _ = loss.parameters()
+        # A penalty that adds a precision of 8, in closed form.
+        (loss() + 4 * ((loc - centre).square() + softplus(scale).square()).sum()).backward()
         optimiser.step()
     posterior = loss.guide.get_posterior()
     assert posterior.mean.tolist() == pytest.approx([centre * 8 / 9] * 2, abs=0.05)
     assert posterior.stddev.tolist() == pytest.approx([1 / 3] * 2, rel=0.15)
     assert not loss.guide.report.converged
+
+
+@pytest.mark.filterwarnings("ignore:The SVI loop has not yet")
+def test_replicas_in_one_process_agree_although_their_rows_differ_only_in_weight():
+    def model(sd):
+        z = pyro.sample("z", dist.Normal(0.0, 1e3))
+        pyro.sample("y", dist.Normal(z, sd), obs=torch.tensor(1.0))
+
+    sds = [1.8**-0.5, 0.2**-0.5]  # Their precisions average one.
+    with pyro.settings.context(module_local_params=True):
+        losses = [Trace_ELBO(32, 0, None, True)(model, AutoSWAG(model)) for _ in sds]
+        for loss in losses:
+            loss(1.0)
+        optimiser = torch.optim.Adam(torch.nn.ModuleList(losses).parameters(), lr=0.15)
+        for _ in range(120):
+            optimiser.zero_grad()
+            sum(loss(sd) for loss, sd in zip(losses, sds, strict=True)).backward()
+            for first, second in zip(*(loss.parameters() for loss in losses), strict=True):
+                second.grad.copy_(first.grad.lerp_(second.grad, 0.5))
+            optimiser.step()
+    first, second = (loss.guide.get_posterior() for loss in losses)
+    assert first.stddev == second.stddev and first.stddev.item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)], ids=["alone", "in a plate"])
+def test_a_draws_density_and_two_derivatives_are_those_of_torchs_gaussian(shape):
+    loop = Loop(FlatLayout({"z": (3,)}), torch.zeros(3).double(), FitOptions(rank=2))
+    values = [torch.rand_like(p).add(0.5).requires_grad_() for p in loop.parameters.values()]
+    groups = Groups(["rows"], shape, torch.arange(3)) if shape else None
+
+    def drawn(*values):
+        torch.manual_seed(0)
+        trained = loop.distribution(values, groups).expand((4, *shape))
+        draws = trained.rsample()
+        return draws, trained.log_prob(draws), trained.log_prob(draws.clone())
+
+    (loc, sds, factor), (draws, own, other) = values, drawn(*values)
+    shaped = torch.eye(3) + (4 / 3) ** 2 * factor @ factor.T
+    scale = sds / shaped.diagonal().sqrt()
+    exact = dist.MultivariateNormal(loc, shaped * scale.outer(scale)).log_prob(draws)
+    assert torch.allclose(own, other) and torch.allclose(own.reshape(4, -1).sum(1), exact.flatten())
+    assert torch.autograd.gradcheck(drawn, values, fast_mode=True)
+    assert torch.autograd.gradgradcheck(drawn, values, fast_mode=True)
+
+
+@pytest.mark.filterwarnings("ignore:The SVI loop has not yet")
+def test_the_models_parameters_may_be_trained_while_the_guide_stands_still():
+    data, model = conjugate(), Offset()
+    guide = train(model, AutoSWAG(model), 3, data.x, data.y)
+    only_offset = pyro.optim.SGD(lambda name: {"lr": 0.3 * (name == "offset")})
+    svi = SVI(model, guide, only_offset, Trace_ELBO())
+    for _ in range(8):
+        svi.evaluate_loss(data.x, data.y)
+        svi.step(data.x, data.y)
+    guide.sample(1)
+    assert guide.fitted_params.values["offset"].exp().item() == pytest.approx(2, abs=0.01)
+    assert guide.report.steps == 3
 
 
 def test_hundreds_of_correlated_latents_get_their_widths():
@@ -257,7 +317,9 @@ def test_a_refinement_keeps_the_tensors_that_an_optimiser_holds():
     loss(data.x, data.y)
     optimiser = torch.optim.Adam(loss.parameters(), lr=0.1)
     loss.guide.load_state_dict(fitted().state_dict())
-    moved = Conjugate.of(data.x, data.y + data.x @ (3 * data.sd.float() * torch.tensor([1, -0.4, 0])))
+    moved = Conjugate.of(
+        data.x, data.y + data.x @ (3 * data.sd.float() * torch.tensor([1, -0.4, 0]))
+    )
     for step in range(150):
         optimiser.zero_grad()
         loss(moved.x, moved.y).backward()

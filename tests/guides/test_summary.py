@@ -51,9 +51,37 @@ def test_default_draws_hold_no_site_that_other_rows_would_change(guide):
 
 
 def test_a_site_of_the_rows_is_given_by_name_for_the_fits_rows_or_others(guide):
-    for args, x in [((), conjugate().x), *[((x,), x) for x in [conjugate(7, seed=3).x]]]:
+    new = conjugate(7, seed=3).x
+    for args, x in [((), conjugate().x), ((new,), new)]:
         draws = guide.sample(5, *args, sites=["w", "mean"])
         assert torch.allclose(draws["mean"], draws["w"] @ x.T, atol=1e-5)
+
+
+def test_a_site_of_an_array_that_the_model_converts_is_no_default(guide):
+    def model(x):
+        with_derived(torch.from_numpy(x))
+
+    other, x = AutoSWAG(model), conjugate().x.numpy()
+    other.load_state_dict(guide.state_dict())
+    assert "mean" not in other.sample(2, x) and other.sample(2, x, sites="mean")["mean"].shape == (
+        2,
+        100,
+    )
+
+
+def test_the_model_runs_no_further_than_the_sites_that_are_read(guide):
+    runs = []
+
+    def model(x, y):
+        with_derived(x, y)
+        runs.append(None)
+
+    other = AutoSWAG(model)
+    other.load_state_dict(guide.state_dict())
+    other.prepare(conjugate().x, conjugate().y)
+    runs.clear()
+    other.summary("total")
+    assert len(runs) == 1  # To list the sites.
 
 
 def test_a_loaded_guide_asks_for_the_arguments(guide):
@@ -101,7 +129,9 @@ def test_chains_are_summarised_by_all_their_draws_with_arvizs_diagnostics():
     draws = torch.randn(4, 300).cumsum(1)
     guide, arviz = holding(draws), import_arviz()
     row = guide.summary().loc["twice"]
-    assert [row["mean"], row["sd"]] == pytest.approx([2 * draws.mean(), 2 * draws.std()], rel=1e-3)
+    assert [row["mean"], row["sd"]] == pytest.approx(
+        [2 * draws.mean().item(), 2 * draws.std().item()], rel=1e-3
+    )
     assert row["r_hat"] == pytest.approx(float(arviz.rhat(draws.numpy())), rel=0.01)
     assert row["ess_bulk"] == pytest.approx(float(arviz.ess(draws.numpy())), rel=0.01)
     assert row["suspect"] == "unchecked"
@@ -148,4 +178,4 @@ def test_a_pickle_holds_no_rows_however_the_model_got_them(bind):
     copied = pickle.loads(blob)
     data.check(copied.get_posterior())
     assert Predictive(model, guide=copied, num_samples=3)(*args)["y"].shape == (3, 100)
-    assert copied.summary().equals(guide.summary())
+    assert copied.summary().equals(guide.summary("w"))
