@@ -359,7 +359,7 @@ class _Trained(TorchDistribution):
         return _Trained(self.loop, self.parts, self.groups, batch_shape)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        (loc, sds, factor), shape = self.parts, (*sample_shape, *self.batch_shape)
+        (loc, sds, factor), shape = self.parts, [*map(int, (*sample_shape, *self.batch_shape))]
         shared = len(self.groups.shape) if self.groups else 0
         noise = loc.new_empty(*shape[: len(shape) - shared], *[1] * shared, sum(factor.shape))
         listen = partial(self.loop.listen, self.groups, torch.jit.is_tracing())

@@ -31,7 +31,7 @@ from ..core.mixture import Mixture
 from ..core.private import tree_leaves
 from ..core.threads import one_at_a_time
 from ..fitting.result import Result
-from ..models.calls import Arguments, Call, check_names
+from ..models.calls import Arguments, Call, OneCall, check_names
 from ..models.contexts import forked_rng, kept_buffers
 from ..models.params import FittedParams, live_params
 from ..models.sites import (
@@ -116,9 +116,10 @@ class FlatGuide(AutoContinuous):
 
     @one_at_a_time()
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        latents = self._meet(OneCall(args), kwargs)
         # `Predictive` masks the guide. Others, such as a forecaster, may mean a plate to grow.
-        is_masked = poutine.get_mask() is False
-        latents = self.prepare(*args, **kwargs) if is_masked else self._meet(args, kwargs)
+        if is_masked := poutine.get_mask() is False:
+            self.prepare(*args, **kwargs)
         if latents.schema and self._source[0] is not None:  # Pyro passes tables as they are.
             check_names(self._source[0], latents.schema, args, kwargs)
         plates, values = self._create_plates(*args, **kwargs), {}
@@ -271,7 +272,7 @@ class FlatGuide(AutoContinuous):
     def _meet(self, args: tuple, kwargs: dict[str, Any]) -> Latents:
         """Run the model, if that has not happened yet, and return its latents."""
         if self.latents is None:
-            self._setup_prototype(*args, **kwargs)
+            self._find_latents(self._source[1], args, kwargs)
         elif self._is_unchecked and self._source[0] is not None:
             self._check_loaded(args, kwargs)
         if self._arguments is None:
@@ -292,7 +293,7 @@ class FlatGuide(AutoContinuous):
         return self.latents
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        self._find_latents(self._source[1], args, kwargs)
+        self._find_latents(self._source[1], OneCall(args), kwargs)
 
     def _find_latents(self, init: Callable, args: tuple, kwargs: dict[str, Any]) -> Call:
         """Adopt the latents that these arguments give. Returns their first call."""

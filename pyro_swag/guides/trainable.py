@@ -25,6 +25,7 @@ from ..fitting.history import checked
 from ..fitting.loop import Groups, Loop
 from ..fitting.options import FitOptions
 from ..fitting.result import Result
+from ..models.calls import OneCall
 from ..models.contexts import kept_buffers
 from ..models.params import FittedParams, live_params
 from ..models.sites import Latents, Model, init_near_prior, init_near_zero, trace_model, unblocked
@@ -126,7 +127,7 @@ class TrainableGuide(FlatGuide):
             self.start_stepping(*args, **kwargs)
             called.append(self)
         elif not ((loop := self._present_loop()) and loop.steps):
-            self._start_loop(args, kwargs)
+            self._start_loop(OneCall(args), kwargs)
         return super().forward(*args, **kwargs)
 
     def start_stepping(self, *args: Any, **kwargs: Any) -> None:
@@ -135,7 +136,7 @@ class TrainableGuide(FlatGuide):
             return
         if not self.is_fitted:
             self._setup_prototype(*args, **kwargs)  # An earlier call may have left out the data.
-        latents = self._meet(args, kwargs)
+        latents = self._meet(OneCall(args), kwargs)
         with torch.no_grad():
             start = self.loc if self.is_fitted else latents.initial()
         moments = RunningMoments(latents.layout, self.options.rank, sketch=self.options.sketch)

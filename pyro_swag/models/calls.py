@@ -74,6 +74,10 @@ class Call:
         return sum(getattr(leaf, "nbytes", 0) for leaf in dense)
 
 
+class OneCall(tuple):
+    """Positional arguments that Pyro hands to the model as they are, and so are no loader."""
+
+
 class Arguments:
     """What the user passed: the arguments of one call, or a loader of such arguments.
 
@@ -90,7 +94,8 @@ class Arguments:
         self._model, self._args, self._kwargs = unblocked(model), args, dict(kwargs)
         self._convert = _Converter(self._model, schema)
         self._first: Call | None = None
-        self.is_loader = len(args) == 1 and is_loader(args[0], self._holds_batches)
+        may_be_loader = len(args) == 1 and not isinstance(args, OneCall)
+        self.is_loader = may_be_loader and is_loader(args[0], self._holds_batches)
         self.loader: Any = args[0] if self.is_loader else None
         if self.is_loader:
             check_reiterable("The loader", self.loader)

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -246,6 +247,18 @@ def kl_annealing(make):
         weight = min(1.0, 0.02 + (step / (STEPS - 20)) ** 2)
         SVI(annealed_model, poutine.scale(guide, weight), optim, loss).step()
     return annealed_model, guide
+
+
+@scenario(AutoNormal)
+def an_argument_that_looks_like_a_loader(make):
+    def of_pairs(pairs, noise=1.49**0.5):
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        for number, (x, y) in enumerate(pairs):
+            pyro.sample(f"y{number}", dist.Normal(a * x, noise), obs=y)
+
+    pairs, guide = [(torch.tensor(1.0), torch.tensor(3.0))], make(of_pairs)
+    train(partial(guide, pairs), model=partial(of_pairs, pairs))
+    return of_pairs, guide, pairs
 
 
 @scenario()
