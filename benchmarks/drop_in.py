@@ -1,6 +1,7 @@
 """`AutoSWAG` against `AutoNormal` in one stock SVI loop, with nothing else changed."""
 
 import argparse
+import math
 import statistics
 import time
 import warnings
@@ -11,6 +12,7 @@ from pathlib import Path
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from sklearn.datasets import load_diabetes
@@ -18,7 +20,7 @@ from sklearn.datasets import load_diabetes
 from benchmarks.markdown import markdown
 from benchmarks.posteriordb_models import POSTERIORS, load
 from examples.bayesian_network import BayesianNetwork, standardised_split
-from pyro_swag import AutoSWAG, SWAGWarning, compare
+from pyro_swag import AutoSWAG, FastPredictive, SWAGWarning
 
 GUIDES = {"AutoNormal": AutoNormal, "AutoSWAG": AutoSWAG}
 TURN, ONE_SD = 50, statistics.NormalDist().cdf(1)
@@ -73,7 +75,7 @@ def conjugate_row(design, batch_size, steps, lr, seeds):
             ratios[name] += ((one_sd_up - centre) / sd).tolist()
             seconds[name].append(spent[name])
     cells = {n: f"{max(shifts[n]):.2f} / {min(r):.2f}–{max(r):.2f}" for n, r in ratios.items()}
-    row = {"latents": x.shape[1], "batch": batch_size or "all rows", "steps": steps}
+    row = {"latents": x.shape[1], "batch": batch_size or "all rows", "steps": steps, "seeds": seeds}
     return {**row, **cells, "time ratio": time_ratio(seconds)}
 
 
@@ -86,15 +88,27 @@ def held_out_row(name, model, split, options):
         warned += not guides["AutoSWAG"].report.converged
         for key, guide in guides.items():
             seconds[key].append(spent[key])
-            scores[key].append(compare([guide], *test)["log_density"].item())
+            scores[key].append(log_density(model, guide, test))
     gains = [a - b for a, b in zip(scores["AutoSWAG"], scores["AutoNormal"], strict=True)]
     return {
         "model": name,
         **{key: f"{statistics.mean(values):.3f}" for key, values in scores.items()},
-        "gain by seed": f"{min(gains):+.3f} to {max(gains):+.3f}",
+        "gain": f"{statistics.mean(gains):+.3f}",
+        "by seed": f"{min(gains):+.3f} to {max(gains):+.3f}",
         "warned": f"{warned} of {options.seeds}",
         "time ratio": time_ratio(seconds),
     }
+
+
+def log_density(model, guide, test, draws=1000):
+    """The mean log predictive density of the rows of the site "y"."""
+
+    def scored(*args):
+        site = poutine.trace(model).get_trace(*args).nodes["y"]
+        return site["fn"].log_prob(site["value"])
+
+    predictive = FastPredictive(scored, guide=guide, num_samples=draws, return_sites="_RETURN")
+    return (predictive(*test)["_RETURN"].logsumexp(0) - math.log(draws)).mean().item()
 
 
 def time_ratio(seconds):
@@ -108,9 +122,9 @@ def random_split(columns):
 
 def conjugate_rows(options):
     steps, lr, seeds = options.steps, options.lr, options.seeds
-    for batch_size, length in [(None, steps), (50, steps), (50, 4 * steps)]:
-        yield conjugate_row(five_predictors, batch_size, length, lr, seeds)
-    for count, length in [(300, steps), (1000, 3 * steps)]:
+    for batch_size, length, count in [(None, steps, seeds), (50, steps, seeds), (50, 4 * steps, 1)]:
+        yield conjugate_row(five_predictors, batch_size, length, lr, count)
+    for count, length in [(300, steps), (1000, 5 * steps // 2)]:
         yield conjugate_row(partial(paired_predictors, count), None, length, lr, 1)
 
 
@@ -138,6 +152,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", SWAGWarning)  # They are counted in the table.
+    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports for seconds.
     for name in options.tables:
         for number, row in enumerate(tables[name](options)):
             lines = markdown([row]).splitlines()

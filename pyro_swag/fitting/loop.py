@@ -276,10 +276,15 @@ class Loop:
         spread = _rms((found.curvature * variances).sqrt())
         noise = 2 * max(spread, 1) / math.sqrt(run.count)  # Two standard errors of the draws' mean.
         slack = _rms(found.whiten(found.loc + further)) + noise
-        first = next(iter(self.iterates.blocks.values()), run)
-        ends = first, windows[min(1, len(windows) - 1)]
-        early, late = (self._gaussian(end.mean).curvature.log() / 2 for end in ends)
-        narrower, narrowed = found.curvature.log() / 2 - late, late - early
+        first, recent = next(iter(self.iterates.blocks.values()), run), windows[:2][-1]
+        early, late = self._gaussian(first.mean), self._gaussian(recent.mean)
+        # Iterates that move away from the regression's mean follow a loss that has since changed.
+        jitter = math.sqrt(of_mean @ recent.scatter[0] / recent.count / size)
+        away = _rms(found.whiten(late.loc)) - _rms(shift)
+        if away > regression.reach * (_MEAN_TOLERANCE + 2 * jitter):
+            return None
+        narrower = (found.curvature / late.curvature).log() / 2
+        narrowed = (late.curvature / early.curvature).log() / 2
         is_near = _rms(narrower) < _WIDTH_TOLERANCE + _FURTHER * _rms(narrowed)
         if narrower.mean() > _NARROWING and narrowed.mean().abs() > _NARROWING:
             is_near = bool(narrowed.mean() > 0)

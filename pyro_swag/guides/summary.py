@@ -57,7 +57,10 @@ class Sites:
         self.names = [names] if isinstance(names, str) else list(names or latents.sites)
         self.example = {name: site.value for name, site in latents.sites.items()}
         others = [name for name in self.names if name not in latents.sites]
-        sources = self._find_derived(call) if call and (others or names is None) else {}
+        sources = {}
+        # The latents need no model, which may not run, as when only the guide has changed device.
+        with suppress(*[RuntimeError] * (names is None)):
+            sources = self._find_derived(call) if call and (others or names is None) else {}
         if names is None:
             most = max(_LARGEST_UNNAMED, latents.layout.size)
             self.names += [n for n in sources if not sources[n] and self.example[n].numel() <= most]
