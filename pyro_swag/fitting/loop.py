@@ -163,10 +163,11 @@ class Loop:
         size, windows = self.layout.size, self.iterates.windows()
         last = Moments(1, self._rows([self._last])[0], self._last)
         # The weights measure the mean in conditional sds, and the widths by their logarithms.
-        raw, spread = last.mean[1 + size : 1 + 3 * size].chunk(2)
-        scale, stretch = softplus(raw), 1 + self._gain**2 * spread
-        slopes = torch.cat([raw.sigmoid() / scale, self._gain**2 / 2 / stretch])
-        of_mean, of_width = pad(stretch / scale**2, (1, 2 * size)), pad(slopes**2, (1 + size, 0))
+        loc, raw, spread, factor = last.mean[1:].tensor_split([size, 2 * size, 3 * size])
+        own = _correlated(loc, softplus(raw), factor.view(size, -1) * self._gain)
+        slopes = torch.cat([raw.sigmoid() / softplus(raw), 0.5 / (self._gain**-2 + spread)])
+        of_mean = pad(converted(own.curvature, loc), (1, 2 * size))
+        of_width = pad(slopes.square(), (1 + size, 0))
         centre, width = (_settled(windows, weights) or last for weights in (of_mean, of_width))
         gaussian = self._gaussian(torch.cat([centre.mean[: 1 + size], width.mean[1 + size :]]))
         # A factor can creep too slowly to show a trend, so only the regression vouches for it.
