@@ -76,6 +76,7 @@ def test_a_predictor_gives_the_same_answers(opened):
     assert_near(prediction.mutual_information, then["mutual_information"])
 
 
+@pytest.mark.filterwarnings("ignore:This guide is from version 0.2")
 def test_a_batchnorm_guide_predicts_as_it_did(opened, request):
     guide, then = opened(lambda path: AutoSWAG(BayesianNetwork()).load(path), "guide-batchnorm")
     assert_near(guide.get_posterior().mean, then["mean"])
@@ -94,7 +95,8 @@ def test_saving_a_batchnorm_guide_again_drops_its_training_rows(tmp_path):
         return any(torch.isin(X[1:], t.float()).all(1).any() for t in load_file(path).values())
 
     released = FIXTURES / "guide-batchnorm-v2.safetensors"
-    AutoSWAG(BayesianNetwork()).load(released).save(tmp_path / "again")
+    with pytest.warns(SWAGWarning, match="can be wider"):
+        AutoSWAG(BayesianNetwork()).load(released).save(tmp_path / "again")
     assert holds_a_row(released) and not holds_a_row(tmp_path / "again")
 
 

@@ -13,7 +13,7 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..core.errors import StateError
+from ..core.errors import StateError, warn
 from ..core.private import BatchNorm, tree_map_only
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
@@ -113,6 +113,12 @@ class Serving:
                 root.register_forward_hook(_leave_predictive, always_call=True)
 
     def state(self) -> dict[str, Any]:
+        if self.calls:
+            warn(
+                "This guide is from version 0.2, and refreshes BatchNorm on training rows, which "
+                "are no longer saved. The saved copy uses the mean weights' statistics, so its "
+                "error bars can be wider. Fit the guide again to choose their width."
+            )
         return {name: value for name, value in vars(self).items() if name != "calls"}
 
     __getstate__ = state
