@@ -45,7 +45,7 @@ class CollectionSchedule:
         self.held: list[dict[str, Any]] | None = None
         self.last_step = 0
         self._swag: SWAG | None = None
-        self._frozen: list[Tensor] = []
+        self._frozen: dict[str, Tensor] = {}
         self._ends_too_soon = False
 
     @property
@@ -77,7 +77,8 @@ class CollectionSchedule:
         given = self.collector_options.get("params")
         params = given or progress.get("weights") or trained_weights(network)
         self._swag = SWAG(network, **{**self.collector_options, "params": params})
-        self._frozen = [] if given else list(self._swag.weights.fixed().values())
+        fixed = {} if given else self._swag.weights.fixed()
+        self._frozen = {name: t for name, t in fixed.items() if isinstance(t, nn.Parameter)}
         self.held, self.last_step = held, progress["last_step"]
         return self._swag
 
@@ -100,8 +101,7 @@ class CollectionSchedule:
         groups, weights = _groups(optimizers), self.swag.weights
         if self.held is None:  # Layers may have been unfrozen since the run began.
             self.attach(weights.network, {"held": self._settings(groups), "last_step": step})
-        elif any(tensor.requires_grad for tensor in self._frozen):
-            names = [name for name, tensor in weights.fixed().items() if tensor.requires_grad]
+        elif names := [name for name, tensor in self._frozen.items() if tensor.requires_grad]:
             warn(
                 f"{len(names)} weights, such as '{names[0]}', were unfrozen after collection "
                 f"started, so it starts again, without the {self.swag.num_snapshots} snapshots "
