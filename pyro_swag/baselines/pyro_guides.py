@@ -352,7 +352,7 @@ def _finished(guide: Any, target: Target, params: Tensor, is_converged: bool, be
     # A guide's trace of the model holds the arguments, and it needs only the latents' shapes.
     for trace in filter(None, (getattr(part, "prototype_trace", None) for part in guide.modules())):
         for name, site in list(trace.nodes.items()):
-            if site["type"] != "sample":
+            if site.get("type") != "sample" or site["is_observed"]:
                 trace.remove_node(name)
             elif isinstance(prior := site["fn"], torch.distributions.Distribution):
                 shape = dist.ImproperUniform(prior.support, prior.batch_shape, prior.event_shape)

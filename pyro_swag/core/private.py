@@ -56,7 +56,7 @@ def mask_of(masked: Any) -> Tensor | bool:
 def set_up_autoguide(guide: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
     """Name one of Pyro's autoguides, and have it make its parameters, as its first call would."""
     guide._pyro_name = name
-    guide._setup_prototype(*args, **kwargs)
+    getattr(guide, "_setup_prototype", guide)(*args, **kwargs)  # An `AutoMessenger` has none.
 
 
 @contextmanager

@@ -185,7 +185,7 @@ def _comparison(*pair: _Checkpoint) -> int:
     if len(reasons) > 1:
         cause = f"they come in one order by {reasons[1]}, and in the other by {reasons[-1]}"
     elif 0 in (signs.get("global_step"), signs.get("step")) or (signs and not reasons):
-        cause = "they differ at the same step, so one is from another run or a moving average"
+        cause = "they differ at the same step or epoch, as two runs or a moving average would"
     elif not reasons:
         cause = "they record no steps, and are not one series of numbered names"
     else:

@@ -1,6 +1,7 @@
 """SWAG from saved checkpoints, against a collector that watched the same run."""
 
 import copy
+import random
 import warnings
 import weakref
 from argparse import Namespace
@@ -87,6 +88,7 @@ def with_extras(state, path, **options):
         extras |= {"history": history, "config": Config(), "output": Path("run")}
         extras |= {"settings": Settings(depth=2), "optimiser": partial(torch.optim.SGD, lr=0.1)}
         extras |= {"activation": nn.functional.relu, "loss": nn.CrossEntropyLoss()}
+        extras |= {"random": [random.getstate(), np.random.get_state()], "torch": torch.__version__}
     torch.save({"model": state, **extras}, path, **options)
 
 
