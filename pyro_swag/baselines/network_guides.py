@@ -44,7 +44,7 @@ def trained_network(
         generator, monitor = spawn_generator(), Monitor(bar)
         spread = partial(method, generator, monitor)
         result, params = fit_network(target, options, generator, monitor, spread=spread)
-    assert result.gaussian is not None
+    assert result.gaussian is not None and result.report is not None
     return result.gaussian, params, result.serving, result.report.converged
 
 
