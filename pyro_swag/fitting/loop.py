@@ -44,9 +44,9 @@ _FURTHER = 3.0
 #: Beyond that, the regression's mean may lie this many sds from theirs, and its conditional sds may
 #: differ by this logarithm. Both are root mean squares.
 _MEAN_TOLERANCE, _WIDTH_TOLERANCE = 0.1, 0.5
-#: After a steep start, Adam narrows a width ever more slowly. One whose logarithm fell by this much
-#: has any way yet to go. One that rose by it, as under KL annealing, has left the old slope behind.
-_NARROWING = 0.1
+#: After a steep start, Adam narrows a width ever more slowly. One whose logarithm fell by the first
+#: has any way yet to go. One that rose by the second, as under KL annealing, has a new slope.
+_NARROWING, _WIDENING = 0.1, 0.3
 #: Snapshots taken while the run doubles in length. Those of the last two doublings are kept.
 _SNAPSHOTS = 16
 #: A factor of zero is a saddle, which noisy steps are slow to leave. So it starts with orthogonal
@@ -282,12 +282,12 @@ class Loop:
         # Iterates that move away from the regression's mean follow a loss that has since changed.
         jitter = math.sqrt(of_mean @ recent.scatter[0] / recent.count / size)
         away = _rms(found.whiten(late.loc)) - _rms(shift)
-        if away > regression.reach * (_MEAN_TOLERANCE + 2 * jitter):
+        if away > regression.reach * (_MEAN_TOLERANCE + jitter):
             return None
         narrower = (found.curvature / late.curvature).log() / 2
         narrowed = (late.curvature / early.curvature).log() / 2
         is_near = _rms(narrower) < _WIDTH_TOLERANCE + _FURTHER * _rms(narrowed)
-        if narrower.mean() > _NARROWING and narrowed.mean().abs() > _NARROWING:
+        if narrower.mean() > _NARROWING and not -_WIDENING < narrowed.mean() < _NARROWING:
             is_near = bool(narrowed.mean() > 0)
         # Far from the posterior the slope is another, and would mislead.
         if not (is_near and _rms(shift) < min(_MEAN_TOLERANCE + slack, 2 * regression.reach)):
