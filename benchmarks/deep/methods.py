@@ -63,7 +63,7 @@ class Experiment:
         network = self.new_network(seed)
 
         def train() -> tuple[dict, float]:
-            began, sgd = time.process_time(), self.sgd(network.parameters())
+            began, sgd = time.process_time(), self.optimizer(network.parameters())
             self.anneal(sgd, lambda x, y: cross_entropy(network(x), y).backward())
             return network.state_dict(), time.process_time() - began
 
@@ -72,10 +72,11 @@ class Experiment:
         torch.manual_seed(seed)
         return network.eval(), seconds
 
-    def sgd(self, weights: Any) -> torch.optim.SGD:
-        return torch.optim.SGD(
-            weights, self.setting.lr, 0.9, 0, self.setting.weight_decay, fused=True
-        )
+    def optimizer(self, weights: Any) -> torch.optim.Optimizer:
+        lr, decay = self.setting.lr, self.setting.weight_decay
+        if self.setting.frozen:
+            return torch.optim.AdamW(weights, lr, fused=True)
+        return torch.optim.SGD(weights, lr, 0.9, 0, decay, fused=True)
 
     def anneal(self, optimizer: Any, backward: Callable, collect: Callable = lambda: None) -> None:
         """Train at a cosine rate, and `collect` after each epoch of the second half."""
@@ -104,7 +105,7 @@ def batched(rows: Rows) -> list[Rows]:
 
 def sgd(experiment: Experiment, seed: int) -> Iterator[Fitted]:
     network, seconds = experiment.plain(seed)
-    yield Fitted("SGD", experiment.tuned(PointEstimate(network)), seconds)
+    yield Fitted("One network", experiment.tuned(PointEstimate(network)), seconds)
 
 
 def ensembles(experiment: Experiment, seed: int) -> Iterator[Fitted]:
@@ -179,7 +180,7 @@ def collector(experiment: Experiment, seed: int) -> Iterator[Fitted]:
     loader, half = experiment.loader(), setting.epochs // 2
     swag = fit_swag(
         *(network, loader, cross_entropy, setting.epochs - half, COLLECTING_RATE * setting.lr),
-        optimizer=experiment.sgd,
+        optimizer=experiment.optimizer,
         anneal_epochs=half,
         every=max(1, half * len(loader) // SNAPSHOTS),
         restarts=0,

@@ -53,12 +53,14 @@ def _resnet(classes: int) -> list[nn.Module]:
 
 
 def resnet_body() -> nn.Sequential:
-    """An ImageNet ResNet-18 up to its last stage, on images enlarged to 64 pixels."""
-    return nn.Sequential(nn.Upsample(64, mode="bilinear"), *_resnet(1)[:-3]).eval()
+    """An ImageNet ResNet-18 up to its last block, on images enlarged to 64 pixels."""
+    *stages, last, _, _ = _resnet(1)
+    return nn.Sequential(nn.Upsample(64, mode="bilinear"), *stages, last[0]).eval()
 
 
 def resnet_top(classes: int) -> nn.Sequential:
-    return nn.Sequential(*_resnet(classes)[-3:])
+    *_, last, pool, head = _resnet(classes)
+    return nn.Sequential(last[1], pool, head)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Setting:
         seen_classes: Train on only the first classes, and test on all.
         augment: Random flips and crops.
         frozen: Makes pretrained layers that come before `network`, and run once for each image.
+            A network with these is pretrained too, and is trained by AdamW instead of SGD.
     """
 
     dataset: str
@@ -89,11 +92,13 @@ class Setting:
 _POSTER = {"rows": (45_000, 5000, 10_000), "epochs": 300, "batch_size": 128, "augment": True}
 
 SETTINGS = {
-    "fashion": Setting("fashion-mnist", small_cnn, (6000, 1000, 5000)),
-    "fashion-unseen": Setting("fashion-mnist", mlp, (4000, 1000, 5000), seen_classes=5),
-    "cifar10": Setting("cifar10", small_vgg, (4000, 500, 2000)),
+    "fashion": Setting("fashion-mnist", small_cnn, (6000, 1000, 4000), epochs=15),
+    "fashion-unseen": Setting("fashion-mnist", mlp, (4000, 1000, 4000), seen_classes=5),
+    "cifar10": Setting("cifar10", small_vgg, (4000, 500, 2000), epochs=15),
     "cifar100": Setting("cifar100", small_vgg, (4000, 500, 2000)),
-    "resnet": Setting("cifar10", resnet_top, (1500, 300, 1000), epochs=4, frozen=resnet_body),
+    "resnet": Setting(
+        "cifar10", resnet_top, (1500, 300, 1000), epochs=4, lr=0.003, draws=10, frozen=resnet_body
+    ),
     "poster-cifar10": Setting("cifar10", vgg16, **_POSTER),
     "poster-cifar100": Setting("cifar100", vgg16, **_POSTER),
     "poster-cifar5": Setting("cifar10", vgg16, seen_classes=5, **_POSTER),

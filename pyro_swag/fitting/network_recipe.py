@@ -26,11 +26,13 @@ from ..networks.tuning import (
 )
 from .held_out import HeldOut
 from .monitor import Monitor
-from .network_training import ANNEALING_RATE, ANNEALING_SHARE, TargetLoss, Training, Trajectory
+from .network_training import COLLECTING_RATE, TargetLoss, Training, Trajectory
 from .options import FitOptions
 from .report import FitReport
 from .result import Result
 
+#: The share of the budget that anneals, and the part of it that comes last, on all the rows.
+ANNEALING_SHARE, LAST_ANNEALING_SHARE = 0.3, 0.2
 #: Each restart ends with this share more of its steps, on all the rows, and at this rate.
 LAST_SHARE, LAST_RATE = 0.15, 0.05
 #: A trajectory is still on its way if its ends are further apart than this share of its length.
@@ -125,7 +127,8 @@ class _Fit:
     def choose_centre(self) -> None:
         """The annealed weights, unless held-out rows prefer the snapshots' mean."""
         training, noise = self.training, self.architecture.mask(self.architecture.noise)
-        centres, name = {"annealed": self._annealed(training.trial, training.rates)}, "annealed"
+        share = ANNEALING_SHARE - LAST_ANNEALING_SHARE * (training.trial is not training.whole)
+        centres, name = {"annealed": self._annealed(training.trial, training.rates, share)}, "annealed"
         if training.held_out is not None:
             centres["mean"] = self.centre.lerp(centres["annealed"], noise)
             name = choose_centre({k: training.held_out_losses(c) for k, c in centres.items()})
@@ -183,7 +186,8 @@ class _Fit:
     def add_held_out_rows(self) -> None:
         """Anneal the centre and the restarts once more, on all the rows."""
         training, whole, found = self.training, self.training.whole, self.architecture
-        self.move_to(self._annealed(whole, training.rates * (1 - found.mask(found.noise))), whole)
+        rates = training.rates * (1 - found.mask(found.noise))
+        self.move_to(self._annealed(whole, rates, LAST_ANNEALING_SHARE), whole)
         self.family = self._spread(whole, self.centre, self.units, None)
         if not self.restarts:
             return
@@ -240,11 +244,11 @@ class _Fit:
 
         return Family(at, PUBLISHED_SCALES["swag"], centre[self.size :])
 
-    def _annealed(self, target: Target, rates: Tensor) -> Tensor:
-        training, steps = self.training, self.training.length(ANNEALING_SHARE, self.path)
+    def _annealed(self, target: Target, rates: Tensor, share: float) -> Tensor:
+        training, steps = self.training, self.training.length(share, self.path)
         self.monitor.begin("annealing", steps)
         self.steps += steps
-        loss, rates = TargetLoss(target, training.generator), ANNEALING_RATE * rates
+        loss, rates = TargetLoss(target, training.generator), COLLECTING_RATE * rates
         point = annealed(loss, self.centre[None], rates, steps, self.monitor.advance)[0]
         training.check_finite(point, self.steps)
         return point

@@ -36,10 +36,10 @@ LEAST_BATCH_SIZE = 4
 #: The share of the rows that are held out, and the most that are needed. With a thousand, the
 #: standard error of a difference in log density is about 0.005.
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
-#: The shares of the budget for training, for collecting, and for each of the two annealings.
-TRAINING_SHARE, COLLECTING_SHARE, ANNEALING_SHARE = 0.55, 0.25, 0.1
+#: The shares of the budget for training and for collecting. The rest anneals.
+TRAINING_SHARE, COLLECTING_SHARE = 0.5, 0.2
 #: Adam's rates for the same, as shares of a weight's typical size.
-TRAINING_RATE, COLLECTING_RATE, ANNEALING_RATE = 0.07, 0.035, 0.02
+TRAINING_RATE, COLLECTING_RATE = 0.07, 0.035
 #: Weights that are trained already get rates this much lower.
 FINE_TUNING = 0.3
 #: The sizes of weights for which the usual learning rates are meant.

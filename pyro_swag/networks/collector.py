@@ -208,7 +208,7 @@ class SWAG(Collector, Persistent):
             loader: Training batches of inputs and targets.
             loss_fn: Maps ``(outputs, targets)`` to a scalar loss.
             epochs: The cost of all this, in epochs. As many as training took is a good choice.
-            restarts: How many to run: by default 5, or 15 for a network that is small enough to
+            restarts: How many to run: by default 4, or 15 for a network that is small enough to
                 run them side by side. Another number changes the cost in proportion.
             unpack: As for `predict`.
             group: The processes that each have a part of the rows, and call this together. By

@@ -23,18 +23,20 @@ MOMENTUM, FORGETTING = 0.9, 0.001
 RAMP_STEPS = 10
 
 #: The restarts of a large network, which run in turn, and of a small one, which run side by side.
-IN_TURN, SIDE_BY_SIDE = 5, 15
+IN_TURN, SIDE_BY_SIDE = 4, 15
 MOST_RESTARTS = 1000
 #: A forward pass of about this many operations costs as much as the overhead of a training step.
 OVERHEAD_OPERATIONS = 3e6
-#: A kick of one, which leaves a quarter of the weights' variance, takes this many steps to undo.
-STEPS_PER_KICK = 300
+#: A kick of one leaves a quarter of the weights' variance. Undoing it takes about as many steps as
+#: the square root of the number of weights, and at least these. So the kick is gentle in a short
+#: fine-tuning of a large network, which could not learn its pretrained features again.
+STEPS_PER_KICK = 75
 #: The largest kicks in turn and side by side, where there are restarts enough to risk some.
-KICK, BOLD_KICK = 1.0, 5.0
+KICK, BOLD_KICK = 1.0, 4.0
 #: Side by side, the largest kick is this many times the smallest.
 KICK_RANGE = 3.0
-#: A restart's first rate, as a share of its weights' size. A kick below one lowers it.
-RESTART_RATE = 0.2
+#: Their first rates, as shares of the weights' sizes. A kick below one lowers them, by its square.
+RATE, BOLD_RATE = 0.05, 0.2
 #: A restart is kept if it regains the first share of the loss that having no weights would cost.
 #: Below the second share, the next kick is smaller.
 RECOVERED, WELL_RECOVERED = 2 / 3, 0.85
@@ -163,8 +165,8 @@ class Explorer:
         self.width = SIDE_BY_SIDE if is_small else 1
         self.steps = max(1, round(together if is_small else budget / IN_TURN))
         self.count = (SIDE_BY_SIDE if is_small else IN_TURN) if count is None else count
-        length = self.steps / STEPS_PER_KICK
-        self.kick = min(BOLD_KICK, 2 * length**0.5) if is_small else min(KICK, length)
+        self.rate, most = (BOLD_RATE, BOLD_KICK) if is_small else (RATE, KICK)
+        self.kick = min(most, (self.steps / max(STEPS_PER_KICK, len(centre) ** 0.5)) ** 0.5)
 
     @property
     def total_steps(self) -> int:
@@ -202,5 +204,5 @@ class Explorer:
         # Up to a kick of one, the weights shrink so that their variance stays as it was.
         kept = (1 - 0.75 * mild.square()).sqrt() * (self.centre - sizes.means)
         starts = sizes.means + kept + 0.75**0.5 * kicks * sizes.spreads * noise
-        rates = RESTART_RATE * mild * sizes.units
+        rates = self.rate * mild.square() * sizes.units
         return annealed(self.objective, starts, rates, self.steps, advance)

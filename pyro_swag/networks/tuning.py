@@ -95,7 +95,7 @@ def choose_share(losses_at: Callable[[float], Tensor]) -> float:
     """The restarts' share. It falls only if they clearly do harm, and not if they do no good."""
     losses = cache(losses_at)
     best = min((RESTART_SHARE, *LARGER_SHARES), key=lambda share: mean_loss(losses(share)))
-    if beats(losses(best), losses(RESTART_SHARE)):
+    if beats(losses(best), losses(RESTART_SHARE), errors=0):
         return best
     shares = (RESTART_SHARE, *SMALLER_SHARES)
     return next(share for share in shares if not _does_harm(losses(share), losses(0.0)))

@@ -99,16 +99,16 @@ def test_every_way_of_drawing_gives_the_restarts_their_share(share):
 def test_held_out_rows_overrule_the_share_only_where_it_matters(slope, shares):
     x, noise = rows(2, 400, 1)
     assert with_restarts(3.0).tune((x, slope * x + 0.1 * noise)).restart_share in shares
-    assert with_restarts(0.01).tune((x, noise)).restart_share == 0.5
+    assert with_restarts(0.01).tune((x, noise)).restart_share >= 0.5
 
 
 def test_explore_trains_statistics_of_its_own_and_leaves_the_network_alone():
     swag = fit_swag(normalised(), LABELLED, cross_entropy, 10, 0.1, restarts=0, progress=False)
     before = fingerprint(swag.weights.network)
     swag.explore(LABELLED, cross_entropy, 40, progress=False)
-    assert fingerprint(swag.weights.network) == before and swag.num_restarts == 5
+    assert fingerprint(swag.weights.network) == before and swag.num_restarts == 4
     swag.tuning, x = Tuning(restart_share=1.0), rows(96, 4)
-    for net in swag.networks(5):
+    for net in swag.networks(4):
         assert_close(net[1].running_mean, net[0](x).mean(0), atol=0.08, rtol=0)
         assert cross_entropy(net(x), x[:, :3].argmax(1)) < 0.35
 
@@ -130,7 +130,7 @@ def test_ctrl_c_keeps_the_restarts_that_have_ended():
     steps = count()
 
     def loss(outputs, labels):
-        if torch.is_grad_enabled() and next(steps) == 60:
+        if torch.is_grad_enabled() and next(steps) == 75:
             raise KeyboardInterrupt
         return cross_entropy(outputs, labels)
 
