@@ -78,7 +78,6 @@ nav:
   - Plain networks:
       - training-loop.md
       - checkpoints.md
-      - choosing.md
       - serving.md
       - scaling-out.md
   - For both:

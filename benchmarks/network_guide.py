@@ -1,4 +1,4 @@
-"""The network recipe with no options: its cost and test NLL beside `fit_swag`, and how it scales.
+"""The network recipe with no options: its cost and test NLL, and how it scales.
 
 Times are CPU seconds on one thread.
 """
@@ -13,13 +13,13 @@ import pyro
 import torch
 from pyro.infer import Predictive
 from torch import nn
-from torch.nn.functional import cross_entropy, nll_loss
+from torch.nn.functional import nll_loss
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from benchmarks.markdown import markdown
 from examples.bayesian_cnn import BayesianClassifier, small_cnn
 from examples.fashion_mnist import load_fashion_mnist
-from pyro_swag import AutoSWAG, fit_swag, predict
+from pyro_swag import AutoSWAG
 
 DRAWS = 30
 
@@ -49,37 +49,15 @@ def stock_predictive(model, guide, x):
     return logits["_RETURN"].softmax(-1).mean(0)
 
 
-def against_fit_swag(options):
+def accuracy(options):
     loader, (x, y) = fashion(options)
     for name, make in {"784-128-10": mlp, "Small CNN": small_cnn}.items():
-        pyro.set_rng_seed(options.seed)
-        model = BayesianClassifier(make())
-        guide, seconds = timed(AutoSWAG(model, progress=False).fit, loader)
-        row = {"Network": name, "Method": "`AutoSWAG`", "Seconds": f"{seconds:.1f}"}
-        yield row | scores(stock_predictive(model, guide, x), y)
-        for lr in (0.01, 0.05):  # Its default, and a rate that suits training from scratch.
-            swag, plain = timed(fit_swag, make(), loader, cross_entropy, 30, lr, progress=False)
-            row |= {"Method": f"`fit_swag`, 30 epochs at {lr}", "Seconds": f"{plain:.1f}"}
-            found = scores(predict(swag, x, num_samples=DRAWS).mean, y)
-            yield row | found | {"`AutoSWAG`'s time over this": f"{seconds / plain:.2f}"}
-
-
-def batchnorm(options):
-    loader, (x, y) = fashion(options)
-    pyro.set_rng_seed(options.seed)
-    net = mlp()
-    net.insert(2, nn.BatchNorm1d(128))
-    net.insert(4, nn.Dropout(0.2))
-    model = BayesianClassifier(net)
-    guide = AutoSWAG(model, progress=False).fit(loader)
-    for name, used, is_training in (
-        ("`guide.model`", guide.model, True),
-        ("`model.eval()`", model, False),
-        ("`model.train()`", model, True),
-    ):
-        pyro.set_rng_seed(options.seed)
-        model.train(is_training)
-        yield {"Model given to `Predictive`": name} | scores(stock_predictive(used, guide, x), y)
+        for method, restarts in {"Default": None, "`restarts=0`": 0}.items():
+            pyro.set_rng_seed(options.seed)
+            model = BayesianClassifier(make())
+            guide, seconds = timed(AutoSWAG(model, restarts=restarts, progress=False).fit, loader)
+            row = {"Network": name, "Options": method, "Seconds": f"{seconds:.0f}"}
+            yield row | scores(stock_predictive(model, guide, x), y)
 
 
 class Generated(Dataset):
@@ -114,15 +92,15 @@ def cost(width, rows, epochs):
 
 
 def scaling(options):
-    cases = [(width, 4000, 10) for width in (128, 400, 1280)]
-    cases += [(32, rows, 1) for rows in (50_000, 200_000)]
+    cases = [(width, 4000, 5) for width in (128, 1280)]
+    cases += [(32, rows, 1) for rows in (10_000, 100_000)]
     # A spawned process would inherit this one's peak memory, which would hide its own.
     with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         return pool.starmap(cost, cases, chunksize=1)
 
 
 def main():
-    tables = {table.__name__: table for table in (against_fit_swag, batchnorm, scaling)}
+    tables = {table.__name__: table for table in (accuracy, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's IDX files; by default, download")
     parser.add_argument("--tables", nargs="+", choices=[*tables], default=[*tables])

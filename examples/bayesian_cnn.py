@@ -86,5 +86,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a folder of IDX files; by default, download")
     parser.add_argument("--out", type=Path, default=Path("output/bayesian_cnn"))
+    parser.add_argument("--rows", type=int, default=60_000, help="of the training set")
     args = parser.parse_args()
-    run(load_fashion_mnist(args.data, True), load_fashion_mnist(args.data, False), args.out)
+    train = [part[: args.rows] for part in load_fashion_mnist(args.data, True)]
+    run(train, load_fashion_mnist(args.data, False), args.out)

@@ -64,7 +64,7 @@ def parse(argv):
     parser.add_argument("--train", type=int, default=750, help="images; a fifth is held out")
     parser.add_argument("--test", type=int, default=1000, help="images")
     parser.add_argument("--epochs", type=int, default=8, help="the second half is collected")
-    parser.add_argument("--lr", type=float, default=0.02, help="the rate while collecting")
+    parser.add_argument("--lr", type=float, default=0.001, help="AdamW's rate while collecting")
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--figure", type=Path, default=Path("output/finetune_resnet.png"))
     return parser.parse_args(argv)
@@ -90,16 +90,14 @@ def main(argv=None):
         nn.functional.cross_entropy,
         epochs=args.epochs - args.epochs // 2,
         lr=args.lr,
-        optimizer=lambda weights: torch.optim.SGD(weights, 2.5 * args.lr, momentum=0.9),
+        optimizer=lambda weights: torch.optim.AdamW(weights, 2.5 * args.lr),
         anneal_epochs=args.epochs // 2,
         every=max(1, len(loader) // 3),
         rank=10,
     )
 
-    # Each draw gets its own BatchNorm statistics, from some of the training images.
-    bn_data = DataLoader(TensorDataset(*train[:300]), batch_size=100)
     validation, test = (DataLoader(part, batch_size=100) for part in (validation, test))
-    predictions = evaluate(swag, validation, test, args.draws, bn_data)
+    predictions = evaluate(swag, validation, test, args.draws)
     save_figure(plot_calibration(predictions), args.figure)
     return predictions
 

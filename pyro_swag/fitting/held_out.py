@@ -25,8 +25,8 @@ from ..networks.tuning import beats, mean_loss
 
 #: Draws that score a Gaussian. They come in mirrored pairs, which cancels most of their noise.
 SCORING_DRAWS = 12
-#: Draws are scored together in about this much memory. More would only fall out of the cache.
-SCORING_BYTES = 32 << 20
+#: Draws are scored together if this many fit in this much memory, which is about a cache's.
+FEWEST_TOGETHER, SCORING_BYTES = 4, 32 << 20
 #: The logarithm of a noise scale or a temperature is found to within this step, in these ranges.
 FINEST_STEP, NOISE_RANGE, TEMPERATURE_RANGE = 0.08, (0.0, 12.0), (-1.0, 3.0)
 
@@ -52,6 +52,9 @@ class HeldOut:
             DrawMapper(partial(self._terms, call), {"point": target.start}, SCORING_BYTES)
             for call in calls
         ]
+        for mapper in self._mappers:
+            if mapper.chunk < FEWEST_TOGETHER:
+                mapper.fallback = "a loop is quicker"
         self._noise = [sign * architecture.mask([n]) for n, sign in architecture.noise.items()]
         self._logits = architecture.mask(architecture.logits)
         self._ranges = [NOISE_RANGE] * len(self._noise)

@@ -160,9 +160,7 @@ class _Fit:
             return held_out.losses(held_out.draws(family.at(*scales)), family.params)(None)
 
         self.monitor.begin("choosing the width")
-        held_out.serving, average = self.serving, self.path.average
-        as_published = self._snapshots(training.trial, average)
-        published = held_out.score(as_published.at(*as_published.first_scales), as_published.params)
+        held_out.serving = self.serving
         self.scales = choose_scales(losses_at, self.scales)
         main, ends = held_out.draws(family.at(*self.scales)), self.restarts
         mixed = held_out.losses(
@@ -180,7 +178,7 @@ class _Fit:
                 "The held-out log density is not finite at any width. Check the rows for NaN, and "
                 "for values that the likelihood cannot produce."
             )
-        scores = {"chosen": -mean_loss(self._losses), "published": published}
+        scores = {"chosen": -mean_loss(self._losses)}
         self.report = {"calibration": "held_out", "scales": [*self.scales], "held_out": scores}
 
     def add_held_out_rows(self) -> None:

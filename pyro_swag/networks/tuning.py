@@ -74,7 +74,9 @@ def choose_scales(losses_at: Callable[[Scales], Tensor], start: Scales) -> Scale
 
     best = best_with(*(times(start, factor) for factor in FIRST_FACTORS))
     moves = [(16, parts), (4, parts), *((4, [part]) for part in parts), (2, parts)]
-    for step, moved in moves:
+    for number, (step, moved) in enumerate(moves):
+        if number > 1 and not beats(tried[best], tried[start]):  # Finer steps would gain less.
+            return start
         for factor in (step, 1 / step):
             while beats(tried[better := best_with(times(best, factor, moved))], tried[best], 0):
                 best = better

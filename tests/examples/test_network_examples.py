@@ -88,7 +88,9 @@ def test_a_resnet_is_fine_tuned_on_an_image_folder(tmp_path, monkeypatch):
             for number in range(count):
                 pixels = random.normal(colour, 15, (20, 24, 3)).clip(0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(tmp_path / split / name / f"{number}.jpg")
-    predictions = run(finetune_resnet, tmp_path, "--size 32 --epochs 16 --draws 3 --data", tmp_path)
+    predictions = run(
+        finetune_resnet, tmp_path, "--size 32 --epochs 16 --lr 0.01 --draws 3 --data", tmp_path
+    )
     assert_learnt(predictions["SWAG"], 0.9)
 
 
