@@ -17,6 +17,7 @@ from ..core.errors import DivergenceError, warn
 from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.linalg import precise
 from ..core.validation import unvalidated
+from ..fitting.calibration import params_scale
 from ..fitting.monitor import Monitor
 from ..models.calls import Call
 from ..models.contexts import seeded
@@ -115,7 +116,7 @@ def best_of_rank(
     size, params = target.size, precise(params)
     calibrated = calibrated.to(params)
     first_scale, first_rows = _nearest_of_rank(calibrated, rank, generator)
-    units = _parameter_units(target, calibrated.loc, params, generator)
+    units = params_scale(target, calibrated.loc, params, generator)
     mean, log_scale, shift = (params.new_zeros(count) for count in (size, size, len(params)))
     whitened_rows = calibrated.whiten(calibrated.loc + first_rows)
     curvature = calibrated.curvature
@@ -167,19 +168,6 @@ def _nearest_of_rank(
     # A row of zeros would have no gradient.
     jitter = noise_like(scale, rank, len(scale), generator=generator) * scale / len(scale) ** 0.5
     return scale, torch.nn.functional.pad(rows, (0, 0, 0, rank - len(rows))) + 0.02 * jitter
-
-
-def _parameter_units(target: Target, loc: Tensor, params: Tensor, generator: Generator) -> Tensor:
-    """A natural step for each of the model's own parameters, from differences of gradients."""
-    if not len(params):
-        return params
-    largest = params.abs().clamp_min(1)
-    probes = noise_like(params, _PAIRS, len(params), generator=generator) / 100
-    rows = params + torch.cat([probes, -probes]) * largest
-    slopes = target.value_and_grad(loc.expand(len(rows), -1), rows)[1][:, target.size :]
-    plus, minus = (slopes * largest).chunk(2)
-    curvature = (plus - minus).square().mean(0).sqrt() / (2 * probes.square().mean().sqrt())
-    return largest * curvature.clamp_min(1).rsqrt()
 
 
 @unvalidated()

@@ -19,8 +19,9 @@ from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..models.target import Target
 from .curvature import DENSE_LIMIT, RETREAT, equilibrate, minimise
-from .importance import log_weights
+from .importance import elbo_of
 from .monitor import Monitor
+from .options import FitOptions
 from .widths import NEARLY_GAUSSIAN, Cloud, DenseWidths, SubspaceWidths, with_full_marginals
 
 #: The approach has converged when a pass changes no mean or width by more than this many sds,
@@ -40,7 +41,7 @@ MOVING_PAIRS = 32
 FULL_RANK_LIMIT = 768
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Summit:
     """Where a climb ended, in float64. `nonlinearity` is that of its last cloud."""
 
@@ -52,21 +53,13 @@ class Summit:
     elbo: float = -math.inf
 
 
-def elbo_of(target: Target, gaussian: LowRankGaussian, params: Tensor, count: int = 128) -> float:
-    """An estimate for comparing Gaussians, which all get the same noise."""
-    noise = torch.Generator("cpu").manual_seed(0)
-    return log_weights(target, gaussian, params, count, noise).mean().item()
-
-
 @torch.no_grad()
 def calibrate(
     target: Target,
     start: LowRankGaussian,
     params: Tensor,
+    options: FitOptions,
     generator: Generator,
-    *,
-    rank: int,
-    max_passes: int,
     monitor: Monitor,
 ) -> Summit:
     """The best Gaussian near `start`. The model's own parameters move with its mean."""
@@ -75,36 +68,33 @@ def calibrate(
         is_dense = target.size <= max(DENSE_LIMIT, rank)
         widths = DenseWidths(generator) if is_dense else SubspaceWidths(target, rank, generator)
         summit = Summit(start.centred_at(precise(start.loc)), precise(params), is_dense)
-        climber = _Climber(target, widths, _params_scale(target, summit, generator), monitor)
+        scale = params_scale(target, summit.gaussian.loc, summit.params, generator)
+        climber, max_passes = _Climber(target, widths, scale, monitor), options.calibration_passes
         monitor.begin("calibrating")
         while climber.passes < max_passes and not summit.is_converged:
             summit = climber.average(*climber.approach(summit, max_passes))
         return replace(summit, elbo=elbo_of(target, summit.gaussian, summit.params))
 
-    best = climb(start, params, rank)
+    best = climb(start, params, options.rank)
     if best.is_dense or best.nonlinearity >= NEARLY_GAUSSIAN:
         return best
     if target.size <= FULL_RANK_LIMIT:
         dense = climb(best.gaussian, best.params, target.size)
         if dense.elbo > best.elbo + 1:
             return dense
-    if not best.is_converged:
-        return best
-    return replace(
-        best, gaussian=with_full_marginals(target, best.gaussian, best.params, generator)
-    )
+    if best.is_converged:
+        widened = with_full_marginals(target, best.gaussian, best.params, generator)
+        return replace(best, gaussian=widened)
+    return best
 
 
+@dataclass
 class _Climber:
-    def __init__(
-        self,
-        target: Target,
-        widths: DenseWidths | SubspaceWidths,
-        params_scale: Tensor,
-        monitor: Monitor,
-    ) -> None:
-        self.target, self.widths, self.params_scale = target, widths, params_scale
-        self.monitor, self.passes = monitor, 0
+    target: Target
+    widths: DenseWidths | SubspaceWidths
+    params_scale: Tensor
+    monitor: Monitor
+    passes: int = 0
 
     def approach(self, summit: Summit, max_passes: int) -> tuple[Summit, float | None]:
         """Large steps, and the last cloud's error if they ended because nothing changed."""
@@ -212,9 +202,8 @@ class _Climber:
         return replace(summit, gaussian=gaussian, params=params)
 
 
-def _params_scale(target: Target, summit: Summit, generator: Generator) -> Tensor:
+def params_scale(target: Target, mean: Tensor, params: Tensor, generator: Generator) -> Tensor:
     """A natural step for each of the model's own parameters."""
-    params, mean = summit.params, summit.gaussian.loc
     if not len(params):
         return params
 

@@ -32,7 +32,7 @@ from .hmc import (
     transition,
     whitened,
 )
-from .importance import bridged_log_mass
+from .importance import bridged_log_mass, log_ratios_at
 from .monitor import Monitor
 from .report import DIVERGENT_SHARE, CorrectionReport
 from .result import ChainDraws
@@ -44,12 +44,16 @@ MOST_NETWORK_WEIGHTS = 500
 #: The transitions in each window of warm-up, after which the geometry is fitted again, and those
 #: that then tune the step size to the final geometry.
 WINDOWS, SETTLING = (15, 20, 30), 20
-#: Draws from each chain before the first test of convergence, and the most, which bounds memory.
-FIRST_DRAWS, MOST_DRAWS = 80, 2000
-#: The most leapfrog steps in one trajectory.
-LEAPFROGS = 128
-#: In warm-up, a divergence counts as this many rejections.
-DIVERGENCE_WEIGHT = 20.0
+#: Draws from each chain before the first test of convergence, and the most.
+FIRST_DRAWS, MOST_DRAWS = 60, 2000
+#: The chains of one mode stop once they hold this many numbers.
+MOST_NUMBERS = 1 << 28
+#: The most leapfrog steps in one trajectory, during warm-up and after it.
+WARMING_LEAPFROGS, LEAPFROGS = 48, 128
+#: A divergence counts as so many rejections while the geometry is fitted, and then the step size.
+FITTING_WEIGHT, SETTLING_WEIGHT = 5.0, 20.0
+#: While the draws diverge too often, the step is cut by this factor, at most so many times.
+CUT, MOST_CUTS = 0.7, 4
 
 
 class Budget(NamedTuple):
@@ -82,11 +86,6 @@ def refusal(target: Target, is_network: bool = False) -> SWAGError | None:
     return None
 
 
-def check_all_rows(target: Target) -> None:
-    """Refuse data that have no exact pass, before any work is done."""
-    iter(target.data.epoch)
-
-
 @torch.no_grad()
 def run_chains(
     target: Target, modes: Mixture, generator: Generator, budget: Budget, monitor: Monitor
@@ -103,15 +102,14 @@ def run_chains(
     is_interrupted = False
     while waiting:
         group = waiting.pop(0)
-        start = Mixture([modes.components[n] for n in group], [modes.weights[n] for n in group])
-        sampler = _Sampler(target, start, generator, budget, monitor)
+        sampler = _Sampler(target, modes, group, generator, budget, monitor)
         try:
             sampler.run()
         except KeyboardInterrupt:
             if len(modes.components) > 1 or not sampler.gradients:
                 raise
             is_interrupted = True
-        if reached := _visited(modes, sampler.draws()[0]) - set(group):
+        if reached := sampler.strayed_to():
             joined = [other for other in [*waiting, *samplers] if reached & set(other)]
             waiting = [sorted(set(group).union(*joined)), *(g for g in waiting if g not in joined)]
             samplers = {key: each for key, each in samplers.items() if key not in joined}
@@ -123,15 +121,6 @@ def run_chains(
     return chains, report
 
 
-def _visited(modes: Mixture, draws: Tensor) -> set[int]:
-    """The modes whose Gaussians claim over a hundredth of the draws."""
-    if len(modes.components) == 1:
-        return {0}
-    rows = draws.flatten(0, 1)
-    nearest = torch.stack([part.log_prob(rows) for part in modes.components]).argmax(0)
-    return set((nearest.cpu().bincount() > len(rows) / 100).nonzero()[:, 0].tolist())
-
-
 def _joined(samplers: list["_Sampler"], generator: Generator) -> ChainDraws:
     """The draws of all the modes, at one length, and the modes' masses."""
     weights: tuple[float, ...] = (1.0,)
@@ -140,8 +129,8 @@ def _joined(samplers: list["_Sampler"], generator: Generator) -> ChainDraws:
         masses = []
         for sampler in samplers:
             sampler.extend(longest if sampler.is_warm else 0)
-            target, draws = sampler.target, sampler.draws()[0].flatten(0, 1)
-            masses.append(bridged_log_mass(target, sampler.start, target.params, draws, generator))
+            draws = sampler.draws()[0].flatten(0, 1)
+            masses.append(bridged_log_mass(sampler.target, sampler.start, draws, generator))
         weights = tuple(torch.tensor(masses, dtype=torch.float64, device="cpu").softmax(0).tolist())
     length = min(sampler.count for sampler in samplers)
     found = [sampler.draws() for sampler in samplers]
@@ -185,24 +174,34 @@ def _report(chains: ChainDraws, samplers: list["_Sampler"], interrupted: bool) -
 
 
 class _Sampler:
-    """The chains of one mode, their tuning, and the draws of the present window.
+    """The chains of a `group` of the `modes`, their tuning, and the draws of the present window.
 
     Attributes:
         count: The window's draws in each chain.
+        most: The most that it may hold.
         is_warm: Whether the window comes after warm-up.
     """
 
     def __init__(
-        self, target: Target, start: Mixture, generator: Generator, budget: Budget, monitor: Monitor
+        self,
+        target: Target,
+        modes: Mixture,
+        group: list[int],
+        generator: Generator,
+        budget: Budget,
+        monitor: Monitor,
     ) -> None:
         self.generator, self.budget, self.monitor = generator, budget, monitor
-        self.start, gaussian = start, start.components[0]
+        self._modes, self._group, gaussian = modes, group, modes.components[group[0]]
+        self.start = Mixture(
+            [modes.components[n] for n in group], [modes.weights[n] for n in group]
+        )
         self.form = NonCentred(target, next(target.data.stream(generator)))
         self.target, reshaped = target, self.form.target
         if needs_float64(target, gaussian, target.params, generator):
             self.target, reshaped = target.in_float64(), reshaped.in_float64()
         self._loss = loss_of(reshaped, reshaped.params)
-        self._place(precise(start.draw(budget.num_chains, generator)), gaussian, None)
+        self._place(precise(self.start.draw(budget.num_chains, generator)), gaussian, None)
         if not self.chains.losses.isfinite().all():
             raise SWAGError(
                 "The model's log density is NaN or infinite at every draw from the guide, so no "
@@ -210,6 +209,7 @@ class _Sampler:
             )
         self.step, self.duration = first_step(target.size), QUARTER_TURN
         self.gradients, self.count, self.is_warm = 0, 0, False
+        self.most = min(MOST_DRAWS, max(MOST_NUMBERS // self.chains.positions.numel(), FIRST_DRAWS))
         # Draws wait in the chains' coordinates, and are mapped to the model's many at a time.
         self._waiting: list[tuple[Tensor, Stats]] = []
         self._mapped: list[tuple[Tensor, Stats]] = []
@@ -222,47 +222,44 @@ class _Sampler:
     def run(self) -> None:
         windows = list(WINDOWS)
         for number, length in enumerate(windows, 1):
-            self._tune(length, f"warming up, window {number}")
-            if not self.has_budget:
+            self._tune(length, FITTING_WEIGHT, f"warming up, window {number}")
+            if not self.has_budget or self.strayed_to():
                 return
-            can_go_on = self.gradients < self.budget.max_gradients / 4 and 2 * length <= MOST_DRAWS
+            can_go_on = self.gradients < self.budget.max_gradients / 4 and 2 * length <= self.most
             if number == len(windows) and can_go_on and self.mixing().r_hat > 1.3:
                 windows.append(2 * length)
             self._fit_geometry()
-        self._tune(SETTLING, "warming up, step size")
-        earlier = math.inf
+        self._tune(SETTLING, SETTLING_WEIGHT, "warming up, step size")
         # Tuning leaves a step at which divergences are about as common as may be.
         self.step *= 0.8 if self.draws()[1].diverging[:, SETTLING // 2 :].any() else 1
-        # Draws are thrown away, and the step is shortened, for as long as that stops divergences.
-        while self.has_budget and DIVERGENT_SHARE < (share := self._draw(earlier)) < earlier:
-            self.step, earlier = 0.7 * self.step, 0.8 * share
+        if self.has_budget:
+            self._draw()
 
-    def _draw(self, earlier: float) -> float:
-        """Draw until the chains have mixed, or diverge too often. Gives the divergent share."""
-        goal, most = FIRST_DRAWS // 2, MOST_DRAWS  # The first look is only for divergences.
+    def _draw(self) -> None:
+        """Draw until the chains have mixed, with shorter steps for as long as they diverge."""
+        goal, most, cuts = FIRST_DRAWS // 2, self.most, 0  # The first look is only for divergences.
         self.monitor.begin("drawing", FIRST_DRAWS)
         self._move(opens_window=True, is_warm=True)
-        while True:
+        while self.has_budget and self.count < most and not self.strayed_to():
             self.extend(goal)
             points, stats = self.draws()
             share = float(stats.diverging.float().mean())
-            can_restart = self.gradients < self.budget.max_gradients / 2
-            if can_restart and DIVERGENT_SHARE < share < earlier:
-                return share
-            if not self.has_budget or goal == MOST_DRAWS:
-                return 0.0
-            if goal < FIRST_DRAWS:
-                goal = FIRST_DRAWS
-                continue
-            if (mixing := self.mixing()).reaches(self.budget.ess):
+            if share > DIVERGENT_SHARE and cuts < MOST_CUTS:
+                self.step, cuts = CUT * self.step, cuts + 1
+                # Later draws can make up for a few divergences too many, but not for these.
+                if share > 2 * DIVERGENT_SHARE and self.gradients < self.budget.max_gradients / 2:
+                    self._move(opens_window=True, is_warm=True)
+                    goal = FIRST_DRAWS // 2
+                    continue
+            elif goal >= FIRST_DRAWS and self.mixing().reaches(self.budget.ess):
                 # A heavy tail makes an sd noisier than the effective size says. The chains make up
                 # for that only so far, as there may be no finite sd.
-                most = min(most, 2 * self.count)
+                most = min(most, 3 * self.count)
                 sites = [v for v in self.target.latents.constrain(points).values() if v.numel()]
-                if self.count >= most or min(map(spread_ess, sites)) >= self.budget.ess:
-                    return 0.0
-            goal = min(math.ceil(1.25 * goal), MOST_DRAWS)
-            self.monitor.begin(f"drawing (ESS {mixing.ess:.0f}, R-hat {mixing.r_hat:.3f})", goal)
+                if share <= DIVERGENT_SHARE and min(map(spread_ess, sites)) >= self.budget.ess:
+                    return
+            goal = min(max(math.ceil(1.25 * goal), FIRST_DRAWS), most)
+            self.monitor.begin("drawing", goal)
             self.monitor.advance(self.count)
 
     def extend(self, count: int) -> None:
@@ -273,19 +270,51 @@ class _Sampler:
         """The model's own unconstrained latents as (chains, draws, size), and their statistics."""
         if self._waiting:
             positions, stats = zip(*self._waiting, strict=True)
-            points = self._whitener.colour(torch.stack(positions, 1).flatten(0, 1))
-            points = (self._taper(points) if self._taper else points).to(self.form.target.start)
-            values = self.form.values(points.view(-1, len(positions), points.shape[1]))
+            values = self._values(torch.stack(positions, 1))
             block = values, Stats(*(torch.stack(s, 1) for s in zip(*stats, strict=True)))
             with uninterrupted():
                 self._mapped, self._waiting = [*self._mapped, block], []
         values, stats = zip(*self._mapped, strict=True)
         return torch.cat(values, 1), Stats(*(torch.cat(s, 1) for s in zip(*stats, strict=True)))
 
+    def strayed_to(self) -> set[int]:
+        """The modes outside the group whose Gaussians claim over a hundredth of the draws."""
+        if len(self._group) == len(self._modes.components):
+            return set()
+        rows = self.draws()[0].flatten(0, 1)
+        counts = _claims(self._modes, rows).argmax(1).cpu().bincount()
+        return set((counts > len(rows) / 100).nonzero()[:, 0].tolist()) - set(self._group)
+
     def mixing(self) -> Mixing:
         if self._mixing is None or self._mixing[0] != self.gradients:
             self._mixing = self.gradients, mixing_of(self.draws()[0])
         return self._mixing[1]
+
+    def _values(self, positions: Tensor) -> Tensor:
+        points = self._whitener.colour(positions.flatten(0, -2))
+        points = (self._taper(points) if self._taper else points).to(self.form.target.start)
+        return self.form.values(points).view(positions.shape)
+
+    def _hop(self) -> None:
+        """Offer each chain the place in another mode that matches its own, by their Gaussians.
+
+        With the two modes chosen like this, the move keeps the posterior.
+        """
+        start, old, parts = self.start, self.chains.positions, self.start.components
+        here, each = converted(self._values(old), old), torch.arange(len(old), device=old.device)
+        weights = torch.tensor(start.weights, device="cpu").expand(len(old), -1)
+        own, other = (
+            chances.multinomial(1, generator=self.generator)[:, 0].to(old.device)
+            for chances in (_claims(start, here).softmax(1).cpu(), weights)
+        )
+        noise = torch.stack([part.whiten(here) for part in parts])[own, each]
+        there = torch.stack([part.colour(noise) for part in parts])[other, each]
+        ratios = log_ratios_at(self.target, start, self.target.params, torch.cat([here, there]))
+        dice = torch.rand(len(old), generator=self.generator, device="cpu")
+        hops = (dice.log() < ratios[len(old) :] - ratios[: len(old)]).to(old.device)
+        points = self.form.elements(there).centred(self.form.centring) if self.form.sites else there
+        new = self._whitener.whiten(self._taper.inverse(points) if self._taper else points)
+        self.chains = Chains.at(new.where(hops[:, None], old), self.loss)
 
     def _place(self, points: Tensor, whitener: LowRankGaussian, taper: Taper | None) -> None:
         self._whitener, self._taper = whitener, taper
@@ -293,7 +322,10 @@ class _Sampler:
         self.chains = Chains.at(whitener.whiten(points), self.loss)
 
     def _move(self, opens_window: bool, is_warm: bool) -> Stats:
-        most = min(LEAPFROGS, self.budget.max_gradients - self.gradients)
+        if len(self._group) > 1:
+            self._hop()
+        left = self.budget.max_gradients - self.gradients
+        most = min(LEAPFROGS if is_warm else WARMING_LEAPFROGS, left)
         push = Push.draw(self.chains.positions, self.step, self.duration, most, self.generator)
         chains, stats = transition(self.loss, self.chains, push)
         with uninterrupted():
@@ -305,7 +337,7 @@ class _Sampler:
         self.monitor.advance()
         return stats
 
-    def _tune(self, length: int, label: str) -> None:
+    def _tune(self, length: int, divergence_weight: float, label: str) -> None:
         """A window of transitions that adapt the step size."""
         self.monitor.begin(label, length)
         steps, start = [], self.chains.positions
@@ -313,7 +345,7 @@ class _Sampler:
             if not self.has_budget:
                 return
             stats = self._move(opens_window=not number, is_warm=False)
-            self.step = adapted(self.step, stats, DIVERGENCE_WEIGHT)
+            self.step = adapted(self.step, stats, divergence_weight)
             steps.append(self.step)
             if number == length // 2:
                 # A draw from the Gaussian's tail can be too steep a place for any step to leave.
@@ -341,6 +373,12 @@ class _Sampler:
         self._place(points[:: thinned.shape[1]], whitener, taper)
 
 
+def _claims(modes: Mixture, rows: Tensor) -> Tensor:
+    """The log of each mode's weighted density, as (rows, modes)."""
+    weighted = zip(modes.components, modes.weights, strict=True)
+    return torch.stack([part.log_prob(rows) + math.log(weight) for part, weight in weighted], 1)
+
+
 def _finite(gradients: Tensor) -> Tensor:
     return gradients.nan_to_num(0.0, 0.0, 0.0)
 
@@ -352,7 +390,6 @@ def _is_constrained(target: Target) -> Tensor:
         support = site.support
         while isinstance(support, constraints.independent):
             support = support.base_constraint
-        flags += [
-            not isinstance(support, type(constraints.real))
-        ] * site.unconstrained_shape.numel()
+        is_real = isinstance(support, type(constraints.real))
+        flags += [not is_real] * site.unconstrained_shape.numel()
     return torch.tensor(flags, device="cpu")

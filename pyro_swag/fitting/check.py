@@ -16,17 +16,25 @@ from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.linalg import precise
 from ..models.target import Target
 from .curvature import loss_of
-from .hmc import CHAINS, QUARTER_TURN, Chains, Push, adapted, first_step, transition, whitened
+from .hmc import (
+    QUARTER_TURN,
+    Chains,
+    Push,
+    adapted,
+    affordable_chains,
+    first_step,
+    transition,
+    whitened,
+)
 from .monitor import Monitor
 
 #: A mean is wrong if it is off by this many sds, and an sd if it is off by this share.
 WRONG_SHIFT, WRONG_WIDTH = 0.2, 0.15
-#: The budget, in gradients for each chain, and the most of them in one trajectory.
-GRADIENTS, LEAPFROGS = 400, 12
+#: The gradients that each chain may take, for each chain that can be afforded, and the most of
+#: them in one trajectory.
+GRADIENTS_PER_CHAIN, LEAPFROGS = 12, 12
 #: Nothing passes until the trajectories add up to this many quarter turns.
 FEWEST_TURNS = 4
-#: Beyond this many rows each point's gradient is dear, so the chains and the budget are halved.
-MANY_ROWS = 20_000
 #: What the report calls the linear combinations that are checked beside the sites.
 SUMS = "sums of latents"
 
@@ -37,12 +45,12 @@ class Errors(NamedTuple):
     `least` and `greatest` bound the worst severity, allowing for the check's own noise.
     """
 
-    shift: float
-    ratio: float
+    is_suspect: bool
     severity: float
     least: float
     greatest: float
-    is_suspect: bool
+    shift: float
+    ratio: float
 
 
 @torch.no_grad()
@@ -57,14 +65,13 @@ def check(
 
     None if the chains neither find a suspect nor travel far enough to pass the Gaussian.
     """
-    loss = whitened(loss_of(target, params), gaussian)
-    thrift = 2 if target.data.num_rows > MANY_ROWS else 1
-    starts = noise_like(gaussian.axes.scale, CHAINS // thrift + 4, target.size, generator=generator)
+    loss, count = whitened(loss_of(target, params), gaussian), affordable_chains(target)
+    starts = noise_like(gaussian.axes.scale, count + 4, target.size, generator=generator)
     # What the Gaussian leaves unexplained of a gradient points along its worst directions.
     probes, starts = starts[:4], starts[4:]
     sums = (loss(probes)[1] - probes).nan_to_num(0.0, 0.0, 0.0)
     chains, twins = Chains.at(starts, loss), Chains.at(starts, _standard_normal)
-    budget, step = GRADIENTS // thrift, first_step(target.size)
+    budget, step = GRADIENTS_PER_CHAIN * count, first_step(target.size)
     monitor.begin("checking", budget)
     path: list[Tensor] = []
     turns, next_look = 0.0, 8
@@ -87,7 +94,8 @@ def check(
         has_passed = has_travelled and all(e.greatest < 1 for e in errors.values())
         if has_passed or (has_travelled and any(e.least > 1 for e in errors.values())):
             return errors
-    has_passed = has_travelled and all(e.severity < 1 for e in errors.values())
+    # With the budget spent, a margin of one standard error must do, in place of three.
+    has_passed = has_travelled and all(2 * e.severity + e.greatest < 3 for e in errors.values())
     return errors if has_passed or any(e.is_suspect for e in errors.values()) else None
 
 
@@ -138,12 +146,10 @@ def _errors(values: Tensor) -> Errors:
     noise = math.sqrt(3 * math.log(len(ratio))) * doubt
     alarm = torch.maximum(noise, 1 - doubt + noise / 2)
     return Errors(
-        float(shifts.mean(0).abs().max()),
-        float(ratio[ratio.log().abs().argmax()]),
-        float(severities.max()),
-        float((severities - 3 * doubts).max()),
-        float((severities + 3 * doubts).max()),
         bool((severities.amax(1) > alarm).any()),
+        *(float((severities + errors * doubts).max()) for errors in (0, -3, 3)),
+        shift=float(shifts.mean(0).abs().max()),
+        ratio=float(ratio[ratio.log().abs().argmax()]),
     )
 
 
@@ -156,10 +162,8 @@ def needs_float64(
     """
     if target.start.dtype == torch.float64 or target.data.is_random:
         return False
-    steps = noise_like(gaussian.axes.scale, 6, target.size, generator=generator)
-    steps = 0.3 * torch.nn.functional.normalize(steps)
-    losses, gradients = whitened(loss_of(target, params), gaussian)(
-        torch.cat([0 * steps[:1], steps])
-    )
-    gaps = losses[1:] - losses[0] - ((gradients[1:] + gradients[0]) / 2 * steps).sum(1)
-    return bool(gaps.abs().nanmedian() > 0.02)
+    steps = 0.01 * noise_like(gaussian.axes.scale, 8, target.size, generator=generator)
+    steps[0] = 0
+    losses, gradients = whitened(loss_of(target, params), gaussian)(steps)
+    gaps = losses - losses[0] - ((gradients + gradients[0]) / 2 * steps).sum(1)
+    return bool(gaps.abs().nanmean() > 0.03)

@@ -12,7 +12,9 @@ from torch import Generator, Tensor
 
 from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.linalg import precise
+from ..models.calls import Call
 from ..models.target import Target
+from .importance import elbo_of
 from .monitor import Monitor
 
 #: Gives the losses and their gradients at each row of its argument.
@@ -36,12 +38,12 @@ def loss_of(target: Target, params: Tensor) -> Loss:
     return loss
 
 
-def joint_loss(target: Target, batch: object = None) -> Loss:
+def joint_loss(target: Target, batch: Call | None = None) -> Loss:
     """The target's loss as a function of rows that hold the latents and then the parameters."""
 
     def loss(rows: Tensor) -> tuple[Tensor, Tensor]:
         params = rows[:, target.size :] if target.params_size else target.params
-        return target.value_and_grad(rows[:, : target.size], params, batch)  # type: ignore[arg-type]
+        return target.value_and_grad(rows[:, : target.size], params, batch)
 
     return loss
 
@@ -183,19 +185,15 @@ MODE_GRADIENT = 4.0
 
 
 def find_mode(
-    target: Target,
-    start: Tensor,
-    generator: Generator,
-    monitor: Monitor,
-    is_astray: Callable[[LowRankGaussian], bool] = lambda local: False,
+    target: Target, start: Tensor, generator: Generator, monitor: Monitor, least_elbo: float
 ) -> Tensor | None:
     """Rounds of L-BFGS on all the data, each in coordinates whitened where it begins.
 
     `start` and the mode hold the latents and then the parameters. There is none if the rounds run
-    out, or lead to a local Gaussian that `is_astray`.
+    out, or lead away from the mass, to where a diagonal Gaussian has under `least_elbo`.
     """
     monitor.begin("finding the mode", MODE_EVALUATIONS)
-    loss, evaluations = joint_loss(target), 0
+    loss, size, evaluations = joint_loss(target), target.size, 0
 
     def whitened(positions: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal evaluations
@@ -216,6 +214,7 @@ def find_mode(
             resolution = 8 * torch.finfo(start.dtype).eps * point.abs()
             return point.to(start) if (local.curvature.rsqrt() > resolution).all() else None
         local = local_gaussian(loss, point, generator, local)
-        if is_astray(local):
+        there = LowRankGaussian.diagonal(point[:size], local.curvature[:size].rsqrt())
+        if least_elbo > -math.inf and elbo_of(target, there, point[size:], 16) < least_elbo:
             break
     return None

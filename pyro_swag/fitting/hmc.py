@@ -12,19 +12,25 @@ from torch import Generator, Tensor
 
 from ..core.gaussian import LowRankGaussian, noise_like
 from ..core.linalg import precise
+from ..models.target import Target
 from .curvature import DENSE_LIMIT, Loss
 
 #: A small model's gradient costs about as much at this many points as at one.
 CHAINS = 32
+#: Beyond this many rows and latents each point's gradient is dear, so there are half as many.
+DEAR_SIZE = 5000
 #: The mean acceptance probability that the step size is tuned for. It is Stan's default.
 ACCEPTANCE = 0.8
-#: A trajectory has diverged if it ends with this much more energy. NUTS allows 1,000, but our
-#: short trajectories would then hide the instabilities that keep them out of a funnel's neck.
-DIVERGENT_ENERGY = 10.0
-#: One whose loss exceeds its first energy by this much is not followed further.
-ABANDONED_ENERGY = 1000.0
+#: A trajectory has diverged if it gains this much energy, and is not followed further. NUTS allows
+#: 1,000, which our short trajectories could stay under as they bounce off a funnel's neck.
+DIVERGENT_ENERGY = 100.0
 #: After a quarter of its period, a standard normal's trajectory has forgotten its start.
 QUARTER_TURN = math.pi / 2
+
+
+def affordable_chains(target: Target) -> int:
+    is_dear = target.data.num_rows + target.size > DEAR_SIZE or target.fallback
+    return CHAINS // 2 if is_dear else CHAINS
 
 
 def whitened(loss: Loss, gaussian: LowRankGaussian) -> Loss:
@@ -105,16 +111,16 @@ def transition(loss: Loss, chains: Chains, push: Push) -> tuple[Chains, Stats]:
     """
     steps, (positions, losses, gradients) = push.step_sizes[:, None], chains
     before = losses + push.momenta.square().sum(1) / 2
-    limit, is_sound = before + ABANDONED_ENERGY, before.isfinite()
+    limit, is_sound = before + DIVERGENT_ENERGY, before.isfinite()
     momenta = push.momenta + steps / 2 * gradients
     for _ in range(push.leapfrogs):
         momenta = momenta.addcmul(steps, gradients, value=-1)
         # A chain that has diverged waits at its start, where the model is known to run.
         positions = positions.addcmul(steps, momenta).where(is_sound[:, None], chains.positions)
         losses, gradients = loss(positions)
-        is_sound = is_sound & (losses < limit) & gradients.sum(1).isfinite()
+        is_sound = is_sound & (losses + 0 * gradients.sum(1) < limit)  # False if either is NaN.
     after = losses + (momenta - steps / 2 * gradients).square().sum(1) / 2
-    is_sound = is_sound & (after < before + DIVERGENT_ENERGY)
+    is_sound = is_sound & (after < limit)
     acceptance = (before - after).clamp_max(0).exp().where(is_sound, 0.0)
     moves = push.uniforms < acceptance
     chains = Chains(

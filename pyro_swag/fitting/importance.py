@@ -19,23 +19,28 @@ def affordable_draws(target: Target) -> int:
     return min(max(20_000_000 // (target.data.num_rows + target.size), 200), 1000)
 
 
-def log_ratios_at(target: Target, points: Tensor, log_density: Tensor, params: Tensor) -> Tensor:
+def log_weights(
+    target: Target, posterior: Any, params: Tensor, generator: Generator, count: int | None = None
+) -> Tensor:
+    """The log ratios at draws from a Gaussian or a mixture. Their mean is the ELBO."""
+    count, block, parts = count or affordable_draws(target), _BLOCK_ELEMENTS // target.size + 1, []
+    for start in range(0, count, block):
+        draws = posterior.draw(min(block, count - start), generator)
+        parts.append(log_ratios_at(target, posterior, params, draws))
+    return torch.cat(parts)
+
+
+def log_ratios_at(target: Target, posterior: Any, params: Tensor, draws: Tensor) -> Tensor:
     """log p(z, data) − log q(z) at rows z, on the CPU. Where the model fails, minus infinity."""
-    losses = target.value(points, params)
-    ratios = -losses - precise(log_density).to(losses)
+    draws = draws.to(target.start)  # The density must see them as the model does, rounded.
+    ratios = -target.value(draws, params) - precise(posterior.log_prob(draws))
     return ratios.nan_to_num(-math.inf, -math.inf, -math.inf).cpu()
 
 
-def log_weights(
-    target: Target, posterior: Any, params: Tensor, count: int, generator: Generator | None
-) -> Tensor:
-    """The log ratios at `count` draws from a Gaussian or a mixture. Their mean is the ELBO."""
-    block, parts = max(1, _BLOCK_ELEMENTS // target.size), []
-    for start in range(0, count, block):
-        # The model sees the draws rounded to its own precision, so the density must too.
-        draws = posterior.draw(min(block, count - start), generator).to(target.start)
-        parts.append(log_ratios_at(target, draws, posterior.log_prob(draws), params))
-    return torch.cat(parts)
+def elbo_of(target: Target, gaussian: LowRankGaussian, params: Tensor, count: int = 128) -> float:
+    """An estimate for comparing Gaussians, which all get the same noise."""
+    noise = torch.Generator("cpu").manual_seed(0)
+    return log_weights(target, gaussian, params, noise, count).mean().item()
 
 
 def log_mean(weights: Tensor) -> float:
@@ -43,25 +48,17 @@ def log_mean(weights: Tensor) -> float:
     return float(weights.logsumexp(0)) - math.log(len(weights))
 
 
-def bridged_log_mass(
-    target: Target, gaussian: LowRankGaussian, params: Tensor, draws: Tensor, generator: Generator
-) -> float:
+def bridged_log_mass(target: Target, gaussian: Any, draws: Tensor, generator: Generator) -> float:
     """The log mass of the mode that chains gave `draws` of, by Meng and Wong's (1996) bridge.
 
     Unlike `log_mean`, it stays accurate where the mode's tails are heavier than the Gaussian's.
     """
-    draws = draws[:: math.ceil(len(draws) / 2000)].to(target.start)
-    at_draws = log_ratios_at(target, draws, gaussian.log_prob(draws), params)
-    at_gaussian = log_weights(target, gaussian, params, len(draws), generator)
+    at_draws = log_ratios_at(target, gaussian, target.params, draws[:: len(draws) // 2000 + 1])
+    at_gaussian = log_weights(target, gaussian, target.params, generator, len(at_draws))
     mass, log_share = float(at_draws.median()), torch.nn.functional.logsigmoid
     for _ in range(20):
         mass += log_mean(log_share(at_gaussian - mass)) - log_mean(log_share(mass - at_draws))
     return mass
-
-
-def effective_share(weights: Tensor) -> float:
-    """Kish's effective sample size, over the number of draws."""
-    return 1 / (len(weights) * weights.softmax(0).square().sum().nan_to_num(math.inf).item())
 
 
 def pareto_k(weights: Tensor) -> float:

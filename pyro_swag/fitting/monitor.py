@@ -10,22 +10,17 @@ from ..core.moments import RunningMoments
 
 
 class Progress(Protocol):
-    """Where a recipe stands. Each recipe has its own class, and reads back what `state` gave."""
+    """Where a recipe stands: its steps of SGD, the model's flat parameters, and the snapshots."""
 
     @property
-    def step(self) -> int:
-        """The steps of SGD so far."""
-
+    def step(self) -> int: ...
     @property
-    def params(self) -> Tensor:
-        """The flat values of the model's own parameters."""
-
+    def params(self) -> Tensor: ...
     @property
-    def moments(self) -> RunningMoments | None:
-        """The snapshots so far."""
+    def moments(self) -> RunningMoments | None: ...
 
     def state(self) -> dict[str, Any]:
-        """All that it takes to resume, as JSON values and tensors."""
+        """All that the recipe needs in order to resume, as JSON values and tensors."""
 
 
 class Monitor:

@@ -16,16 +16,6 @@ from ..core.files import PathLike
 #: The width of a guide that has learnt nothing yet, in the latents' own units, as in Pyro.
 INITIAL_SCALE = 0.1
 
-#: The least value of each count that a recipe chooses if it is None.
-_OPTIONAL_COUNTS = {
-    "warmup_steps": 0,
-    "num_snapshots": 2,
-    "every": 1,
-    "epochs": 1,
-    "batch_size": 1,
-    "restarts": 0,
-}
-
 
 @dataclass(frozen=True)
 class FitOptions:
@@ -62,9 +52,10 @@ class FitOptions:
     def __post_init__(self) -> None:
         for name in ("rank", "calibration_passes", "checkpoint_every"):
             check_count(name, getattr(self, name))
-        for name, least in _OPTIONAL_COUNTS.items():
+        fewest = {"warmup_steps": 0, "restarts": 0, "num_snapshots": 2}
+        for name in (*fewest, "every", "epochs", "batch_size"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least)
+                check_count(name, getattr(self, name), fewest.get(name, 1))
         check_choice("recipe", self.recipe, ("auto", "statistical", "network"))
         check_choice("variant", self.variant, VARIANTS)
         check_positive("scale", self.scale)
@@ -76,9 +67,7 @@ class FitOptions:
                 "variant and scale shape the published estimator, which calibration replaces. "
                 "Pass calibrate=False with them."
             )
-        if self.optim is None:
-            return
-        if isinstance(self.optim, Optimizer) or not callable(self.optim):
+        if isinstance(self.optim, Optimizer) or not (self.optim is None or callable(self.optim)):
             raise SWAGError(
                 "optim must be a Pyro optimiser, or a function from a list of parameters to a "
                 "torch optimiser, such as: lambda parameters: torch.optim.SGD(parameters, lr=1e-3)"

@@ -1,6 +1,7 @@
 """What a fit did, and how far to trust it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +22,33 @@ _WIDTHS = {
 }
 
 
+class _Judged:
+    def _judgement(self) -> tuple[Any, ...]:
+        """`trusted`, `explanation`, and then each piece of `advice`."""
+        raise NotImplementedError
+
+    @property
+    def trusted(self) -> bool | None:
+        """Whether the error bars can be trusted. None where nothing has checked them."""
+        return self._judgement()[0]
+
+    @property
+    def explanation(self) -> str:
+        """The grounds for `trusted`, in words."""
+        return self._judgement()[1]
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """What to do about it."""
+        return self._judgement()[2:]
+
+    def warning(self) -> str | None:
+        """The explanation and the advice, unless the error bars can be trusted."""
+        return None if self.trusted else " ".join(self._judgement()[1:])
+
+
 @dataclass
-class CorrectionReport:
+class CorrectionReport(_Judged):
     """What the Markov chains did. Print it for a summary in words.
 
     Attributes:
@@ -54,74 +80,46 @@ class CorrectionReport:
     seconds: float = 0.0
     fallback: str | None = None
 
-    #: As in `FitReport`.
     source = "chains"
 
     @property
     def verdict(self) -> str:
         """``"converged"``, ``"not converged"`` or ``"interrupted"``."""
-        if self.interrupted:
-            return "interrupted"
-        return "converged" if self.converged else "not converged"
+        return "interrupted" if self.interrupted else "not " * (not self.converged) + "converged"
 
     def suspect(self, site: str) -> bool | str:
         """As in `FitReport`. Chains that have not converged leave every site suspect."""
         return not self.converged
 
     @property
-    def trusted(self) -> bool:
-        return self.converged
-
-    @property
-    def explanation(self) -> str:
-        """The grounds for `trusted`, in words."""
-        if self.converged:
-            return (
-                f"The {self.num_chains} Markov chains converged: the effective sample size is at "
-                f"least {self.ess:.0f}, R-hat is at most {self.r_hat:.3f}, and "
-                f"{self.divergent_share:.1%} of the trajectories diverged."
-            )
-        figures = (
-            f"the effective sample size is {self.ess:.0f}, R-hat is {self.r_hat:.3f} for "
-            f"{self.slowest}, and {self.divergent_share:.1%} of the trajectories diverged"
-        )
-        if self.interrupted:
-            source = "" if self.warmed_up else "warm-up "
-            return (
-                f"Interrupted after {self.num_draws} {source}draws in each chain, which are kept. "
-                f"The chains may not have converged: {figures}."
-            )
-        return (
-            f"The chains have not converged after {self.gradients:,} gradients each, so the error "
-            f"bars may be wrong: {figures}."
-        )
-
-    @property
-    def advice(self) -> tuple[str, ...]:
-        if self.converged or self.interrupted:
-            return ()
-        cause = (
-            "Look for a funnel or a hard edge in the model, or use tighter priors on scales."
-            if self.warmed_up and self.divergent_share > DIVERGENT_SHARE
-            else "Check that the posterior is proper, and that gradients reach the latents: "
-            ".item(), NumPy and comparisons cut them off."
-        )
-        longer = "CorrectedGuide(model, max_gradients=...).run(guide, *args)"
-        return cause, f"For a larger budget, call {longer}."
-
-    @property
     def divergent_share(self) -> float:
         return self.divergences / (self.num_chains * self.num_draws)
 
-    def warning(self) -> str | None:
-        """Why the draws are not to be trusted, or None if they are."""
-        return None if self.converged else " ".join([self.explanation, *self.advice])
+    def _judgement(self) -> tuple[Any, ...]:
+        figures = (
+            f"the least effective sample size is {self.ess:.0f}, R-hat is {self.r_hat:.3f} for "
+            f"{self.slowest}, and {self.divergent_share:.1%} of the trajectories diverged."
+        )
+        if self.converged:
+            return True, f"The {self.num_chains} Markov chains converged: {figures}"
+        if self.interrupted:
+            kept = f"Interrupted after {self.num_draws} draws in each chain, which are kept."
+            return False, f"{kept} The chains may not have converged: {figures}"
+        return (
+            False,
+            f"The chains have not converged after {self.gradients:,} gradients each, so the error "
+            f"bars may be wrong: {figures}",
+            "Look for a funnel or a hard edge in the model, or use tighter priors on scales."
+            if self.warmed_up and self.divergent_share > DIVERGENT_SHARE
+            else "Check that the posterior is proper, and that gradients reach the latents: "
+            ".item(), NumPy and comparisons cut them off.",
+            "For a larger budget, call CorrectedGuide(model, max_gradients=...).run(guide, *args).",
+        )
 
-    def rows(self) -> dict[str, str | None]:
+    def rows(self) -> dict[str, Any]:
+        draws = f"{self.num_draws} {'draws' if self.warmed_up else 'warm-up draws'}"
         return {
-            "chains": f"{self.num_chains} of {self.num_draws} draws"
-            + ("" if self.warmed_up else ", from an unfinished warm-up")
-            + f", after {self.gradients:,} gradients each, in {self.seconds:.1f} s",
+            "chains": f"{self.num_chains} of {draws}, after {self.gradients:,} gradients each",
             "ESS": f"{self.ess:.0f} or more",
             "R-hat": f"{self.r_hat:.3f} or less, for {self.slowest}",
             "divergences": str(self.divergences),
@@ -129,12 +127,11 @@ class CorrectionReport:
         }
 
     def __str__(self) -> str:
-        verdict = self.verdict if self.converged else self.verdict.upper()
-        return _table({"error bars": verdict, **self.rows(), "not traced": self.fallback})
+        return _table(self, {"error bars": _marked(self), **self.rows()}, [])
 
 
 @dataclass
-class FitReport:
+class FitReport(_Judged):
     """The outcome of `AutoSWAG.fit`, `calibrate` or an SVI loop. Print it for a summary in words.
 
     Attributes:
@@ -149,18 +146,19 @@ class FitReport:
         calibration_converged: Whether calibration stopped changing the Gaussian.
         mode_weights: The share of the posterior's mass in each mode that is served.
         relabellings: How many modes were left out because they only relabel one that is served.
-        has_more_modes: Whether the search found more modes than a guide keeps.
+        has_more_modes: Whether modes with mass were found and are not served.
         elbo: The evidence lower bound of the Gaussian, or of the mixture.
         log_evidence: The log marginal likelihood, estimated by importance sampling from the same.
         pareto_k: The tail shape k̂ of those importance ratios.
         effective_share: Their effective sample size, as a share of the draws.
         candidates: The ELBO of every Gaussian that was considered.
         checked: Whether short Markov chains have checked the Gaussian's error bars.
-        suspect_sites: The sites whose mean or width failed that check, the worst first.
+        suspect_sites: The sites for which the Gaussian failed that check, the worst first.
         site_errors: For each checked site, the worst error of a mean in standard deviations, and
             the worst ratio of the Gaussian's standard deviation to the true one, as estimated.
         chains: What the long Markov chains did, if the draws are theirs.
         no_chains: Why there are no chains, if the Gaussian did not pass its check.
+        trajectories: How many trajectories took turns to give the snapshots.
         seconds: The time of the whole fit, chains included.
         collection_seconds: The part of it that went to warm-up and snapshots.
         fallback: Why the model ran without tracing, which is slower, if it did.
@@ -191,6 +189,7 @@ class FitReport:
     chains: CorrectionReport | None = None
     no_chains: str | None = None
     num_snapshots: int = 0
+    trajectories: int = 1
     steps: int = 0
     interrupted: bool = False
     seconds: float = 0.0
@@ -210,6 +209,15 @@ class FitReport:
         chains = fields.pop("chains", None)
         return cls(**fields, chains=chains and CorrectionReport(**chains))
 
+    def record(self, checks: list[Any]) -> None:
+        """Keep each site's worst errors in these checks, one for each mode."""
+        found = [item for errors in checks if errors for item in errors.items()]
+        for site, errors in sorted(found, key=lambda item: item[1], reverse=True):
+            if errors.is_suspect and site not in self.site_errors:
+                self.suspect_sites.append(site)
+            self.site_errors.setdefault(site, [errors.shift, errors.ratio])
+        self.checked = bool(self.suspect_sites) or None not in checks
+
     @property
     def verdict(self) -> str:
         """What is known of the error bars that the guide serves.
@@ -218,158 +226,102 @@ class FitReport:
         as chains do. Otherwise it is ``"suspect"``, ``"not converged"``, ``"unchecked"`` or
         ``"interrupted"``.
         """
-        if self.interrupted:
+        if self.interrupted or (self.chains and self.chains.interrupted):
             return "interrupted"
-        if self.has_more_modes:
+        if self.has_more_modes or (self.suspect_sites and not self.chains):
             return "suspect"
-        if self.chains is not None:
+        if self.chains:
             return self.chains.verdict
-        if self.suspect_sites:
-            return "suspect"
-        if not self.checked:
-            return "unchecked"
-        return "passed" if self.converged else "not converged"
+        return "unchecked" if not self.checked else "passed" if self.converged else "not converged"
 
     def suspect(self, site: str) -> bool | str:
         """Whether the error bars that the guide serves for `site` are in doubt, or "unchecked"."""
-        if self.has_more_modes:
-            return True
-        if self.chains is not None:
-            return self.chains.suspect(site)
+        if self.has_more_modes or self.chains:
+            return not self.trusted
         if not self.checked or (self.suspect_sites and site not in self.site_errors):
             return "unchecked"
         return site in self.suspect_sites or not self.converged
 
-    @property
-    def trusted(self) -> bool | None:
-        """Whether the error bars can be trusted. None where nothing has checked them."""
-        return self._judgement()[0]
-
-    @property
-    def explanation(self) -> str:
-        """The grounds for `trusted`, in words."""
-        return self._judgement()[1]
-
-    @property
-    def advice(self) -> tuple[str, ...]:
-        """What to do about it."""
-        return self._judgement()[2]
-
-    def _judgement(self) -> tuple[bool | None, str, tuple[str, ...]]:
+    def _judgement(self) -> tuple[Any, ...]:
         correct = self.no_chains or "Call guide.correct() with the model's arguments for chains."
         calibrate = "Call guide.calibrate() with the model's arguments, to set and check the width."
         if self.interrupted:
             said = f"The fit was interrupted after {self.num_snapshots} snapshots, which are kept."
-            return False, said, ("Call fit() again with the same data to continue.",)
+            return False, said, "Call fit() again with the same data to continue."
         if self.has_more_modes:
             said = "The posterior has more modes than the guide keeps, so some mass is missing."
-            return (
-                False,
-                said,
-                ("Use priors or constraints that rule out the modes you do not mean.",),
-            )
-        if self.chains is not None:
-            return self.chains.trusted, self.chains.explanation, self.chains.advice
+            return False, said, "Use priors or constraints that rule out the modes you do not mean."
+        if self.chains:
+            return self.chains._judgement()
         if self.recipe == "network":
-            is_tuned = self.calibration == "held_out"
             said = (
-                f"This is a network's guide, whose width was {'not ' * (not is_tuned)}chosen on "
-                "held-out rows. The error bars of single weights are not those of the posterior."
+                f"This is a network's guide, whose width is {_WIDTHS[self.calibration]}. The error "
+                "bars of single weights are not those of the posterior."
             )
-            return None, said, ("Score its predictions on held-out rows with compare().",)
+            return None, said, "Score its predictions on held-out rows with compare()."
         if self.suspect_sites:
-            said = f"Short Markov chains found wrong error bars: {self._findings()}."
-            return False, f"{said} The true errors may be larger.", (correct,)
+            found = "; ".join(map(self._finding, self.suspect_sites[:_NAMED_SITES]))
+            found += "; and more in report.suspect_sites" * (len(self.suspect_sites) > _NAMED_SITES)
+            said = f"Short Markov chains found wrong error bars: {found}."
+            return False, f"{said} The true errors may be larger.", correct
         if self.checked and self.converged:
-            return True, "Short Markov chains found no site whose mean or width is off.", ()
+            return True, "Short Markov chains found no site whose mean or width is off."
         if self.recipe == "svi":
-            return None, "Your SVI loop did the fit, and nothing has checked it.", (calibrate,)
+            return None, "Your SVI loop did the fit, and nothing has checked it.", calibrate
         if self.calibration == "none":
-            said = "The width is that of SGD's iterates, which depends on the learning rate."
-            return False, said, (calibrate,)
+            return False, f"The width is {_WIDTHS['none']}.", calibrate
         if not self.converged:
-            said = "The fit did not converge, so its error bars may be wrong."
-            more = (
-                "Raise warmup_steps or calibration_passes, and check that the posterior is proper."
-            )
-            return False, said, (more, correct)
-        return None, "The fit converged, but its error bars were not checked.", (correct,)
+            more = "Check that the posterior is proper, or raise calibration_passes."
+            return False, "The fit did not converge, so its error bars may be wrong.", more, correct
+        return None, "The fit converged, but its error bars were not checked.", correct
 
-    def _findings(self) -> str:
-        found = [
-            f"'{site}' has about {ratio:.2g} times its true sd"
-            + f", and a mean about {shift:,.1f} sd off" * (shift > abs(math.log(ratio)) / 2)
-            for site in self.suspect_sites[:_NAMED_SITES]
-            for shift, ratio in [self.site_errors[site]]
-        ]
-        others = len(self.suspect_sites) - len(found)
-        return "; ".join(found + [f"and {others} more, in report.suspect_sites"] * bool(others))
-
-    @property
-    def pareto_k_meaning(self) -> str:
-        if self.pareto_k is None:
-            return "not measured"
-        if self.pareto_k < GOOD_PARETO_K:
-            return "the Gaussian is close to the posterior"
-        if (self.effective_share or 0) > EVEN_WEIGHTS_SHARE:
-            return "only the far tails differ: the importance ratios are nearly equal"
-        if self.pareto_k < USABLE_PARETO_K:
-            return "usable, though the posterior's tails are heavier than the Gaussian's"
-        return "the Gaussian misses part of the joint posterior"
+    def _finding(self, site: str) -> str:
+        shift, ratio = self.site_errors[site]
+        mean = f", and a mean about {shift:,.1f} sd off" * (shift > abs(math.log(ratio)) / 2)
+        return f"'{site}' has about {ratio:.2g} times its true sd{mean}"
 
     def __str__(self) -> str:
-        work = f"{self.num_snapshots} snapshots, {self.steps} steps"
-        work += f" in {self.epochs} epochs" if self.epochs else ""
-        return _table(
-            {
-                "recipe": self.recipe,
-                "status": "interrupted; call fit() again to continue" * self.interrupted,
-                "source": self.source,
-                **(self._network_rows() if self.recipe == "network" else self._statistical_rows()),
-                "work": work + f", {self.seconds:.1f} s" * bool(self.seconds),
-                "not traced": self.fallback,
-            }
-        )
+        weights = ", ".join(f"{weight:.3f}" for weight in self.mode_weights)
+        rows: dict[str, Any] = {
+            "recipe": self.recipe,
+            "source": self.source,
+            "error bars": _marked(self),
+            "modes": len(self.mode_weights) > 1 and f"{len(self.mode_weights)}, of mass {weights}",
+            "relabelled": self.relabellings
+            and f"{self.relabellings} more modes differ only in their labels, and are left out",
+            "Gaussian": self.suspect_sites and f"wrong for {', '.join(self.suspect_sites)}",
+        }
+        rows |= self.chains.rows() if self.chains else self._gaussian_rows()
+        work = [f"{self.num_snapshots} snapshots", f"{self.steps} steps"]
+        return _table(self, rows, work + [f"{self.epochs} epochs"] * bool(self.epochs))
 
-    def _network_rows(self) -> dict[str, str | None]:
+    def _gaussian_rows(self) -> dict[str, Any]:
         mix = "{:.3g} × diagonal + {:.3g} × low-rank, ".format(*self.scales) if self.scales else ""
         scores = ", ".join(f"{name} {score:.3f}" for name, score in self.held_out.items())
-        kick = "" if self.kick is None else f", with a kick of {self.kick:.3g}"
-        return {
+        is_unsettled = self.recipe == "svi" and not self.converged
+        rows = {
             "converged": "yes" if self.converged else "NO",
-            "width": mix + _WIDTHS[self.calibration],
-            "restarts": f"{self.restarts}{kick}" * bool(self.restarts),
+            "width": "not yet settled" if is_unsettled else mix + _WIDTHS[self.calibration],
+            "restarts": self.kick and f"{self.restarts}, with a kick of {self.kick:.3g}",
             "held out": scores and f"log density of an observation: {scores}",
         }
-
-    def _statistical_rows(self) -> dict[str, str | None]:
-        sites, verdict = ", ".join(self.suspect_sites), self.verdict
-        said = {
-            "passed": "passed the check",
-            "converged": "from chains that converged",
-            "suspect": "SUSPECT, with modes left out"
-            if self.has_more_modes
-            else f"SUSPECT for {sites}",
-            "not converged": "NOT CONVERGED",
-        }
-        modes = ", ".join(f"{weight:.3f}" for weight in self.mode_weights)
-        rows: dict[str, str | None] = {
-            "error bars": said.get(verdict, "unchecked"),
-            "modes": f"{len(self.mode_weights)}, of weights {modes}" * (len(self.mode_weights) > 1),
-            "relabelled": f"{self.relabellings} more modes differ only in their labels, and are "
-            "left out" * bool(self.relabellings),
-        }
-        if self.chains is not None:
-            return rows | {"Gaussian": sites and f"was wrong for {sites}"} | self.chains.rows()
-        rows["converged"] = "yes" if self.converged else "NO"
-        rows["width"] = _WIDTHS[self.calibration]
-        if self.recipe == "svi" and not self.converged:
-            rows["width"] = "that of the SVI loop, which has not settled"
-        if self.elbo is not None and self.pareto_k is not None:
-            rows["ELBO"] = f"{self.elbo:.2f}"
-            rows["Pareto k"] = f"{self.pareto_k:.2f}: {self.pareto_k_meaning}"
-        return rows
+        if self.elbo is None or self.pareto_k is None:
+            return rows
+        meaning = "the Gaussian misses part of the joint posterior"
+        if self.pareto_k < GOOD_PARETO_K:
+            meaning = "the Gaussian is close to the posterior"
+        elif (self.effective_share or 0) > EVEN_WEIGHTS_SHARE:
+            meaning = "only the far tails differ: the importance ratios are nearly equal"
+        elif self.pareto_k < USABLE_PARETO_K:
+            meaning = "usable, though the posterior's tails are heavier than the Gaussian's"
+        return rows | {"ELBO": f"{self.elbo:.2f}", "Pareto k": f"{self.pareto_k:.2f}: {meaning}"}
 
 
-def _table(rows: dict[str, str | None]) -> str:
+def _marked(report: FitReport | CorrectionReport) -> str:
+    return report.verdict.upper() if report.trusted is False else report.verdict
+
+
+def _table(report: FitReport | CorrectionReport, rows: Mapping[str, Any], work: list[str]) -> str:
+    work = work + [f"{report.seconds:.1f} s"] * bool(report.seconds)
+    rows = {**rows, "work": ", ".join(work), "not traced": report.fallback}
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)

@@ -41,6 +41,9 @@ class ChainDraws:
     def to(self, like: Tensor) -> "ChainDraws":
         return replace(self, draws=converted(self.draws, like))
 
+    def leading(self, size: int) -> "ChainDraws":
+        return replace(self, draws=self.draws[..., :size].contiguous())
+
     def state(self) -> dict[str, Any]:
         return {"draws": self.draws, "sample_stats": self.stats, "weights": self.weights}
 

@@ -3,10 +3,12 @@
 A small model's gradient costs little more at dozens of points than at one. Each trajectory carries
 a width for every latent, and descends the loss averaged over that width. So it heads for mass and
 not for density, and does not sink into a funnel's neck, which has much density and no mass.
+Leaps from the best end then look for modes whose basins are too narrow for any start to lie in.
 """
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from torch.distributions import biject_to, constraints
 from ..core.gaussian import LowRankGaussian, noise_like, spawn_generator
 from ..core.linalg import precise
 from ..core.memory import check_memory
+from ..models.calls import Call
 from ..models.contexts import seeded
 from ..models.target import Target
 from .curvature import Loss, equilibrate, joint_loss, minimise
@@ -26,6 +29,8 @@ TRAJECTORIES, STEPS, RATE = 32, 150, 0.1
 BATCH_ROWS = 512
 #: Where the trajectories times the rows and latents of a step would exceed this, they are fewer.
 STEP_WORK = 1 << 17
+#: The most rounds of leaps, the generations in a round, and the points that each one keeps.
+LEAP_ROUNDS, GENERATIONS, KEPT_LEAPS = 3, 12, 6
 
 
 class Adam:
@@ -56,8 +61,11 @@ class Ends(NamedTuple):
     widths: Tensor
     elbos: Tensor
 
-    def only(self, index: Tensor) -> "Ends":
+    def only(self, index: Tensor | slice) -> "Ends":
         return Ends(*(part[index] for part in self))
+
+    def joined(self, other: "Ends") -> "Ends":
+        return Ends(*(torch.cat(parts) for parts in zip(self, other, strict=True)))
 
     def gaussian(self, number: int) -> tuple[LowRankGaussian, Tensor]:
         """One trajectory's Gaussian, and its parameters."""
@@ -69,7 +77,6 @@ def search(
     target: Target,
     generator: Generator,
     monitor: Monitor,
-    *,
     count: int | None = None,
     steps: int | None = None,
     width: float = 0.1,
@@ -81,24 +88,45 @@ def search(
     data = target.data
     data = data.in_batches(BATCH_ROWS) if data.num_rows > 4 * BATCH_ROWS else data
     work = data.num_rows // data.num_batches + target.size + target.params_size
-    count = count or min(max(STEP_WORK // work, 4), TRAJECTORIES)
-    what = f"Running {count:,} trajectories"
-    check_memory(
-        512 * count * work, target.start.device, what, "Ask for fewer restarts or members."
-    )
-    batched = target.on(data)
-    ends = _descend(batched, count, STEPS if steps is None else steps, width, generator, monitor)
-    ends = _distinct(joint_loss(target, next(data.stream(generator))), ends)
-    return _survivors(target, ends, generator, monitor, is_smoothed=width > 0)
+    batched, batch = target.on(data), next(data.stream(generator))
+    spreads, loss = _prior_spreads(batched, batch, generator), joint_loss(target, batch)
+    target.value(target.start[None], target.params, batch)  # Shows if the model can be traced.
+    is_chosen, most = count is not None, TRAJECTORIES // 4 if target.fallback else TRAJECTORIES
+    count = count or min(max(STEP_WORK // work, 4), most)
+    what, cure = f"Running {count:,} trajectories", "Ask for fewer restarts or members."
+    check_memory(512 * count * work, target.start.device, what, cure)
+    steps = STEPS if steps is None else steps
+    descend = partial(_descend, batched, spreads, steps, width, generator, monitor)
+    ends = _distinct(loss, descend(count))
+    # By Boender and Rinnooy Kan's (1987) rule, so many modes among so few starts suggest more.
+    if not is_chosen and (found := len(ends.rows)) > 1 and count < (2 * found + 3) * found + 2:
+        ends = _distinct(loss, ends.joined(descend(4 * count)))
+    ends, relabellings = _survivors(target, ends, generator, monitor, width > 0)
+    for _ in range(LEAP_ROUNDS if count > 1 else 0):
+        more = _distinct(loss, ends.joined(_leaps(target, batch, ends, spreads, count, generator)))
+        if len(more.rows) <= len(ends.rows):
+            break
+        ends, relabelled = _survivors(target, more, generator, monitor, width > 0)
+        relabellings += relabelled
+    return ends, relabellings
 
 
 def _descend(
-    target: Target, count: int, steps: int, width: float, generator: Generator, monitor: Monitor
+    target: Target,
+    spreads: Tensor,
+    steps: int,
+    width: float,
+    generator: Generator,
+    monitor: Monitor,
+    count: int,
 ) -> Ends:
     """Adam on the ELBO of each trajectory. All share their noise, and so compare fairly."""
     size, batches = target.size, target.data.stream(generator)
     origin = precise(torch.cat([target.start, target.params]))
-    reach = _reaches(target, count, generator)
+    # Half of the trajectories start near, and the rest further and further out, to span the prior.
+    near, far = spreads.clamp_max(1) / 2, 1.5 * spreads
+    shares = (torch.arange(count, device=origin.device) + 1) // 2 / max(count // 2, 1)
+    reach = near * (far / near) ** (2 * shares - 1).clamp_min(0)[:, None]
     # The first trajectory takes the start itself, and the others mirror each other in pairs.
     noise = noise_like(origin, count // 2, size, generator=generator)
     offsets = torch.cat([origin.new_zeros(1, size), torch.stack([noise, -noise], 1).flatten(0, 1)])
@@ -137,9 +165,9 @@ def _paired(loss: Loss, rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, 
     return losses.view(2, -1).mean(0), (plus + minus) / 2, (plus - minus) / 2
 
 
-def _reaches(target: Target, count: int, generator: Generator) -> Tensor:
-    """How far each trajectory starts out. Half stay near, and the rest span the prior."""
-    spreads, call = [], next(target.data.stream(generator))
+def _prior_spreads(target: Target, call: Call, generator: Generator) -> Tensor:
+    """About a prior sd for each latent, given the others' starting values."""
+    spreads = []
     with seeded(spawn_generator(generator).initial_seed() % 2**32, target.start.device):
         nodes = target.trace(target.start, target.params, call).nodes
         for name, site in target.latents.sites.items():
@@ -152,10 +180,29 @@ def _reaches(target: Target, count: int, generator: Generator) -> Tensor:
                 most = 30 if torch.equal(draws, values) else 2
                 spread = ((high - low) / 1.35).nan_to_num(1.0).clamp(1e-6, most)
             spreads.append(spread)
-    spread = precise(torch.cat(spreads))
-    near, far = spread.clamp_max(1) / 2, 1.5 * spread
-    shares = (torch.arange(count, device=spread.device) + 1) // 2 / max(count // 2, 1)
-    return near * (far / near) ** (2 * shares - 1).clamp_min(0)[:, None]
+    return precise(torch.cat(spreads))
+
+
+def _leaps(
+    target: Target, batch: Call, ends: Ends, spreads: Tensor, count: int, generator: Generator
+) -> Ends:
+    """The highest points that come from the best end by drawing a few latents anew, and so on.
+
+    The other latents have sensible values already, so even a sharp peak in a frequency shows.
+    """
+    (gaussian, params), sizes = ends.gaussian(0), target.latents.layout.sizes
+    chances = torch.cat([spreads.new_full((n,), 2 / (len(sizes) * n + 2)) for n in sizes])
+    # Draws, since an amplitude whose mean is zero would hide what it multiplies.
+    kept = gaussian.draw(KEPT_LEAPS, generator)
+    for _ in range(GENERATIONS):
+        dice, noise = noise_like(kept, 2, 2 * count, *kept.shape, generator=generator)
+        anew, is_new = target.start + 1.2 * spreads * noise, torch.special.ndtr(dice) < chances
+        points = torch.cat([kept, anew.where(is_new, kept).flatten(0, 1)])
+        kept = points[target.value(points, params, batch).argsort()[:KEPT_LEAPS]]
+    rows = torch.cat([kept, params.expand(KEPT_LEAPS, -1)], 1)
+    widths = (ends.widths[0].clamp_max(RATE) / 10).expand_as(kept)
+    # They rank last, so that only those in a new mode are kept.
+    return Ends(rows, widths, (ends.elbos[-1] - 1).expand(KEPT_LEAPS))
 
 
 #: Two points lie in different modes if the loss between them rises this many nats above both.
@@ -199,7 +246,7 @@ def _survivors(
         ends, gains = _polished(loss, ends, generator, is_smoothed)
         may_catch_up = ends.elbos + ROUNDS * gains > ends.elbos.max() - margin
         if not may_catch_up.any():  # The model fails around every end.
-            return ends.only(slice(1)), 0  # type: ignore[arg-type]
+            return ends.only(slice(1)), 0
         ends = _distinct(loss, ends.only(may_catch_up))
         monitor.advance()
         if (gains[may_catch_up] < 0.1).all():

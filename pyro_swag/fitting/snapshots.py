@@ -45,17 +45,12 @@ class Walk:
     reached_mode: bool | None = None
 
     def state(self) -> dict[str, Any]:
-        return {
-            "point": self.points,
-            "params": self.params,
-            "step": self.step,
-            "moments": self.moments and self.moments.state(),
-            "reached_mode": self.reached_mode,
-        }
+        moments, rest = self.moments and self.moments.state(), dict(vars(self))
+        return {"point": rest.pop("points"), **rest, "moments": moments}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], like: Tensor) -> "Walk":
-        """Formats 1 and 2 hold a single point."""
+        """Formats 1 and 2 hold a single point, without a dimension for trajectories."""
         moments = state["moments"] and RunningMoments.from_state(state["moments"])
         points, params = torch.atleast_2d(state["point"]).to(like), state["params"].to(like)
         return cls(points, params, state["step"], moments, state["reached_mode"])
@@ -105,21 +100,19 @@ class Descent:
     def collect(self, walk: Walk, local: LowRankGaussian) -> Walk:
         """Record SGD with the user's optimiser, or else at rates that suit the `local` widths."""
         target, options, generator = self.target, self.options, self.generator
-        total, every, is_noisy = options.num_snapshots or SNAPSHOTS, FEWEST_STEPS, False
-        if walk.moments is not None and walk.moments.count >= total:
+        total, every = options.num_snapshots or SNAPSHOTS, FEWEST_STEPS
+        assert walk.moments is not None
+        if walk.moments.count >= total:
             return walk
         if (stepper := self._chosen) is None:
             rule = automatic_rule(target, local, walk.params, options.precondition, generator)
             stepper = ConstantRate(*(part.to(walk.points) for part in rule), generator)
             if options.precondition and target.data.is_minibatch:
                 every = min(max(round(1 / rule[1].median().item()), FEWEST_STEPS), MOST_STEPS)
-        else:
-            is_noisy = not target.data.is_minibatch
-        stepper = _WithNoise(stepper, local, generator) if is_noisy else stepper
+        elif not target.data.is_minibatch:
+            stepper = _WithNoise(stepper, local, generator)
         every, layout = options.every or every, target.latents.layout
-        moments = copy.deepcopy(walk.moments) or RunningMoments(
-            layout, options.rank, sketch=options.sketch
-        )
+        moments = copy.deepcopy(walk.moments)  # The guide may hold those of an unfinished fit.
         # The first steps only spread the iterates out from the mode.
         settling = 0 if moments.count else every * max(total // len(walk.points) // 10, 4)
         rounds = math.ceil((total - moments.count) / len(walk.points))
@@ -182,8 +175,7 @@ class ConstantRate:
     """
 
     def __init__(self, root: Tensor, rates: Tensor, noise: Tensor, generator: Generator) -> None:
-        self.root, self.generator = root, generator
-        self.noise = noise if noise.any() else None
+        self.root, self.noise, self.generator = root, noise, generator
         self._descent, self._shares = root * rates, rates.new_ones(1, 1)
         # Ten sds of the noise that the rates were chosen for never come by chance.
         self._largest = 10 * (2 / rates).sqrt()
@@ -194,35 +186,26 @@ class ConstantRate:
         points, gradients = point[:, : len(self.root)], gradient[:, : len(self.root)]
         is_dense = self.root.dim() == 2
         whitened = gradients @ self.root if is_dense else gradients * self.root
-        is_calm, moves = (whitened.abs() < self._largest).all(1, keepdim=True), None
-        if is_calm.all():
-            self._has_arrived = True
-        else:
-            # Until SGD has arrived from a distant start, large gradients are only clipped.
-            moves = is_calm if self._has_arrived else whitened.isfinite().all(1, keepdim=True)
-            whitened = whitened.clamp(-self._largest, self._largest)
-            if self._previous is not None:
-                points.copy_(points.where(moves, self._previous))
-            self._shares = self._shares.where(moves, self._shares / 2)
-        self._previous = points.clone()
-        if self.noise is not None:
-            noise = noise_like(points, *points.shape, generator=self.generator)
-            whitened.addcmul_(self.noise, noise)
-        whitened = whitened if moves is None else whitened.where(moves, 0.0)
+        is_calm = (whitened.abs() < self._largest).all(1, keepdim=True)
+        # Until SGD has arrived from a distant start, large gradients are only clipped.
+        self._has_arrived = self._has_arrived or bool(is_calm.all())
+        moves = is_calm if self._has_arrived else whitened.isfinite().all(1, keepdim=True)
+        self._previous = points.where(moves, points if self._previous is None else self._previous)
+        self._shares = self._shares.where(moves, self._shares / 2)
+        noise = self.noise * noise_like(points, *points.shape, generator=self.generator)
+        whitened = (whitened.clamp(-self._largest, self._largest) + noise).where(moves, 0.0)
         steps = whitened @ self._descent.T if is_dense else whitened * self._descent
-        points.addcmul_(steps, self._shares, value=-factor)
+        points.copy_(self._previous.addcmul(steps, self._shares, value=-factor))
 
 
-def mandt_rates(noise_variances: Tensor, precondition: bool) -> Tensor:
+def mandt_rates(variances: Tensor, precondition: bool) -> Tensor:
     """The rates whose stationary distribution is nearest the posterior.
 
     Mandt, Hoffman and Blei (JMLR 2017) give 2B/(N Cₖₖ) for each coordinate, or 2BD/(N tr C) for
     all, on the mean loss. On the summed loss, whose minibatch gradient has variance
     Vₖ = N² Cₖₖ / B, these are 2/Vₖ and 2/mean(V).
     """
-    return 2 / (
-        noise_variances if precondition else noise_variances.mean().expand_as(noise_variances)
-    )
+    return 2 / (variances if precondition else variances.mean().expand_as(variances))
 
 
 def automatic_rule(

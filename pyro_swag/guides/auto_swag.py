@@ -4,7 +4,6 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +15,10 @@ from ..core.estimators import LABELS, best_gaussian
 from ..core.files import PathLike, Persistent, check_writable, read_state, write_state
 from ..core.moments import RunningMoments
 from ..core.threads import one_at_a_time, uninterrupted
-from ..fitting.network_recipe import fit_network
 from ..fitting.options import INITIAL_SCALE, FitOptions
 from ..fitting.report import FitReport
 from ..fitting.result import Result
-from ..fitting.run import Run, recipe_name
-from ..fitting.statistical import finish_from, fit_statistical
+from ..fitting.run import recipe_name, run_recipe
 from ..models.params import FittedParams
 from ..models.serving import Serving
 from ..models.sites import Latents, Model, init_near_prior, is_users_choice, unblocked
@@ -67,8 +64,8 @@ class AutoSWAG(TrainableGuide, Persistent):
         calibration_passes: The most passes that calibration may take to converge.
         check: Whether the statistical recipe checks its error bars with short Markov chains.
         correct: Whether it goes on to long chains, and serves their draws, if that check fails.
-        restarts: How many trajectories to run beside the first; up to 31 in the statistical
-            recipe. With 0 there is one trajectory, and so one mode.
+        restarts: How many trajectories to run beside the first. The statistical recipe runs 31, and
+            128 more if they find many modes. With 0 there is one trajectory, and so one mode.
         epochs: The network recipe's budget, in passes over the training rows.
         batch_size: The rows in each minibatch that the network recipe cuts from whole tensors.
         validation: The model's arguments as a tuple, or a loader of them, on which the network
@@ -170,24 +167,21 @@ class AutoSWAG(TrainableGuide, Persistent):
         checkpoint = self.options.checkpoint and _Checkpoint(self.options.checkpoint, self._kind)
         earlier = (checkpoint and checkpoint.unfinished) or self._interrupted or self.result
         target = Target.of(model, init, args, kwargs)
-        name = recipe_name(target, self.options)
-        options = self._options_for(name)
+        options = self._options_for(recipe_name(target, self.options))
 
         def save(result: Result, params: Tensor) -> None:
-            twin = AutoSWAG(model)
-            twin.options = options
-            twin._take(target, result, params)
             if checkpoint:
+                twin = AutoSWAG(model)
+                twin.options = options
+                twin._take(target, result, params)
                 checkpoint.write(twin._state(), result.is_finished)
 
-        run = Run(name, target, options, began, save if checkpoint else None)
-        result, params = run(fit_network if name == "network" else fit_statistical, earlier)
+        result, params = run_recipe(target, options, began, earlier, save if checkpoint else None)
         is_kept = self.result.is_finished and not result.is_finished
         self._interrupted = result if is_kept else None
         if not is_kept:
             self._finish(target, result, params, args, kwargs)
-        if checkpoint:
-            save(result, params)
+        save(result, params)
         if is_kept:
             warn("The fit was interrupted, and the guide keeps its last result. Call fit() again.")
         else:
@@ -240,7 +234,7 @@ class AutoSWAG(TrainableGuide, Persistent):
         return lambda point: target.differentiable(torch.cat([point.to(rest), rest]), target.params)
 
     def _options_for(self, recipe: str) -> FitOptions:
-        return self.options
+        return replace(self.options, recipe=recipe)
 
     @one_at_a_time()
     def _calibrate(self, model: Model, args: tuple, kwargs: dict[str, Any], check: bool) -> Self:
@@ -250,24 +244,25 @@ class AutoSWAG(TrainableGuide, Persistent):
                 "There is nothing to calibrate yet. Call fit(), or first train the guide with SVI "
                 "or SWAGInference."
             )
-        start = best_gaussian(earlier.gaussian, earlier.moments)
         target = fitted_target(self, model, args, kwargs)
         target.visible.layout.check_same(self.latents.layout)
-        options = replace(self.options, calibrate=True, variant="swag", scale=1.0, check=check)
-        if recipe_name(target, options) == "network":
+        options = replace(self._options_for("statistical"), calibrate=True, variant="swag", scale=1)
+        options = replace(options, check=check)
+        if recipe_name(target, self.options) == "network":
             options = replace(options, check=False, restarts=0)
             warn(
                 "The model is a network, and calibrate() sets the width by the ELBO, which is slow "
                 "there and can predict badly. fit() chooses a network's width on held-out rows."
             )
-        run = Run("statistical", target, options, began)
-        result, params = run(partial(finish_from, target.widened(start)))
+        start = target.widened(best_gaussian(earlier.gaussian, earlier.moments))
+        result, params = run_recipe(target, options, began, given=start)
         if not result.is_finished:
             raise KeyboardInterrupt  # The guide is as it was, and there is nothing to resume.
         assert result.report is not None
         result.report.num_snapshots = earlier.num_snapshots
         last = self.iterate or earlier.report
         result.report.steps = last.steps if last else 0
+        result.report.trajectories = getattr(last, "trajectories", 1)
         result = replace(result, moments=earlier.moments, serving=earlier.serving)
         self._finish(target, result, params, args, kwargs)
         _warn_of(result, target, options)
@@ -315,7 +310,7 @@ class AutoSWAG(TrainableGuide, Persistent):
                 f"This is the checkpoint of an unfinished fit, with {result.num_snapshots} "
                 "snapshots and no posterior yet. Call fit() on the same data to finish it."
             )
-        elif result.report and result.report.chains and not result.report.trusted:
+        elif result.chains and result.report and not result.report.trusted:
             warn(result.report.explanation)
 
         def commit() -> None:
@@ -363,19 +358,16 @@ class _Checkpoint:
 
 def _warn_of(result: Result, target: Target, options: FitOptions) -> None:
     """The one warning that a fit ends with, if there is a reason to doubt what was asked for."""
-    report = result.report
-    assert report is not None
+    report: Any = result.report
     is_statistical = report.recipe == "statistical" and not report.interrupted
     if is_statistical and not options.calibrate:
         if report.reached_mode is False:
-            warn(
-                "The fit reached no mode. Raise warmup_steps. Is the posterior proper?"
-            )
+            warn("The fit reached no mode. Raise warmup_steps. Is the posterior proper?")
         return
     # A random model has had its warning already.
-    is_undecided = is_statistical and options.check and not target.data.is_random
-    if report.trusted is False or (is_undecided and not report.trusted):
-        warn(" ".join([report.explanation, *report.advice]))
+    wants_verdict = is_statistical and options.check and not target.data.is_random
+    if report.trusted is False or (wants_verdict and not report.trusted):
+        warn(report.warning())
 
 
 def _of_gaussian(report: FitReport) -> FitReport:
@@ -384,20 +376,16 @@ def _of_gaussian(report: FitReport) -> FitReport:
         seconds, converged = report.seconds - report.chains.seconds, report.calibration_converged
         report = replace(report, chains=None, seconds=seconds, converged=converged)
     if len(report.mode_weights) > 1:
-        figures: dict[str, Any] = dict.fromkeys(("elbo", "log_evidence", "pareto_k"))
-        report = replace(report, **figures, mode_weights=[1.0], has_more_modes=True)
-    return replace(report, source="gaussian", restarts=0, kick=None)
+        report = replace(report, elbo=None, log_evidence=None, pareto_k=None, has_more_modes=True)
+    return replace(report, source="gaussian", mode_weights=[1.0], restarts=0, kick=None)
 
 
 def _of_snapshots(report: FitReport) -> FitReport:
+    kept = ("reached_mode", "num_snapshots", "trajectories", "steps", "recipe", "epochs")
     return FitReport(
         bool(report.reached_mode) or report.recipe != "statistical",
-        report.reached_mode,
-        num_snapshots=report.num_snapshots,
-        steps=report.steps,
         seconds=report.collection_seconds or report.seconds,
-        recipe=report.recipe,
-        epochs=report.epochs,
+        **{name: getattr(report, name) for name in kept},
     )
 
 
@@ -410,15 +398,9 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     unfinished = None
     if progress is not None:
         size = len(progress["point"]) - sum(entry["value"].numel() for entry in state["params"])
-        is_collecting = progress["moments"]["count"] > 0
-        fit = {
-            "point": progress["point"][:size],
-            "params": progress["point"][size:],
-            "step": progress["step"],
-            "moments": progress["moments"] if is_collecting else None,
-            "reached_mode": progress["reached_mode"],
-            "memo": {"rule": progress["rule"]},
-        }
-        unfinished = {"state": fit, "fingerprint": progress["fingerprint"]}
+        latents, params = progress["point"].tensor_split([size])
+        moments = progress["moments"] if progress["moments"]["count"] else None
+        walk = {**progress, "point": latents, "params": params, "moments": moments}
+        unfinished = {"state": walk, "fingerprint": progress["fingerprint"]}
     iterate = None if point is None else {"point": point, "steps": steps}
     return {**state, "unfinished": unfinished, "serving": None, "iterate": iterate, "learner": None}

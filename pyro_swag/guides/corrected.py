@@ -16,7 +16,7 @@ from ..core.files import Persistent
 from ..core.gaussian import LowRankGaussian, spawn_generator
 from ..core.mixture import Mixture
 from ..core.threads import one_at_a_time, uninterrupted
-from ..fitting.chains import Budget, check_all_rows, refusal, run_chains
+from ..fitting.chains import Budget, refusal, run_chains
 from ..fitting.monitor import Monitor
 from ..fitting.report import CorrectionReport
 from ..fitting.result import ChainDraws, Result
@@ -101,20 +101,18 @@ class CorrectedGuide(FlatGuide, Persistent):
         is_network = getattr(guide.report, "recipe", None) == "network"
         if (refused := refusal(target, is_network)) is not None:
             raise refused
-        check_all_rows(target)
         modes = _modes(target, guide.result, is_network)
         with tqdm(disable=not self.progress) as bar, full_precision():
             chains, report = run_chains(target, modes, spawn_generator(), self.budget, Monitor(bar))
         if report.interrupted and self._report and not self._report.interrupted:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt  # The finished draws stay.
         with uninterrupted():
             self._adopt(target.visible)
             self._remember(args, kwargs)
             self._is_unchecked = False
             params = target.named_params(target.params)
             self.fitted_params = FittedParams(target.live_params, params)
-            draws = chains.draws[..., : layout.size].contiguous()
-            self._hold(Result(chains=replace(chains, draws=draws)))
+            self._hold(Result(chains=chains.leading(layout.size)))
             self._report = replace(report, seconds=time.perf_counter() - began)
             self.fit_seconds = self._report.seconds + (getattr(guide, "fit_seconds", None) or 0.0)
         if (message := report.warning()) is not None:
@@ -179,16 +177,17 @@ def fitted_target(guide: FlatGuide, model: Model, args: tuple, kwargs: dict[str,
 
 def _modes(target: Target, result: Result, is_network: bool) -> Mixture:
     """A Gaussian over all the target's latents for each mode. A network's restarts are no modes."""
-    if result.mixture is None or is_network:
-        is_draws = result.gaussian is None and result.moments is None
-        main = result.distribution if is_draws else best_gaussian(result.gaussian, result.moments)
-        found = main if isinstance(main, Mixture) else Mixture([main])
-    else:
+    if result.mixture is not None and not is_network:
         found = result.mixture
-    gaussians = [
+    elif result.gaussian or result.moments:
+        found = Mixture([best_gaussian(result.gaussian, result.moments)])
+    else:
+        found = result.distribution
+        found = found if isinstance(found, Mixture) else Mixture([found])
+    gaussians = (
         part
         if isinstance(part, LowRankGaussian)
         else LowRankGaussian.diagonal(part.mean, part.stddev)
         for part in found.components
-    ]
-    return Mixture([target.widened(gaussian) for gaussian in gaussians], found.weights)
+    )
+    return Mixture([*map(target.widened, gaussians)], found.weights)

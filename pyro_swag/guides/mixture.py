@@ -35,7 +35,8 @@ class AutoMultiSWAG(AutoSWAG):
         super().__init__(model, **options)
         # A tuple, so that they are not submodules: each stays a guide in its own right.
         self._given: tuple[AutoSWAG, ...] = ()
-        self._are_equal, self._count = False, 1
+        self._mixed: dict[str, Any] | None = None
+        self._count = 1
         if not isinstance(members, Sequence):
             self._count = check_count("members", members)
             if self._count > MOST_MEMBERS:
@@ -78,12 +79,10 @@ class AutoMultiSWAG(AutoSWAG):
         return self
 
     def _options_for(self, recipe: str) -> FitOptions:
-        if self.options.restarts is not None:
-            return self.options
-        if recipe == "network":
-            return replace(self.options, restarts=self._count - 1)
-        restarts = self._count - 1 if self._count > TRAJECTORIES else None
-        return replace(self.options, restarts=restarts)
+        options = super()._options_for(recipe)
+        if options.restarts is None and (recipe == "network" or self._count > TRAJECTORIES):
+            return replace(options, restarts=self._count - 1)
+        return options
 
     def _mix(self, members: Sequence[AutoSWAG], are_equal: bool = False) -> None:
         are_equal |= any(not m.report or m.report.log_evidence is None for m in members)
@@ -96,16 +95,18 @@ class AutoMultiSWAG(AutoSWAG):
         report = _joint_report(members, mixture, are_equal)
         result = Result(gaussian=main.get_posterior(), report=report, serving=main.serving)
         self._replace_result(replace(result, mixture=mixture))
-        self._given, self._are_equal = tuple(members), are_equal
+        # The members' states as they are now, since they may go on to other fits.
+        self._mixed = {"members": [member._state() for member in members], "equal": are_equal}
+        self._given = tuple(members)
 
     def _replace_result(self, result: Result) -> None:
         super()._replace_result(result)
-        self._given = ()
+        self._given, self._mixed = (), None
 
     def _state(self) -> dict[str, Any]:
-        if not self._given:
-            return super()._state()
-        return {"members": [member._state() for member in self._given], "equal": self._are_equal}
+        if self._mixed or not self._given:
+            return self._mixed or super()._state()
+        return {"members": [member._state() for member in self._given], "equal": False}
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         if "members" not in state:

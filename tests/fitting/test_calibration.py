@@ -5,9 +5,10 @@ import torch
 
 from pyro_swag import AutoSWAG
 from pyro_swag.core.gaussian import LowRankGaussian
-from pyro_swag.fitting.calibration import calibrate, elbo_of
-from pyro_swag.fitting.importance import bridged_log_mass, pareto_k
+from pyro_swag.fitting.calibration import calibrate
+from pyro_swag.fitting.importance import bridged_log_mass, elbo_of, pareto_k
 from pyro_swag.fitting.monitor import Monitor
+from pyro_swag.fitting.options import FitOptions
 from tests.fitting.stages import seeded, target_of
 from tests.scenarios import NOISE, PRIOR, conjugate, regression
 
@@ -16,8 +17,8 @@ from tests.scenarios import NOISE, PRIOR, conjugate, regression
 def test_any_first_width_ends_at_the_exact_posterior(scale):
     data = conjugate()
     start = LowRankGaussian.diagonal(torch.ones(3), torch.full((3,), scale))
-    target, budget = target_of(regression, data.x, data.y), {"rank": 3, "max_passes": 80}
-    summit = calibrate(target, start, target.params, seeded(), **budget, monitor=Monitor())
+    target = target_of(regression, data.x, data.y)
+    summit = calibrate(target, start, target.params, FitOptions(), seeded(), Monitor())
     data.check(summit.gaussian)
     assert summit.is_converged
 
@@ -54,7 +55,7 @@ def test_the_bridge_finds_mass_that_a_narrow_gaussian_misses():
         pyro.factor("mass", torch.tensor(5.0))
 
     target, narrow = target_of(model), LowRankGaussian.diagonal(torch.zeros(3), 0.6 * torch.ones(3))
-    found = bridged_log_mass(target, narrow, target.params, heavy.sample([2000]), seeded())
+    found = bridged_log_mass(target, narrow, heavy.sample([2000]), seeded())
     assert found == pytest.approx(5, abs=0.12)
 
 

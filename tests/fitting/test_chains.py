@@ -9,7 +9,7 @@ from pyro_swag.core.gaussian import LowRankGaussian
 from pyro_swag.core.mixture import Mixture
 from pyro_swag.fitting.chains import Budget, run_chains
 from pyro_swag.fitting.monitor import Monitor
-from tests.fitting.stages import target_of
+from tests.fitting.stages import seeded, target_of
 
 
 def corrected(model, *args, scale=0.3, monitor=None, **budget):
@@ -95,6 +95,26 @@ def test_chains_in_two_modes_have_not_converged():
     _, report = corrected(two_modes, max_gradients=1000)
     assert not report.converged and report.gradients == 1000
     assert "not converged after 1,000 gradients" in report.warning()
+
+
+def test_chains_hop_between_modes_that_they_seldom_walk_between():
+    y = torch.tensor([-6.0, -5.5, 4.0, 5.0])
+
+    def model():
+        centre = pyro.sample("centre", dist.Normal(0.0, 5.0))
+        pyro.sample("y", dist.Cauchy(centre, 0.5).expand([4]).to_event(1), obs=y)
+
+    grid = torch.linspace(-30, 30, 6001)
+    masses = (dist.Cauchy(grid[:, None], 0.5).log_prob(y).sum(1) - grid**2 / 50).softmax(0)
+    # The Gaussians' weights and widths are wrong on purpose.
+    parts = [
+        LowRankGaussian.diagonal(torch.tensor([m]), torch.tensor([s]))
+        for m, s in ((-5.7, 0.4), (4.5, 1))
+    ]
+    chains, report = run_chains(target_of(model), Mixture(parts), seeded(), Budget(), Monitor())
+    assert report.converged and len(chains.weights) == 1
+    share = (chains.draws > 0).float().mean().item()
+    assert share == pytest.approx(masses[grid > 0].sum().item(), abs=0.05)
 
 
 def test_a_point_where_the_model_fails_is_rejected():

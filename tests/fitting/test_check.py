@@ -45,7 +45,7 @@ def test_an_exact_gaussian_passes_after_a_few_gradients(size, monkeypatch):
     monkeypatch.setattr(Target, "value_and_grad", lambda *a: calls.append(1) or original(*a))
     info = with_error(size, 0.0, 1.0)
     assert not any(found.is_suspect for found in info.values()) and len(calls) < 80
-    assert info["b"][:2] == pytest.approx([0, 1], abs=0.01)
+    assert [info["b"].shift, info["b"].ratio] == pytest.approx([0, 1], abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_an_exact_gaussian_passes_after_a_few_gradients(size, monkeypatch):
 def test_an_error_is_found_and_measured(size, shift, ratio):
     info = with_error(size, shift, ratio)
     assert suspects(info) == ["b"]
-    assert info["b"][:2] == pytest.approx([shift, ratio], rel=0.1, abs=0.05)
+    assert [info["b"].shift, info["b"].ratio] == pytest.approx([shift, ratio], rel=0.1, abs=0.05)
 
 
 def test_a_small_error_passes():
@@ -106,7 +106,7 @@ def test_chains_that_cannot_move_pass_nothing():
     assert checked(target_of(ridge), [0.0, 0.0], [1.0, 1.0]) is None
 
 
-@pytest.mark.parametrize("count, is_rough", [(50.0, False), (4e7, True)])
+@pytest.mark.parametrize("count, is_rough", [(50.0, False), (3e6, True), (4e7, True)])
 def test_rounding_that_would_mislead_the_chains_is_noticed(count, is_rough):
     def model():
         rate = pyro.sample("rate", dist.LogNormal(0.0, 10.0))

@@ -33,8 +33,8 @@ def test_each_row_of_lbfgs_finds_its_own_minimum_and_backs_away_from_nan():
 
 
 def test_the_highest_mode_of_a_regression_is_its_mean():
-    mode = highest_mode(target_of(regression, DATA.x, DATA.y), seeded(), Monitor())
-    assert mode.is_reached and ((mode.point - DATA.mean).abs() / DATA.sd).max() < 0.01
+    mode, _, is_reached = highest_mode(target_of(regression, DATA.x, DATA.y), seeded(), Monitor())
+    assert is_reached and ((mode - DATA.mean).abs() / DATA.sd).max() < 0.01
 
 
 def test_no_trajectory_sinks_into_a_funnel():
@@ -64,6 +64,34 @@ def test_a_mode_of_no_mass_is_left_even_if_the_fit_starts_there():
     alone = AutoSWAG(chirp, init_loc_fn=start, restarts=0, check=False, **QUICK).fit(*data)
     assert alone.median()["rate"] < 1.5
     assert alone.calibrate(*data).median()["rate"] < 1.5  # It keeps to one trajectory too.
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_peak_too_sharp_for_any_trajectory_is_found_by_leaps(seed):
+    t = 100 * torch.rand(100)
+    y = torch.sin(3.1 * t - 0.5) + 0.3 * torch.randn(100)
+
+    def model():
+        size, noise = (pyro.sample(name, dist.HalfNormal(1.0)) for name in ("size", "noise"))
+        rate = pyro.sample("rate", dist.Uniform(0.5, 4.0))
+        wave = size * torch.sin(rate * t + pyro.sample("phase", dist.Normal(0.0, 1.0)))
+        pyro.sample("y", dist.Normal(wave, noise).to_event(1), obs=y)
+
+    target = target_of(model)
+    ends, _ = search(target, seeded(seed), Monitor())
+    best = target.latents.constrain(ends.rows[0].float())
+    assert best["rate"].item() == pytest.approx(3.1, abs=0.01)
+
+
+def test_a_model_with_a_parameter_keeps_both_of_its_modes():
+    def model():
+        noise = pyro.param("noise", torch.tensor(1.0), constraint=dist.constraints.positive)
+        z = pyro.sample("z", dist.Normal(1.0, 2.0))
+        with pyro.plate("rows", 20):
+            pyro.sample("y", dist.Normal(z**2, noise), obs=torch.linspace(3, 5, 20))
+
+    guide = AutoSWAG(model, **QUICK).fit()
+    assert guide.report.mode_weights == pytest.approx([0.731, 0.269], abs=0.01)
 
 
 def mixed(parts, weights):

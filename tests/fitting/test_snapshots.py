@@ -5,6 +5,7 @@ from scipy.linalg import solve_discrete_lyapunov
 
 from pyro_swag import AutoSWAG
 from pyro_swag.core.gaussian import LowRankGaussian
+from pyro_swag.core.moments import RunningMoments
 from pyro_swag.fitting.monitor import Monitor
 from pyro_swag.fitting.options import FitOptions
 from pyro_swag.fitting.snapshots import ConstantRate, Descent, Walk, automatic_rule, mandt_rates
@@ -16,6 +17,10 @@ DATA = conjugate()
 
 def descent(target, seed=0, **options):
     return Descent(target, FitOptions(**options), seeded(seed), Monitor())
+
+
+def walk_from(target, points):
+    return Walk(points.float(), target.params, moments=RunningMoments(target.latents.layout, 20))
 
 
 def exact(data):
@@ -50,7 +55,7 @@ def test_a_scheduler_runs_on_through_both_phases():
 
 def test_collection_draws_only_from_its_generator_and_adds_to_a_copy():
     target = target_of(regression, DATA.x, DATA.y)
-    at_mode, before = Walk(DATA.mean.float().expand(2, -1), target.params), torch.get_rng_state()
+    at_mode, before = walk_from(target, DATA.mean.expand(2, -1)), torch.get_rng_state()
     first, again, other = (
         descent(target, seed, num_snapshots=5).collect(at_mode, exact(DATA)) for seed in (1, 1, 2)
     )
@@ -97,7 +102,7 @@ def test_a_step_into_a_wall_is_taken_back_and_the_next_is_shorter(beyond):
 def test_minibatch_iterates_at_the_automatic_rate_have_the_stationary_covariance():
     data = conjugate(400)
     target = target_of(regression, data.x, data.y, batch_size=25)
-    start = Walk(data.mean.float()[None], target.params)
+    start = walk_from(target, data.mean[None])
     state = descent(target, num_snapshots=1000, every=6).collect(start, exact(data))
     target.data.stream(generator := seeded())  # As the descent did first.
     root, rates, _ = automatic_rule(target, exact(data), target.params, True, generator)

@@ -415,7 +415,9 @@ def test_the_gaussian_of_a_funnel_stays_available_and_suspect(funnel):
 
 
 def test_chains_that_spend_their_budget_give_one_warning_and_mark_the_summary(monkeypatch):
-    monkeypatch.setattr("pyro_swag.fitting.statistical.Budget", lambda: Budget(max_gradients=100))
+    monkeypatch.setattr(
+        "pyro_swag.fitting.statistical.Budget", lambda n: Budget(n, max_gradients=100)
+    )
     with pytest.warns(SWAGWarning, match="not converged") as caught:
         guide = AutoSWAG(schools, **QUICK).fit(EFFECTS)
     assert len(caught) == 1 and not guide.report.converged and guide.summary()["suspect"].all()
@@ -459,10 +461,10 @@ def test_huge_counts_are_evaluated_in_float64():
 def test_a_posterior_too_narrow_for_float32_is_refused_and_found_in_float64():
     def model(y):
         centre = pyro.sample("centre", dist.Normal(y.new_zeros(()), 1e7))
-        pyro.sample("y", dist.Normal(centre, 1.0).expand([400]).to_event(1), obs=y)
+        pyro.sample("y", dist.Normal(centre, 1.0).expand(y.shape).to_event(1), obs=y)
 
-    y = 1e6 + torch.randn(400)
+    y = 1e6 + torch.randn(10_000)
     with pytest.raises(ModelError, match="too narrow for torch.float32.*float64"):
         AutoSWAG(model, **QUICK).fit(y)
     posterior = AutoSWAG(model, **QUICK).fit(y.double()).get_posterior()
-    assert posterior.stddev.item() == pytest.approx(0.05, rel=0.01)
+    assert posterior.stddev.item() == pytest.approx(0.01, rel=0.01)
