@@ -60,7 +60,9 @@ def run_nutpie(model, seed=0):
         [start.shape],
         ["flat"],
     )
-    trace = nutpie.sample(sampler, draws=DRAWS, chains=CHAINS, cores=1, seed=seed, progress_bar=False)
+    trace = nutpie.sample(
+        sampler, draws=DRAWS, chains=CHAINS, cores=1, seed=seed, progress_bar=False
+    )
     flat = np.asarray(trace.posterior["flat"], np.float32).reshape(-1, len(start))
     seconds = time.process_time() - began
     values = jax.vmap(lambda row: found.postprocess_fn(unravel(row)))(flat)

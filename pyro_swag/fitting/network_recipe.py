@@ -128,7 +128,10 @@ class _Fit:
         """The annealed weights, unless held-out rows prefer the snapshots' mean."""
         training, noise = self.training, self.architecture.mask(self.architecture.noise)
         share = ANNEALING_SHARE - LAST_ANNEALING_SHARE * (training.trial is not training.whole)
-        centres, name = {"annealed": self._annealed(training.trial, training.rates, share)}, "annealed"
+        centres, name = (
+            {"annealed": self._annealed(training.trial, training.rates, share)},
+            "annealed",
+        )
         if training.held_out is not None:
             centres["mean"] = self.centre.lerp(centres["annealed"], noise)
             name = choose_centre({k: training.held_out_losses(c) for k, c in centres.items()})
