@@ -1,4 +1,4 @@
-"""NumPyro's and nutpie's NUTS, the statistical benchmarks' peers. They need the `benchmarks` extra."""
+"""The NUTS of NumPyro and of nutpie, as peers. They need the `benchmarks` extra."""
 
 import time
 

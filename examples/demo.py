@@ -42,14 +42,14 @@ def drop_in():
     data = load_diabetes()
     x, y = (torch.tensor((a - a.mean(0)) / a.std(0)).float() for a in (data.data, data.target))
     exact = torch.linalg.inv(x.T @ x / NOISE**2 + torch.eye(10)).diag().sqrt()
-    table = pd.DataFrame({"exact": exact}, data.feature_names)
+    table = pd.DataFrame({"exact": exact.numpy()}, data.feature_names)
     for kind in (AutoNormal, AutoSWAG):
         guide = kind(regression)
         svi = SVI(regression, guide, pyro.optim.Adam({"lr": 0.02}), Trace_ELBO())
         for _ in range(1000):
             svi.step(x, y)
         lower, upper = guide.quantiles([0.1587, 0.8413])["w"].detach()  # One sd on each side.
-        table[kind.__name__] = (upper - lower) / 2
+        table[kind.__name__] = (upper - lower).numpy() / 2
     say(
         "Each coefficient's posterior sd. The blood measurements s1 to s5 are correlated, which "
         "makes each of their effects uncertain.",

@@ -118,6 +118,7 @@ def test_an_unfinished_fit_has_its_snapshots_and_can_be_finished(opened):
     assert not guide.report.interrupted
 
 
+@pytest.mark.filterwarnings("ignore:This guide is from version 0.2")
 def test_an_unfinished_network_can_be_finished(opened):
     def load(path):
         return AutoSWAG(BayesianNetwork(), epochs=60, progress=False).load(path)

@@ -30,7 +30,8 @@ def _train(rows: Rows, epochs: int) -> tuple[SWAG, SWAG]:
         *(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)),
     )
     optimizer = torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4)
-    collectors = SWAG(net), SWAG(net, deviation_dtype=torch.bfloat16)
+    make = partial(SWAG, net, likelihood="categorical")
+    collectors = make(), make(deviation_dtype=torch.bfloat16)
     for epoch in range(epochs):
         for batch in torch.randperm(len(rows[0])).split(50):
             optimizer.zero_grad()

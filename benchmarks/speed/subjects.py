@@ -39,7 +39,7 @@ def nudge(net: nn.Module) -> None:
 
 def filled(net: nn.Module, rank: int = 20, **options: object) -> SWAG:
     """A collector that holds all its deviations."""
-    swag = SWAG(net, rank, **options)
+    swag = SWAG(net, rank, likelihood="categorical", **options)
     for _ in range(rank):
         nudge(net)
         swag.collect()

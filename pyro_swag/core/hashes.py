@@ -1,8 +1,10 @@
 """Hashes that tell whether tensors, or single rows of them, are the same as some seen before."""
 
 import hashlib
-import zlib
-from collections.abc import Iterable
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,39 +15,67 @@ from .tables import is_array
 
 
 def checksum(values: Iterable[Any], most: int | None = None) -> int:
-    """A hash of tensors, arrays, numbers and strings, in order. Other objects are passed over.
-
-    It is the same in every process, and has 48 bits, which a float and JSON keep exactly.
-
-    Args:
-        most: Read only about this many entries of each tensor, spread evenly over it.
-    """
-    digest = hashlib.sha256()
+    """A hash of the tensors and arrays among `values`, of which it reads about `most` entries."""
+    parts = []
     for value in values:
         if isinstance(value, Tensor):
-            digest.update(str(list(value.shape)).encode())
-            if value.layout != torch.strided:
-                value = value.to_sparse().coalesce().values()
-            flat = value.detach().reshape(-1)
-            digest.update(_words(flat[:: (len(flat) // most) | 1] if most else flat).data)
+            is_sparse = value.layout != torch.strided
+            flat = (value.to_sparse().coalesce().values() if is_sparse else value).reshape(-1)
+            words = _words(flat[:: (len(flat) // most) | 1] if most else flat)
+            parts.append((value.shape, hashlib.sha256(words.data).digest()))
         elif is_array(value):
-            array = np.asarray(value)
-            digest.update(
-                repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-            )
-        elif isinstance(value, int | float | str):
-            digest.update(repr(value).encode())
-    return int.from_bytes(digest.digest()[:6])
+            parts.append(_plain(value))
+    return summarised(parts)
 
 
-def row_hashes(parts: Iterable[tuple[Tensor, int]]) -> np.ndarray:
-    """A hash of each row that some tensors, each given with the axis of its rows, make together.
+def digest(batches: Iterable[list[Any]], axes: Mapping[int, int]) -> Counter[Any]:
+    """Hashes of a pass, for each tensor and each pair, that ignore the order of the rows.
 
-    Trailing zeros, as in padding, change nothing.
+    Checkpoints hold these, so they must not change.
+
+    Args:
+        batches: The leaves of each batch.
+        axes: The axis of the rows, by a leaf's place among the tensors and arrays.
     """
-    columns = [_words(tensor.to_dense().movedim(axis, 0)) for tensor, axis in parts]
-    rows = ([part.tobytes().rstrip(b"\0") for part in row] for row in zip(*columns, strict=True))
-    return np.array([zlib.crc32(b"|".join(row)) for row in rows], np.int64)
+    content: Counter[Any] = Counter()
+    for leaves in batches:
+        arrays = enumerate(x for x in leaves if isinstance(x, Tensor) or is_array(x))
+        hashes = {n: row_hashes(x, axes.get(n)) for n, x in arrays if isinstance(x, Tensor)}
+        pairs = combinations(sorted(axes.keys() & hashes.keys()), 2)
+        for key, own in (hashes | {(m, n): mixed(hashes[m]) + hashes[n] for m, n in pairs}).items():
+            content[key] += int((mixed(own) >> np.uint64(32)).sum())  # This cannot overflow.
+        others = [_plain(x) for x in leaves if is_array(x) or isinstance(x, int | float | str)]
+        content["others"] += sum(map(summarised, others))
+    return content
+
+
+def summarised(value: Any) -> int:
+    """48 bits, which a float and JSON keep exactly, for anything with a stable `repr`."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6])
+
+
+def row_hashes(tensor: Tensor, axis: int | None) -> np.ndarray:
+    """With no axis, the tensor is one row. Trailing zeros, as in padding, change nothing."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse().coalesce().values() if axis is None else tensor.to_dense()
+    rows = _words(tensor[None] if axis is None else tensor.movedim(axis, 0))
+    words = rows.reshape(len(rows), math.prod(rows.shape[1:])).view(np.uint32)
+    odd = mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    return np.einsum("ij,j->i", words, odd, dtype=np.uint64)
+
+
+def mixed(values: np.ndarray) -> np.ndarray:
+    """Scrambles the bits, so that a sum of results does not depend linearly on the values."""
+    for _ in range(2):
+        values = values * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio.
+        values = values ^ (values >> np.uint64(32))
+    return values
+
+
+def _plain(value: Any) -> Any:
+    if not is_array(value):
+        return value
+    return array.tolist() if (array := np.asarray(value)).dtype.hasobject else array.tobytes()
 
 
 def _words(tensor: Tensor) -> np.ndarray:

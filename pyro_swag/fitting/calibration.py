@@ -140,7 +140,9 @@ class _Climber:
     def _cloud(self, summit: Summit, is_averaged: bool) -> Cloud:
         self.passes += 1
         self.monitor.advance()
-        noise = self.widths.noise(summit.gaussian.loc, is_averaged)
+        # A random model's own noise would swamp what a larger cloud gains.
+        is_large = is_averaged and not self.target.data.is_random
+        noise = self.widths.noise(summit.gaussian.loc, is_large)
         return Cloud.at(self.target, summit.gaussian, summit.params, noise)
 
     def _large_step(self, summit: Summit, cloud: Cloud) -> tuple[Summit, float, float]:

@@ -16,7 +16,8 @@ _BLOCK_ELEMENTS = 1 << 20
 
 def affordable_draws(target: Target) -> int:
     """k̂ needs about a thousand draws, and gets fewer where each is costly."""
-    return min(max(20_000_000 // (target.data.num_rows + target.size), 200), 1000)
+    most = 200 if target.data.is_random else 1000
+    return min(max(20_000_000 // (target.data.num_rows + target.size), 200), most)
 
 
 def log_weights(

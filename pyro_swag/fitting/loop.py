@@ -387,7 +387,7 @@ class _Trained(TorchDistribution):
         return joint / math.prod(self.groups.shape) + self._uneven(squares, self.groups)
 
     def _uneven(self, squares: Tensor, groups: Groups) -> Tensor:
-        """How far each group's marginal log density, at these squared z-scores, exceeds the mean."""
+        """How far each group's marginal log density at these squared z-scores exceeds the mean."""
         shares = squares.new_zeros(*squares.shape[:-1], math.prod(groups.shape))
         shares = shares.index_add(-1, groups.index, self.parts[1].log().add(squares, alpha=0.5))
         shape = *squares.shape[: -1 - len(groups.shape)], *groups.shape

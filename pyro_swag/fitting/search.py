@@ -196,8 +196,9 @@ def _leaps(
     kept = gaussian.draw(KEPT_LEAPS, generator)
     for _ in range(GENERATIONS):
         dice, noise = noise_like(kept, 2, 2 * count, *kept.shape, generator=generator)
-        anew, is_new = target.start + 1.2 * spreads * noise, torch.special.ndtr(dice) < chances
-        points = torch.cat([kept, anew.where(is_new, kept).flatten(0, 1)])
+        anew = precise(target.start) + 1.2 * spreads * noise
+        leapt = anew.where(torch.special.ndtr(dice) < chances, kept)
+        points = torch.cat([kept, leapt.flatten(0, 1)])
         kept = points[target.value(points, params, batch).argsort()[:KEPT_LEAPS]]
     rows = torch.cat([kept, params.expand(KEPT_LEAPS, -1)], 1)
     widths = (ends.widths[0].clamp_max(RATE) / 10).expand_as(kept)

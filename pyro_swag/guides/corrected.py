@@ -95,12 +95,13 @@ class CorrectedGuide(FlatGuide, Persistent):
         if guide.result.is_empty:
             raise NotFittedError("There is nothing to correct yet. Call fit() first.")
         layout = guide.prepare(*args, **kwargs).layout
-        with guide.fitted_params.applied():
-            target = fitted_target(guide, self._source[0], args, kwargs)
-        target.visible.layout.check_same(layout)
         is_network = getattr(guide.report, "recipe", None) == "network"
-        if (refused := refusal(target, is_network)) is not None:
-            raise refused
+        with guide.fitted_params.applied():  # The data are judged by comparing runs of the model.
+            target = fitted_target(guide, self._source[0], args, kwargs)
+            target.visible.layout.check_same(layout)
+            if (refused := refusal(target, is_network)) is not None:
+                raise refused
+            iter(target.data.epoch)
         modes = _modes(target, guide.result, is_network)
         with tqdm(disable=not self.progress) as bar, full_precision():
             chains, report = run_chains(target, modes, spawn_generator(), self.budget, Monitor(bar))

@@ -91,7 +91,7 @@ class Arguments:
     def __init__(
         self, model: Model, args: tuple, kwargs: Mapping[str, Any], schema: Schema | None = None
     ) -> None:
-        self._model, self._args, self._kwargs = unblocked(model), args, dict(kwargs)
+        self._model, self._args, self._kwargs = unblocked(model), tuple(args), dict(kwargs)
         self._convert = _Converter(self._model, schema)
         self._first: Call | None = None
         may_be_loader = len(args) == 1 and not isinstance(args, OneCall)

@@ -1,6 +1,7 @@
 """Data that come from a loader, which means what its rows would mean if passed all at once."""
 
 import itertools
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.errors import ModelError
-from ..core.hashes import checksum, row_hashes
+from ..core.hashes import checksum, digest, mixed, row_hashes, summarised
 from ..core.loaders import is_collated, shuffles, split_keys, without_workers
 from .calls import Arguments, Call, is_same
 from .contexts import seeded
@@ -268,8 +269,8 @@ class Loaded(Data):
 
     def fingerprint(self) -> list[float]:
         """Whatever differs between two passes under one seed is augmented, and is left out."""
-        first, second = (self._hashes(0)[0] for _ in range(2))
-        return [float(checksum(total for key, total in first.items() if second[key] == total))]
+        first, second = (self._content(0).items() for _ in range(2))
+        return [float(summarised([item for item in first if item in second]))]
 
     def _stream(self, random: np.random.Generator) -> Iterator[Call]:
         while True:
@@ -293,24 +294,22 @@ class Loaded(Data):
         call, kept = replace(call, indices=self.call.indices), self.num_rows / self._total
         return self._rows.scaled(call, self._cut.length(call), self.num_rows, kept)
 
-    def _row_hashes(self, call: Call, places: Iterable[int]) -> np.ndarray:
-        arrays = call.arrays()
-        return row_hashes([(arrays[n], self._cut.axes[n]) for n in places])
+    def _row_hashes(self, _: int, call: Call) -> np.ndarray:
+        arrays, keys = call.arrays(), np.zeros(1, np.uint64)
+        for place, axis in self._cut.axes.items():
+            keys = mixed(keys + row_hashes(arrays[place], axis))
+        return keys
 
-    def _hashes(self, seed: int) -> tuple[Counter[Any], dict[int, int]]:
-        """Hashes of a pass that ignore the order of its rows, and each array's that does not."""
-        content: Counter[Any] = Counter()
-        order: dict[int, int] = defaultdict(int)
-        cut = [n for n in self._cut.axes if isinstance(self.call.arrays()[n], Tensor)]
-        for call in _repeatable(self._pass(), seed):
-            for n, own in enumerate(checksum([array]) for array in call.arrays()):
-                order[n] = checksum([order[n], own])
-                content[n] += int(self._row_hashes(call, [n]).sum()) if n in cut else own
-            content["rows"] += int(self._row_hashes(call, cut).sum())
-            content["others"] += sum(
-                checksum([x]) for x in call.leaves() if not hasattr(x, "shape")
-            )
-        return content, order
+    def _content(self, seed: int) -> Counter[Any]:
+        return digest(map(Call.leaves, _repeatable(self._pass(), seed)), self._cut.axes)
+
+    def _orders(self, seed: int) -> Iterator[tuple[int, ...]]:
+        """For each array that varies, a hash of every batch in turn."""
+        places, batches = (
+            sorted(self._survey.arrays),
+            map(Call.arrays, _repeatable(self._pass(), seed)),
+        )
+        return zip(*([checksum([arrays[n]]) for n in places] for arrays in batches), strict=True)
 
     def _hold_out(self, count: int, random: np.random.Generator) -> Split | None:
         """Rows are known by their keys in a data set, else by place, else by value."""
@@ -341,16 +340,15 @@ class Loaded(Data):
     def _identity(self) -> Identify | None:
         is_ordered = is_repeated = isinstance(self._loader, list | tuple)
         if not is_ordered:
-            (content, order), (again, new_order) = self._hashes(0), self._hashes(self.num_rows)
             # Augmentation changes some arrays, and the others then show if the order is fixed.
-            kept = [order[n] == new_order[n] for n in self._survey.arrays]
-            is_repeated = content == again
+            kept = [*map(operator.eq, self._orders(0), self._orders(self.num_rows))]
+            is_repeated = self._content(0) == self._content(self.num_rows)
             is_ordered = all(kept) if is_repeated else any(kept)
         if not self._most_rows:  # Rows cannot leave their batches.
             return (lambda number, _: np.array([number])) if is_ordered else None
         if is_ordered:
             return lambda number, call: (number << 32) + np.arange(self._cut.length(call))
-        return (lambda _, call: self._row_hashes(call, self._cut.axes)) if is_repeated else None
+        return self._row_hashes if is_repeated else None
 
     def _only(
         self, identify: Identify, chosen: np.ndarray, is_held: bool, calls: Numbered

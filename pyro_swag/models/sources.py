@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import ModelError, SWAGError, check_count, warn
-from ..core.hashes import checksum
+from ..core.hashes import digest, summarised
 from ..core.loaders import misstatement
 from ..core.memory import installed_memory
 from .calls import Arguments, Call
@@ -111,7 +111,8 @@ class Data(ABC):
     def fingerprint(self) -> list[float]:
         """Tells a resumed fit whether these are its data, which the model may close over."""
         sites = () if self.is_random else filter(is_data, self.run.sites.values())
-        return [float(checksum([*self.call.leaves(), *(site["value"] for site in sites)]))]
+        parts = self.call.leaves(), [site["value"] for site in sites]
+        return [float(summarised([digest([leaves], {}) for leaves in parts]))]
 
     def check_batches(self) -> None:
         """Refuse batches that do not add up to all the rows at once."""

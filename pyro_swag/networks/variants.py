@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress, islice
+from itertools import compress
 from typing import Any
 
 import torch
@@ -169,7 +169,8 @@ class Variant(NetworkPosterior):
     ) -> tuple[int, Iterable[Tensor]]:
         """How many different draws there are, up to `count`, and their flat weights."""
         if self.variant_name == "empirical":
-            return min(count, self.moments.filled), islice(self.moments.snapshots(), count)
+            count = min(count, filled := self.moments.filled)
+            return count, compress(self.moments.snapshots(), deal(count, [1] * filled, generator))
         if self.variant_name == "swa" or tuning.diagonal_scale == tuning.low_rank_scale == 0:
             # A copy, since some layers mask or clip their weights in place as they run.
             return 1, [self._centre(tuning).clone()]

@@ -187,12 +187,12 @@ def test_a_guide_is_diagnosed_exported_and_drawn_over_its_potential():
         w = pyro.sample("w", dist.Normal(torch.zeros(2), 100.0).to_event(1))
         pyro.sample("y", dist.Normal(w, torch.tensor([2.0, 0.5])).to_event(1), obs=torch.ones(2))
 
-    guide = AutoSWAG(model, num_snapshots=30, every=2, warmup_steps=10, progress=False)
+    guide = AutoSWAG(model, num_snapshots=32, every=2, warmup_steps=10, progress=False)
     assert diagnose(guide).verdict == "too_few"
     guide.fit()
-    assert diagnose(guide).num_snapshots == 30
-    draws = iterates_to_arviz(guide).posterior["w"].values[0]
-    np.testing.assert_allclose(draws.mean(0), guide.moments.mean, atol=1e-5)
+    assert diagnose(guide).num_snapshots == 32
+    draws = iterates_to_arviz(guide).posterior["w"].values
+    np.testing.assert_allclose(draws.mean((0, 1)), guide.moments.mean, atol=1e-5)
     ax = plots.plot_plane(guide, guide.potential(), resolution=5)
     # Whatever the plane's rotation, an ellipse's axes are the posterior's standard deviations.
     radii = np.hypot(*line(ax, "95% ellipse").T) / stats.chi2.ppf(0.95, 2) ** 0.5

@@ -105,7 +105,7 @@ def test_stock_svi():
     svi = SVI(regression, guide, pyro.optim.Adam({"lr": 0.1}), Trace_ELBO())
     for _ in range(200):
         svi.step(X, Y)
-    assert_exact(guide.sample(1000)["w"], tolerance=0.5)
+    assert_exact(guide.sample(2000)["w"], tolerance=0.1)
 
 
 def test_predictive_and_fast_predictive(guide):

@@ -124,7 +124,7 @@ def test_a_point_where_the_model_fails_is_rejected():
 
     draws, report = corrected(model, scale=1.0)
     assert_follows(draws["rho"], stats.truncnorm(-2.5, 2.5, scale=0.4))
-    assert report.divergences > 0 and report.gradients < 3000
+    assert report.divergences > 0 and report.gradients < 6000  # A fifth of the budget.
 
 
 def test_frequent_divergences_are_not_convergence():

@@ -21,7 +21,7 @@ def scores(guide, *test):
 
 
 def test_a_fit_finds_the_curve_and_the_noise():
-    guide = AutoSWAG(Regression(scale=0.7), **SHORT | {"epochs": 250}).fit(*curve(400))
+    guide = AutoSWAG(Regression(scale=0.7), progress=False).fit(*curve(400))
     report = guide.report
     assert (report.recipe, report.calibration, report.converged) == ("network", "held_out", True)
     assert report.held_out["chosen"] == pytest.approx(best_log_density(0.2), abs=0.3)

@@ -296,7 +296,7 @@ def test_a_model_that_converts_its_own_arrays_gets_arrays(in_batches):
 
 def test_a_first_call_without_y_does_not_make_y_a_latent():
     data, guide = conjugate(), AutoSWAG(regression, **QUICK)
-    with pytest.warns(SWAGWarning, match=r"guide\.fit"):
+    with pytest.warns(SWAGWarning, match=r"guide\.fit"), torch.no_grad():
         assert set(guide(data.x)) == {"w", "y"}
     data.check(guide.fit(data.x, data.y).get_posterior())
 

@@ -58,7 +58,7 @@ def test_given_members_are_weighted_by_mass_however_many_found_each_mode(tmp_pat
         share = (each.sample(4000)["z"] > 0).float().mean()
         assert share.item() == pytest.approx(torch.tensor(1.0).sigmoid().item(), abs=0.01)
         assert len(each.members) == 3 and each.report.verdict == "passed"
-    assert (guide.correct().sample(2000)["z"] > 0).float().mean() == pytest.approx(share, abs=0.02)
+    assert abs((guide.correct().sample(2000)["z"] > 0).float().mean() - share) < 0.02
 
 
 def test_members_with_their_own_parameters_are_refused_and_so_are_too_many():
