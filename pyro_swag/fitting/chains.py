@@ -237,10 +237,11 @@ class _Sampler:
 
     def _draw(self) -> None:
         """Draw until the chains have mixed, with shorter steps for as long as they diverge."""
-        goal, most, cuts = FIRST_DRAWS // 2, self.most, 0  # The first look is only for divergences.
+        goal, cuts = FIRST_DRAWS // 2, 0  # The first look is only for divergences.
+        enough = self.most
         self.monitor.begin("drawing", FIRST_DRAWS)
         self._move(opens_window=True, is_warm=True)
-        while self.has_budget and self.count < most and not self.strayed_to():
+        while self.has_budget and self.count < self.most and not self.strayed_to():
             self.extend(goal)
             points, stats = self.draws()
             share = float(stats.diverging.float().mean())
@@ -254,11 +255,14 @@ class _Sampler:
             elif goal >= FIRST_DRAWS and self.mixing().reaches(self.budget.ess):
                 # A heavy tail makes an sd noisier than the effective size says. The chains make up
                 # for that only so far, as there may be no finite sd.
-                most = min(most, 3 * self.count)
+                enough = min(enough, 3 * self.count)
                 sites = [v for v in self.target.latents.constrain(points).values() if v.numel()]
-                if share <= DIVERGENT_SHARE and min(map(spread_ess, sites)) >= self.budget.ess:
+                is_sure = (
+                    share <= DIVERGENT_SHARE and min(map(spread_ess, sites)) >= self.budget.ess
+                )
+                if is_sure or self.count >= enough:
                     return
-            goal = min(max(math.ceil(1.25 * goal), FIRST_DRAWS), most)
+            goal = min(max(math.ceil(1.25 * goal), FIRST_DRAWS), self.most)
             self.monitor.begin("drawing", goal)
             self.monitor.advance(self.count)
 
