@@ -242,8 +242,6 @@ def _survivors(
     margin, loss = 10 + math.sqrt(target.size), joint_loss(target)
     monitor.begin("comparing modes", ROUNDS)
     for _ in range(ROUNDS):
-        if len(ends.rows) == 1:
-            break
         ends, gains = _polished(loss, ends, generator, is_smoothed)
         may_catch_up = ends.elbos + ROUNDS * gains > ends.elbos.max() - margin
         if not may_catch_up.any():  # The model fails around every end.
