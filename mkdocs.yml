@@ -64,35 +64,29 @@ plugins:
 nav:
   - Home: index.md
   - Start here:
-      - entry-points.md
       - tutorial-statistics.md
       - tutorial-network.md
       - examples.md
   - Pyro models:
       - pyro-guide.md
       - svi.md
-      - correcting.md
       - data.md
       - network-guide.md
-      - arviz.md
   - Plain networks:
       - training-loop.md
       - checkpoints.md
       - serving.md
       - scaling-out.md
-  - For both:
+  - Judging and keeping a fit:
       - comparing.md
+      - arviz.md
       - diagnostics.md
       - saving.md
-      - devices.md
-      - threads.md
       - limits.md
   - Method and evidence:
       - method.md
       - benchmarks.md
       - deep-networks.md
-      - speed.md
-      - bibliography.md
   - API reference:
       - reference/package.md
       - reference/results.md

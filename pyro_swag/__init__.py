@@ -27,8 +27,7 @@ from .networks.draws import Tuning
 from .networks.prediction import Prediction
 from .networks.training import fit_swag, swa_schedule
 from .predicting.lift import lift
-from .predicting.predict import predict
-from .predicting.predictor import Predictor
+from .predicting.predict import Predictor, predict
 
 if TYPE_CHECKING:
     from . import baselines

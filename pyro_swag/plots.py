@@ -16,10 +16,10 @@ from matplotlib.axes import Axes
 from scipy import stats
 from torch import Tensor
 
+from . import metrics
 from .analysis.methods import check_fitted, has_chains, samples_of
 from .analysis.scores import LEVELS, observed_coverage, rank_quantiles
 from .analysis.trajectory import Directions, Record, standardise, uses_iterates
-from .core import metrics
 from .core.errors import NotFittedError, SWAGError, check_count, check_probability
 from .core.estimators import estimate
 from .core.gaussian import LowRankGaussian

@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import torch
 
 from pyro_swag import AutoSWAG
-from pyro_swag.models.contexts import seeded
+from pyro_swag.core.randomness import seeded
 
 NOISE, PRIOR = 0.5, 3.0
 QUICK = {"progress": False, "warmup_steps": 100, "num_snapshots": 40}

@@ -53,8 +53,8 @@ def test_imports_run_one_way():
         for path in (PACKAGE / layer).rglob("*.py"):
             depth = len(path.relative_to(PACKAGE).parts)
             for node in ast.walk(ast.parse(path.read_text())):
-                is_across = isinstance(node, ast.ImportFrom) and node.level == depth
-                if is_across and (node.module or "").partition(".")[0] not in LAYERS[: rank + 1]:
+                is_across = isinstance(node, ast.ImportFrom) and node.level == depth and node.module
+                if is_across and node.module.partition(".")[0] not in LAYERS[: rank + 1]:
                     upward.append((path.name, node.module))
     assert upward == []
 

@@ -60,10 +60,8 @@ def _dataset(
         if _legal(name) in variables:
             raise SWAGError(f"Two variables would be exported as '{_legal(name)}'. Rename one.")
         padded = enumerate([*given, *[None] * count][:count])
-        variables[_legal(name)] = (
-            leading + [_legal(d or f"{name}_dim_{n}") for n, d in padded],
-            values,
-        )
+        own = [_legal(dim or f"{name}_dim_{number}") for number, dim in padded]
+        variables[_legal(name)] = leading + own, values
     try:
         dataset = xarray.Dataset(variables, attrs={"inference_library": "pyro_swag"})
     except ValueError as error:

@@ -17,8 +17,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..core.errors import DivergenceError, ModelError, check_choice, check_count, check_probability
-from ..core.gaussian import spawn_generator
 from ..core.linalg import precise
+from ..core.randomness import spawn_generator
 from ..core.threads import one_at_a_time
 from ..fitting.monitor import Monitor
 from ..fitting.statistical import highest_mode

@@ -1,6 +1,5 @@
 """Whether a guide can be trusted, and whether a run's iterates are as SWAG assumes."""
 
-import html
 import math
 import textwrap
 from dataclasses import dataclass, field, replace
@@ -141,9 +140,6 @@ class Diagnosis:
         last = _UNUSED if not self.iterates_used else "" if self.trust else _CAVEAT
         return "\n\n".join(filter(None, [*parts, _wrapped(last)]))
 
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
-
 
 def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(text, 88, subsequent_indent=indent)
@@ -152,15 +148,8 @@ def _wrapped(text: str, indent: str = "") -> str:
 def diagnose(source: Any) -> Diagnosis:
     """Say whether a guide can be trusted, and test the iterates of a guide or a collector.
 
-    The result prints as a short report with advice. For a guide, read ``trusted`` first: it is
-    True, False, or None if nothing has checked the error bars. ``verdict`` describes only the
-    iterates, without any restarts, and is one of:
-
-    - ``"gaussian"``: no test found a fault. That does not prove the posterior width right.
-    - ``"non_gaussian"``: the iterates have two modes, skew or heavy tails.
-    - ``"drifting"``: their mean or spread changes over the run, as a neural network's does.
-    - ``"collapsed"``: they do not move, or have stopped, as when the rate has decayed.
-    - ``"too_few"``: there are too few, or they are too correlated, to tell.
+    The result prints as a short report with advice. For a guide, read ``trusted`` first. The
+    ``verdict`` describes only the iterates, and ``"gaussian"`` does not prove the width right.
 
     A `MultiSWAG` is diagnosed member by member, and gets its worst member's verdict. The result is
     deterministic, and neither `source` nor any random state is changed.

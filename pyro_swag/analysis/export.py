@@ -22,17 +22,8 @@ from ..guides.flat_guide import FlatGuide
 from ..models.calls import Arguments
 from ..models.sites import Message, Model, is_data, is_derived
 from ..networks.posterior import NetworkPosterior
+from . import methods
 from .arviz_versions import from_groups
-from .methods import (
-    as_given,
-    chains_of,
-    check_fitted,
-    describe,
-    draws_of,
-    has_chains,
-    model_of,
-    samples_of,
-)
 from .pointwise import Pointwise, evidence
 from .site_draws import DrawSource, Key, ModelAtDraw, Reader, SiteDraws, replicate, source_of
 
@@ -86,7 +77,7 @@ def to_arviz(
     """
     is_model = model is None and callable(guide) and not isinstance(guide, _GUIDES)
     is_unfitted = isinstance(guide, FlatGuide) and not (guide.is_fitted or guide.result.unfinished)
-    own, schema = guide if is_model else model_of(guide, model), schema_of(guide)
+    own, schema = guide if is_model else methods.model_of(guide, model), schema_of(guide)
     export = _Export(check_count("num_samples", num_samples), sites, max_bytes)
     arguments = Arguments(own, args, kwargs, schema)
     if is_model or is_unfitted:
@@ -101,20 +92,25 @@ def to_arviz(
             )
         export.add_prior(draws)
     else:
-        check_fitted(guide, "The guide")
-        attrs = {"sampling": "MCMC" if has_chains(guide) else _INDEPENDENT, **describe(guide)}
+        methods.check_fitted(guide, "The guide")
+        attrs = {
+            "sampling": "MCMC" if methods.has_chains(guide) else _INDEPENDENT,
+            **methods.describe(guide),
+        }
         attrs["method"] = attrs.pop("estimator")
-        new = None if predictions is None else Arguments(own, *as_given(predictions), schema)
+        new = (
+            None if predictions is None else Arguments(own, *methods.as_given(predictions), schema)
+        )
         with fitted_params_of(guide, arguments.first()):
-            latents, _ = draws_of(guide, arguments.first(), 1)
+            latents, _ = methods.draws_of(guide, arguments.first(), 1)
             draws = SiteDraws(own, arguments, latents.example, guide)
             rows = Pointwise(draws, prior_factors, joins_factors=False)
             export.add_posterior(rows, guide, latents, new and (own, new))
             if prior:
                 export.add_prior(SiteDraws(own, arguments, {}, guide))
     export.add_observations(draws)
-    is_independent = {"independent_draws": int(not has_chains(guide))}  # netCDF has no booleans.
-    return export.container(dims or {}, coords or {}, attrs | is_independent)
+    attrs["independent_draws"] = int(not methods.has_chains(guide))  # netCDF has no booleans.
+    return export.container(dims or {}, coords or {}, attrs)
 
 
 def _warn_of_gaps(rows: Pointwise) -> None:
@@ -157,7 +153,11 @@ class _Export:
             names = {*kept, *_unobserved(run.sites, with_derived=False)} - run.values.keys()
             return _simulated(run, names, "predictions")
 
-        samples = self._chains(guide, draws, read) if has_chains(guide) else samples_of(guide)
+        samples = (
+            self._chains(guide, draws, read)
+            if methods.has_chains(guide)
+            else methods.samples_of(guide)
+        )
         if samples is not None:
             self.count = len(next(iter(samples.values())))
         elif new is not None:
@@ -173,7 +173,7 @@ class _Export:
 
     def _chains(self, guide: Any, draws: SiteDraws, read: Reader) -> dict[str, Tensor]:
         """The chains' draws end to end, thinned if they must be. Their statistics are added."""
-        chains, stats = chains_of(guide)
+        chains, stats = methods.chains_of(guide)
         self.chains, length = next(iter(chains.values())).shape[:2]
         fits = self.chains * length * _bytes(draws.fixed(read)) <= self.max_bytes
         step = 1 if fits else ceil(self.chains * length / self.count)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..core.errors import SWAGError
 from ..core.memory import check_memory
-from ..models.contexts import seeded
+from ..core.randomness import seeded
 from ..models.observations import counted, log_likelihood
 from ..models.sites import Message, is_data, is_derived, is_factor, sample_sites, scored_shape
 from .arviz_versions import pointwise_loo

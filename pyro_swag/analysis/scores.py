@@ -8,7 +8,7 @@ from pyro import distributions as dist
 from torch import Tensor
 from torch import distributions as base
 
-from ..core import metrics
+from .. import metrics
 from ..core.errors import SWAGError
 from ..core.tables import match_shape
 from ..models.observations import full_shape

@@ -4,8 +4,7 @@ The functions fit Pyro models and return guides. The classes wrap networks, serv
 `tune` and `compare` as a collector does, and become guides through `lift`.
 """
 
-from .network_gaussians import NetworkLaplace, NetworkSVI
-from .network_points import DeepEnsemble, MCDropout, PointEstimate
+from .plain_networks import DeepEnsemble, MCDropout, NetworkLaplace, NetworkSVI, PointEstimate
 from .pyro_guides import (
     fit_guide,
     fit_laplace,

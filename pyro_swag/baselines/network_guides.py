@@ -9,7 +9,8 @@ import torch
 from torch import Generator, Tensor
 from tqdm.auto import tqdm
 
-from ..core.gaussian import LowRankGaussian, spawn_generator
+from ..core.gaussian import LowRankGaussian
+from ..core.randomness import spawn_generator
 from ..fitting.monitor import Monitor
 from ..fitting.network_recipe import Family, HeldOut, fit_network
 from ..fitting.options import FitOptions

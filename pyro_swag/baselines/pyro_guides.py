@@ -15,9 +15,10 @@ from tqdm.auto import tqdm
 
 from ..core import errors, private
 from ..core.errors import DivergenceError, ModelError, SWAGError, warn
-from ..core.gaussian import LowRankGaussian, noise_like, spawn_generator
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.memory import check_memory
+from ..core.randomness import noise_like, spawn_generator
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from ..fitting.importance import affordable_draws, pareto_k

@@ -14,13 +14,13 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, autoguide
 from torch import Generator, Tensor
 
 from ..core.errors import DivergenceError, warn
-from ..core.gaussian import LowRankGaussian, noise_like
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
+from ..core.randomness import draw_seed, noise_like, seeded
 from ..core.validation import unvalidated
 from ..fitting.calibration import params_scale
 from ..fitting.monitor import Monitor
 from ..models.calls import Call
-from ..models.contexts import seeded
 from ..models.log_joint import Bind
 from ..models.params import live_params
 from ..models.target import Target
@@ -176,7 +176,7 @@ def train_by_svi(guide: Any, target: Target, training: Training) -> bool:
     log_joint, batches = target.log_joint, target.data.stream()
     elbo = TraceEnum_ELBO(1, log_joint.plate_nesting) if log_joint.is_enumerated else Trace_ELBO()
     appraised = [next(batches) for _ in range(_APPRAISALS)]
-    first_seed = int(torch.randint(2**30, (), device="cpu"))
+    first_seed = draw_seed()
 
     def model(call: Call) -> None:
         # The guide's entropy is not scaled, so the model's density must not be.

@@ -86,13 +86,3 @@ def estimate(moments: RunningMoments, variant: str, scale: float = 1.0) -> dist.
         return Mixture([dist.Delta(point, event_dim=1) for point in moments.snapshots()])
     diagonal_scale, low_rank_scale = PUBLISHED_SCALES[variant]
     return scaled_gaussian(moments, scale * diagonal_scale, scale * low_rank_scale)
-
-
-def best_gaussian(
-    calibrated: LowRankGaussian | None, moments: RunningMoments | None
-) -> LowRankGaussian:
-    """The calibrated Gaussian if there is one, and else the published one of the snapshots."""
-    if calibrated is not None:
-        return calibrated
-    assert moments is not None
-    return estimate(moments, "swag")

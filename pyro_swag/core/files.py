@@ -5,7 +5,8 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,7 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .errors import StateError, SWAGError
+from .errors import StateError
+from .linalg import converted
 from .threads import uninterrupted
 
 PathLike = str | os.PathLike[str]
@@ -102,9 +104,7 @@ def check_writable(path: PathLike) -> None:
     try:
         partial.touch()
     except OSError as error:
-        raise type(error)(
-            f"Cannot save {path} ({error.strerror}). Choose another folder."
-        ) from None
+        raise type(error)(f"Cannot save {path} ({error.strerror}). Try another folder.") from None
     partial.unlink()
 
 
@@ -138,6 +138,23 @@ def read_state(path: PathLike, kind: str) -> dict[str, Any]:
     if _checksum(header, tensors) != metadata.get("crc32"):
         raise StateError(f"{path} is damaged: its checksum is wrong. Restore it from a copy.")
     return join_state(header, tensors)
+
+
+def checked(saved: Tensor, like: Tensor) -> Tensor:
+    """A copy of a saved tensor, which must be finite and have the shape of `like`."""
+    if saved.shape != like.shape or not saved.isfinite().all():
+        raise StateError("The saved state is damaged: it holds NaN, or sizes that differ.")
+    return converted(saved, like).clone()
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """A block in which a missing or ill-typed field means that a saved state is damaged."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise StateError(f"The saved state is damaged: {error!r}.") from error
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
@@ -191,35 +208,22 @@ class Persistent(nn.Module):
         return self
 
     def _load(self, state: dict[str, Any]) -> None:
-        try:
-            with torch.inference_mode(False), torch.no_grad():
-                commit = self._prepare_load(state)
-        except SWAGError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise StateError(f"The saved state is damaged: {error!r}.") from error
+        with reading():
+            commit = self._prepare_load(state)
         with uninterrupted():
             commit()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         header, tensors = split_state(self._kind, self._state())
         for key, text in {_HEADER_KEY: header, _CHECKSUM_KEY: _checksum(header, tensors)}.items():
-            destination[prefix + key] = torch.frombuffer(
-                bytearray(text, "utf-8"), dtype=torch.uint8
-            )
+            encoded = bytearray(text, "utf-8")
+            destination[prefix + key] = torch.frombuffer(encoded, dtype=torch.uint8)
         # Copies: live tensors would drift away from the snapshot count in the header.
         for key, tensor in tensors.items():
             destination[prefix + key] = tensor.clone(memory_format=torch.contiguous_format)
 
     def _load_from_state_dict(
-        self,
-        state_dict: Mapping[str, Tensor],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing_keys: list, *_: Any
     ) -> None:
         own = {key[len(prefix) :]: t for key, t in state_dict.items() if key.startswith(prefix)}
         if _HEADER_KEY in own:

@@ -1,8 +1,7 @@
-"""The low-rank plus diagonal Gaussian behind every guide and collector, and its noise."""
+"""The low-rank plus diagonal Gaussian behind every guide and collector."""
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch.distributions.utils import lazy_property
 from .errors import StateError
 from .linalg import add_mixed_rows_, column_blocks, converted, precise
 from .memory import check_memory, large_empty
+from .randomness import standard_normal_
 
 _STREAM_BYTES = 7 << 20
 
@@ -87,9 +87,8 @@ class LowRankGaussian(LowRankMultivariateNormal):
         return converted(self.loc, whitened) + self.offsets(whitened)
 
     def whiten(self, points: Tensor) -> Tensor:
-        return self.axes.stretched(
-            (points - converted(self.loc, points)) / self.axes.scale.to(points), -1
-        )
+        offsets = points - converted(self.loc, points)
+        return self.axes.stretched(offsets / self.axes.scale.to(points), -1)
 
     def whiten_gradient(self, gradients: Tensor) -> Tensor:
         """Rᵀ g for each row g: the gradient with respect to the whitened coordinates."""
@@ -267,12 +266,8 @@ class LowRankGaussian(LowRankMultivariateNormal):
 
     def _dense(self, name: str) -> Tensor:
         size = self.event_shape[0]
-        check_memory(
-            16 * size**2,
-            self.loc.device,
-            f"A dense {size:,} × {size:,} {name}",
-            "Use variance, cov_factor and cov_diag, which describe it in full.",
-        )
+        cure = "Use variance, cov_factor and cov_diag, which describe it in full."
+        check_memory(16 * size**2, self.loc.device, f"A dense {size:,} × {size:,} {name}", cure)
         twin = self.to(precise(self.loc[..., :0]))  # In float32, the Cholesky factor can fail.
         return converted(getattr(super(LowRankGaussian, twin), name), self.loc)
 
@@ -305,40 +300,3 @@ class Colouring(Transform):
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return self.gaussian.log_volume.to(x).expand(x.shape[:-1])
-
-
-_BLOCK = 1 << 20
-
-
-def standard_normal_(out: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Fill `out` with noise from `generator`, which may live on another device."""
-    if generator is not None and generator.device.type != out.device.type:
-        return out.copy_(
-            standard_normal_(torch.empty_like(out, device=generator.device), generator)
-        )
-    is_large = out.is_cpu and out.numel() >= 2 * _BLOCK and out.is_contiguous()
-    if not is_large or torch.jit.is_tracing():
-        return out.normal_(generator=generator)
-    # One of torch's generators uses one thread, so each block gets its own. The blocks are fixed,
-    # which keeps seeded draws the same for any number of threads.
-    first_seed = int(torch.randint(2**32, (), generator=generator, device="cpu"))
-    blocks, is_inference = out.view(-1).split(_BLOCK), torch.is_inference_mode_enabled()
-
-    def fill(number: int) -> None:
-        with torch.inference_mode(is_inference):
-            blocks[number].normal_(generator=torch.Generator().manual_seed(first_seed + number))
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(fill, range(len(blocks))))
-    return out
-
-
-def noise_like(like: Tensor, *shape: int, generator: torch.Generator | None) -> Tensor:
-    """New noise of this shape, with the dtype and device of `like`."""
-    return standard_normal_(like.new_empty(shape), generator)
-
-
-def spawn_generator(parent: torch.Generator | None = None) -> torch.Generator:
-    """A CPU generator seeded from `parent`, or else from the stream of `pyro.set_rng_seed`."""
-    seed = torch.randint(2**62, (), generator=parent, device="cpu")
-    return torch.Generator("cpu").manual_seed(int(seed))

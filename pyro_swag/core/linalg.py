@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 _BLOCK_ELEMENTS = 1 << 20
-_LONG_ROW = 1 << 18
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -45,16 +44,8 @@ def column_blocks(rows: Tensor) -> Iterator[slice]:
 def add_mixed_rows_(out: Tensor, mixing: Tensor, rows: Tensor) -> None:
     """``out += mixing @ rows``, where `rows` may have another dtype or device."""
     is_beside = rows.dtype == out.dtype and rows.device == out.device
-    is_one_long_row = len(out) == 1 and out.shape[1] >= _LONG_ROW and not torch.jit.is_tracing()
-    if is_beside and out.is_cpu and is_one_long_row:
-        # Reading each row in turn comes nearer to the memory's bandwidth than BLAS does.
-        for start in range(0, out.shape[1], _BLOCK_ELEMENTS):
-            block = slice(start, start + _BLOCK_ELEMENTS)
-            part = out[0, block]
-            for row, weight in zip(rows[:, block], mixing[0].tolist(), strict=True):
-                part.add_(row, alpha=weight)
-    elif len(rows):
-        for block in [slice(None)] if is_beside and not out.is_cpu else column_blocks(rows):
+    for block in [slice(None)] if is_beside and not out.is_cpu else column_blocks(rows):
+        if len(rows):
             out[:, block].addmm_(mixing, rows[:, block].to(out))
 
 

@@ -12,6 +12,7 @@ from .errors import StateError, SWAGError
 from .gaussian import LowRankGaussian
 from .linalg import converted
 from .memory import check_memory
+from .randomness import deal, device_of
 
 
 class _Drawn(TorchDistribution):
@@ -50,7 +51,7 @@ class Empirical(_Drawn):
     def draw(self, count: int, generator: torch.Generator | None = None) -> Tensor:
         _check_room(count, self.points[0])
         size = len(self.points)
-        order = torch.randperm(size, generator=generator, device=_device_of(generator))
+        order = torch.randperm(size, generator=generator, device=device_of(generator))
         return self.points[order.repeat(math.ceil(count / size))[:count].to(self.points.device)]
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -103,22 +104,13 @@ class Mixture(_Drawn):
         mean = self.mean
         return self._weighted_sum([c.variance + (c.mean - mean).square() for c in self.components])
 
-    def counts(self, count: int, generator: torch.Generator | None = None) -> list[int]:
-        """Share `count` draws among the components, each within one of its expected number."""
-        offset = float(torch.rand((), generator=generator, device=_device_of(generator)))
-        ends = [
-            min(int(count * sum(self.weights[:n]) + offset), count)
-            for n in range(len(self.weights))
-        ]
-        return [end - start for start, end in zip(ends, [*ends[1:], count], strict=True)]
-
     @torch.no_grad()
     def draw(self, count: int, generator: torch.Generator | None = None) -> Tensor:
         like = self.components[0].mean
         _check_room(count, like)
         out = like.new_empty(count, *self.event_shape)
-        order = torch.randperm(count, generator=generator, device=_device_of(generator))
-        shares = order.to(like.device).split(self.counts(count, generator))
+        order = torch.randperm(count, generator=generator, device=device_of(generator))
+        shares = order.to(like.device).split(deal(count, self.weights, generator))
         for part, rows in zip(self.components, shares, strict=True):
             if len(rows):
                 out[rows] = part.v if isinstance(part, Delta) else part.draw(len(rows), generator)
@@ -161,10 +153,6 @@ def _from_state(state: dict[str, Any]) -> Any:
     if points.dim() != 2 or not len(points) or not points.isfinite().all():
         raise StateError("The saved state is damaged: its draws are missing, or hold NaN.")
     return Empirical(points.clone())
-
-
-def _device_of(generator: torch.Generator | None) -> torch.device:
-    return torch.device("cpu") if generator is None else generator.device
 
 
 def _check_room(count: int, like: Tensor) -> None:

@@ -84,15 +84,10 @@ class RunningMoments:
     def check_memory(self, like: Tensor) -> None:
         """Refuse now what the first update, with tensors such as `like`, could not allocate."""
         like = self._placed(like)
-        size, dtype = self.layout.size, like.dtype
-        device = torch.device(self.deviation_device or like.device)
-        needed = self.capacity * size * (self.deviation_dtype or dtype).itemsize
-        check_memory(
-            needed + 2 * size * dtype.itemsize * (device == like.device),
-            device,
-            f"Rank {self.rank:,} over {size:,} weights",
-            "Lower the rank, collect a subset of the weights, or store the deviations in bfloat16.",
-        )
+        size, kept = self.layout.size, self._of_deviations(like)
+        each = self.capacity * kept.itemsize + 2 * like.itemsize * (kept.device == like.device)
+        cure = "Lower the rank, collect fewer weights, or store the deviations in bfloat16."
+        check_memory(size * each, kept.device, f"Rank {self.rank:,} over {size:,} weights", cure)
 
     @torch.no_grad()
     def update(self, tensors: Sequence[Tensor]) -> None:
@@ -110,9 +105,7 @@ class RunningMoments:
                 self.filled = self.rank
             slot = self.storage[self.filled if self.sketch else self.count % self.rank]
             in_place = slot.dtype == self.mean.dtype and slot.device == self.mean.device
-            work = self.layout.flatten(
-                tensors, out=slot if in_place else torch.empty_like(self.mean)
-            )
+            work = self.layout.flatten(tensors, slot if in_place else torch.empty_like(self.mean))
             self.trace.record(work, self.count)
             self._absorb_(work)
             if not in_place:
@@ -209,9 +202,11 @@ class RunningMoments:
     def _store_as(self, like: Tensor) -> None:
         with torch.inference_mode(False):
             self.mean, self.squares = self.mean.to(like), self.squares.to(like)
-            self.storage = self.storage.to(
-                self.deviation_device or like.device, self.deviation_dtype or like.dtype
-            )
+            self.storage = self.storage.to(self._of_deviations(like))
+
+    def _of_deviations(self, like: Tensor) -> Tensor:
+        device, dtype = self.deviation_device or like.device, self.deviation_dtype or like.dtype
+        return torch.empty(0, dtype=dtype, device=device)
 
     def _absorb_(self, work: Tensor) -> None:
         """Fold the snapshot in `work` into the moments, and leave its deviation there."""
@@ -233,11 +228,7 @@ class RunningMoments:
             self.check_memory(like)
             self.mean = like.new_zeros(self.layout.size)
             self.squares = torch.zeros_like(self.mean)
-            self.storage = torch.empty(
-                (self.capacity, self.layout.size),
-                dtype=self.deviation_dtype or self.mean.dtype,
-                device=self.deviation_device or like.device,
-            )
+            self.storage = self._of_deviations(like).new_empty(self.capacity, self.layout.size)
         self._store_as(like)
         if self._loans:
             self.storage = self.storage.clone()
@@ -355,12 +346,8 @@ def _choose_probes(layout: FlatLayout) -> tuple[Tensor, Tensor, Tensor]:
         generator = torch.Generator().manual_seed(0)
         spans = [span for span in zip(layout.offsets, layout.sizes, strict=False) if span[1]]
         chosen = (spans[i * len(spans) // MAX_PROJECTIONS] for i in range(MAX_PROJECTIONS))
-        index = torch.stack(
-            [
-                start + torch.randint(size, (PROJECTION_WIDTH,), generator=generator)
-                for start, size in chosen
-            ]
-        )
+        rows = [at + torch.randint(n, (PROJECTION_WIDTH,), generator=generator) for at, n in chosen]
+        index = torch.stack(rows)
         signs = torch.randint(2, index.shape, generator=generator).float() * 2 - 1
         return _choose_coordinates(spans, generator), index, signs / PROJECTION_WIDTH**0.5
 

@@ -41,11 +41,11 @@ def plates_of_any_size(names: Container[str]) -> Iterator[None]:
     def subsample(name: str, size: Any = None, count: Any = None, given: Any = None, *rest: Any):  # type: ignore[no-untyped-def]
         return original(name, size, None if name in names else count, given, *rest)
 
-    SubsampleMessenger._subsample = staticmethod(subsample)  # type: ignore[method-assign,assignment]
+    SubsampleMessenger._subsample = staticmethod(subsample)
     try:
         yield
     finally:
-        SubsampleMessenger._subsample = original  # type: ignore[method-assign]
+        SubsampleMessenger._subsample = original
 
 
 def mask_of(masked: Any) -> Tensor | bool:

@@ -17,21 +17,11 @@ from ..core.mixture import Mixture
 from ..core.threads import uninterrupted
 from ..models.noncentring import NonCentred
 from ..models.target import Target
+from . import hmc
 from .check import needs_float64
-from .convergence import Mixing, mixing_of, spread_ess
 from .curvature import loss_of
 from .geometry import Taper, best_centring, fitted_axes, fitted_taper, widest_spread
-from .hmc import (
-    CHAINS,
-    QUARTER_TURN,
-    Chains,
-    Push,
-    Stats,
-    adapted,
-    first_step,
-    transition,
-    whitened,
-)
+from .hmc import CHAINS, Chains, Mixing, Stats, mixing_of, spread_ess
 from .importance import bridged_log_mass, log_ratios_at
 from .monitor import Monitor
 from .report import DIVERGENT_SHARE, CorrectionReport
@@ -98,8 +88,8 @@ def run_chains(
     began, what = time.perf_counter(), f"Running {budget.num_chains:,} chains"
     size = 32 * budget.num_chains * FIRST_DRAWS * target.size * len(modes.components)
     check_memory(size, target.start.device, what, "Lower num_chains.")
-    waiting, samplers = [[number] for number in range(len(modes.components))], {}
-    is_interrupted = False
+    waiting, is_interrupted = [[number] for number in range(len(modes.components))], False
+    samplers: dict[tuple[int, ...], _Sampler] = {}
     while waiting:
         group = waiting.pop(0)
         sampler = _Sampler(target, modes, group, generator, budget, monitor)
@@ -182,6 +172,8 @@ class _Sampler:
         is_warm: Whether the window comes after warm-up.
     """
 
+    chains: Chains
+
     def __init__(
         self,
         target: Target,
@@ -193,9 +185,8 @@ class _Sampler:
     ) -> None:
         self.generator, self.budget, self.monitor = generator, budget, monitor
         self._modes, self._group, gaussian = modes, group, modes.components[group[0]]
-        self.start = Mixture(
-            [modes.components[n] for n in group], [modes.weights[n] for n in group]
-        )
+        weights = [modes.weights[number] for number in group]
+        self.start = Mixture([modes.components[number] for number in group], weights)
         self.form = NonCentred(target, next(target.data.stream(generator)))
         self.target, reshaped = target, self.form.target
         if needs_float64(target, gaussian, target.params, generator):
@@ -207,7 +198,7 @@ class _Sampler:
                 "The model's log density is NaN or infinite at every draw from the guide, so no "
                 "chain can start. Pass the arguments that the guide was fitted to."
             )
-        self.step, self.duration = first_step(target.size), QUARTER_TURN
+        self.step, self.duration = hmc.first_step(target.size), hmc.QUARTER_TURN
         self.gradients, self.count, self.is_warm = 0, 0, False
         self.most = min(MOST_DRAWS, max(MOST_NUMBERS // self.chains.positions.numel(), FIRST_DRAWS))
         # Draws wait in the chains' coordinates, and are mapped to the model's many at a time.
@@ -257,10 +248,8 @@ class _Sampler:
                 # for that only so far, as there may be no finite sd.
                 enough = min(enough, 3 * self.count)
                 sites = [v for v in self.target.latents.constrain(points).values() if v.numel()]
-                is_sure = (
-                    share <= DIVERGENT_SHARE and min(map(spread_ess, sites)) >= self.budget.ess
-                )
-                if is_sure or self.count >= enough:
+                is_sure = min(map(spread_ess, sites)) >= self.budget.ess
+                if (is_sure and share <= DIVERGENT_SHARE) or self.count >= enough:
                     return
             goal = min(max(math.ceil(1.25 * goal), FIRST_DRAWS), self.most)
             self.monitor.begin("drawing", goal)
@@ -274,8 +263,8 @@ class _Sampler:
         """The model's own unconstrained latents as (chains, draws, size), and their statistics."""
         if self._waiting:
             positions, stats = zip(*self._waiting, strict=True)
-            values = self._values(torch.stack(positions, 1))
-            block = values, Stats(*(torch.stack(s, 1) for s in zip(*stats, strict=True)))
+            stacked = Stats(*(torch.stack(s, 1) for s in zip(*stats, strict=True)))
+            block = self._values(torch.stack(positions, 1)), stacked
             with uninterrupted():
                 self._mapped, self._waiting = [*self._mapped, block], []
         values, stats = zip(*self._mapped, strict=True)
@@ -322,7 +311,7 @@ class _Sampler:
 
     def _place(self, points: Tensor, whitener: LowRankGaussian, taper: Taper | None) -> None:
         self._whitener, self._taper = whitener, taper
-        self.loss = whitened(taper.pulled_back(self._loss) if taper else self._loss, whitener)
+        self.loss = hmc.whitened(taper.pulled_back(self._loss) if taper else self._loss, whitener)
         self.chains = Chains.at(whitener.whiten(points), self.loss)
 
     def _move(self, opens_window: bool, is_warm: bool) -> Stats:
@@ -330,8 +319,8 @@ class _Sampler:
             self._hop()
         left = self.budget.max_gradients - self.gradients
         most = min(LEAPFROGS if is_warm else WARMING_LEAPFROGS, left)
-        push = Push.draw(self.chains.positions, self.step, self.duration, most, self.generator)
-        chains, stats = transition(self.loss, self.chains, push)
+        push = hmc.Push.draw(self.chains.positions, self.step, self.duration, most, self.generator)
+        chains, stats = hmc.transition(self.loss, self.chains, push)
         with uninterrupted():
             if opens_window:
                 self._mapped, self._waiting, self.count, self.is_warm = [], [], 0, is_warm
@@ -349,7 +338,7 @@ class _Sampler:
             if not self.has_budget:
                 return
             stats = self._move(opens_window=not number, is_warm=False)
-            self.step = adapted(self.step, stats, divergence_weight)
+            self.step = hmc.adapted(self.step, stats, divergence_weight)
             steps.append(self.step)
             if number == length // 2:
                 # A draw from the Gaussian's tail can be too steep a place for any step to leave.
@@ -373,7 +362,7 @@ class _Sampler:
             points = taper.inverse(points)
             gradients = taper.pulled_back(lambda _: (points[:, 0], gradients))(points)[1]
         whitener = LowRankGaussian.from_axes(points.mean(0), *fitted_axes(points, gradients))
-        self.duration = QUARTER_TURN * widest_spread(whitener.whiten(points))
+        self.duration = hmc.QUARTER_TURN * widest_spread(whitener.whiten(points))
         self._place(points[:: thinned.shape[1]], whitener, taper)
 
 

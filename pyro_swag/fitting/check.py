@@ -12,20 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian, noise_like
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
+from ..core.randomness import noise_like
 from ..models.target import Target
+from . import hmc
 from .curvature import loss_of
-from .hmc import (
-    QUARTER_TURN,
-    Chains,
-    Push,
-    adapted,
-    affordable_chains,
-    first_step,
-    transition,
-    whitened,
-)
 from .monitor import Monitor
 
 #: A mean is wrong if it is off by this many sds, and an sd if it is off by this share.
@@ -65,23 +57,23 @@ def check(
 
     None if the chains neither find a suspect nor travel far enough to pass the Gaussian.
     """
-    loss, count = whitened(loss_of(target, params), gaussian), affordable_chains(target)
+    loss, count = hmc.whitened(loss_of(target, params), gaussian), hmc.affordable_chains(target)
     starts = noise_like(gaussian.axes.scale, count + 4, target.size, generator=generator)
     # What the Gaussian leaves unexplained of a gradient points along its worst directions.
     probes, starts = starts[:4], starts[4:]
     sums = (loss(probes)[1] - probes).nan_to_num(0.0, 0.0, 0.0)
-    chains, twins = Chains.at(starts, loss), Chains.at(starts, _standard_normal)
-    budget, step = GRADIENTS_PER_CHAIN * count, first_step(target.size)
+    chains, twins = hmc.Chains.at(starts, loss), hmc.Chains.at(starts, _standard_normal)
+    budget, step = GRADIENTS_PER_CHAIN * count, hmc.first_step(target.size)
     monitor.begin("checking", budget)
     path: list[Tensor] = []
     turns, next_look = 0.0, 8
     while budget > 0:
-        push = Push.draw(starts, step, QUARTER_TURN, min(LEAPFROGS, budget), generator)
-        chains, stats = transition(loss, chains, push)
-        twins, _ = transition(_standard_normal, twins, push)
+        push = hmc.Push.draw(starts, step, hmc.QUARTER_TURN, min(LEAPFROGS, budget), generator)
+        chains, stats = hmc.transition(loss, chains, push)
+        twins, _ = hmc.transition(_standard_normal, twins, push)
         path.append(torch.stack([chains.positions, twins.positions]))
-        turns += push.leapfrogs * step * float(stats.acceptance_rate.mean()) / QUARTER_TURN
-        step, budget = adapted(step, stats), budget - push.leapfrogs
+        turns += push.leapfrogs * step * float(stats.acceptance_rate.mean()) / hmc.QUARTER_TURN
+        step, budget = hmc.adapted(step, stats), budget - push.leapfrogs
         monitor.advance(push.leapfrogs)
         if len(path) < next_look and budget:
             continue
@@ -135,7 +127,7 @@ def _errors(values: Tensor) -> Errors:
     variances = chain_variances.mean(1, keepdim=True) + single.tiny + (single.eps * means).square()
     shifts = (chain_means[1] - chain_means[0]) / variances[0].sqrt()
     ratio = (variances[1, 0] / variances[0, 0]).sqrt()
-    # Each chain's part in the log ratio, to first order. Chains are independent, and draws not.
+    # Each chain's part in the log ratio, to first order. hmc.Chains are independent, and draws not.
     parts = (chain_variances[1] / variances[1] - chain_variances[0] / variances[0]) / 2
     bounds = values.new_tensor([[WRONG_SHIFT], [WRONG_WIDTH]])
     severities = torch.stack([shifts.mean(0), ratio - 1]).abs() / bounds
@@ -145,12 +137,9 @@ def _errors(values: Tensor) -> Errors:
     # error may be underestimated, while the worst of many is overestimated.
     noise = math.sqrt(3 * math.log(len(ratio))) * doubt
     alarm = torch.maximum(noise, 1 - doubt + noise / 2)
-    return Errors(
-        bool((severities.amax(1) > alarm).any()),
-        *(float((severities + errors * doubts).max()) for errors in (0, -3, 3)),
-        shift=float(shifts.mean(0).abs().max()),
-        ratio=float(ratio[ratio.log().abs().argmax()]),
-    )
+    worst = [(severities + errors * doubts).max() for errors in (0, -3, 3)]
+    worst += [shifts.mean(0).abs().max(), ratio[ratio.log().abs().argmax()]]
+    return Errors(bool((severities.amax(1) > alarm).any()), *map(float, worst))
 
 
 def needs_float64(
@@ -164,6 +153,6 @@ def needs_float64(
         return False
     steps = 0.01 * noise_like(gaussian.axes.scale, 8, target.size, generator=generator)
     steps[0] = 0
-    losses, gradients = whitened(loss_of(target, params), gaussian)(steps)
+    losses, gradients = hmc.whitened(loss_of(target, params), gaussian)(steps)
     gaps = losses - losses[0] - ((gradients + gradients[0]) / 2 * steps).sum(1)
     return bool(gaps.abs().nanmean() > 0.03)

@@ -10,8 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor
 
-from ..core.gaussian import LowRankGaussian, noise_like
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
+from ..core.randomness import noise_like
 from ..models.calls import Call
 from ..models.target import Target
 from .importance import elbo_of

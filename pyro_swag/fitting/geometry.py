@@ -20,6 +20,10 @@ METRIC_RANK = 16
 METRIC_RIDGE = 1e-5
 #: A smaller change in an element's cost may be noise.
 TAPER_GAIN = 0.05
+#: A taper is fitted where the draws are, and must not build a wall just beyond them, which would
+#: hide a tail. So no width changes faster than its scale, and a mean that would move by ten sds
+#: must gain about `TAPER_GAIN` for it.
+STEEPEST, TAPER_RIDGE = 1.0, TAPER_GAIN / 10**2
 
 
 def best_centring(
@@ -43,9 +47,8 @@ def _cost(points: Tensor, gradients: Tensor) -> Tensor:
     """The covariance of z and ∂U/∂z is 1. Dividing by its estimate cancels most of the noise."""
     points, gradients = points - points.mean(0), gradients - gradients.mean(0)
     product = points.square().mean(0) * gradients.square().mean(0)
-    return (
-        (product / (points * gradients).mean(0).clamp(0.5, 2).square()).log().nan_to_num(torch.inf)
-    )
+    covariance = (points * gradients).mean(0).clamp(0.5, 2)
+    return (product / covariance.square()).log().nan_to_num(torch.inf)
 
 
 class Taper(NamedTuple):
@@ -112,15 +115,19 @@ def fitted_taper(
     mean, sd, mask = points[:, chosen].mean(0), points[:, chosen].std(0), matters[:, chosen].T
     standard, pulls = (points[:, chosen] - mean) / sd, gradients[:, chosen] * sd
 
+    def powers(rows: Tensor) -> Tensor:
+        return rows[:, :-1].clamp(-STEEPEST, STEEPEST) * mask
+
     def shaped(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From rows of slopes and an offset: the costs, at the best pivots and bends, and those."""
-        widths = (2 * torch.addmm(rows[:, -1], design, (rows[:, :-1] * mask).T)).sigmoid().sqrt()
+        widths = (2 * torch.addmm(rows[:, -1], design, powers(rows).T)).sigmoid().sqrt()
         with torch.no_grad():
             # The z that is most correlated with its gradient comes from a linear regression.
             terms = torch.stack([standard / widths, 1 / widths, widths]).permute(2, 0, 1)
             terms = terms - terms.mean(2, keepdim=True)
             gram = terms @ terms.mT
-            gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-4)
+            scatter = len(points) / (pulls * widths).var(0)  # About that of the best z.
+            gram.diagonal(dim1=1, dim2=2).add_(TAPER_RIDGE * scatter[:, None])
             weights = torch.linalg.solve_ex(gram, terms @ (pulls * widths).T[..., None])[0]
             pivot, bend = -(weights[:, 1:, 0] / weights[:, 0]).T
         return _cost((standard - pivot) / widths - bend * widths, pulls * widths), pivot, bend
@@ -130,15 +137,15 @@ def fitted_taper(
         each = shaped(rows := rows.detach().requires_grad_())[0]
         return each.detach(), torch.autograd.grad(each.sum(), rows)[0]
 
-    first = torch.cat([slopes[:, chosen].T * mask, torch.full_like(sd, -0.5)[:, None]], 1)
-    rows = minimise(cost, first, 15, 1e-4)[0]
+    first = torch.cat([slopes[:, chosen].T, torch.full_like(sd, -0.5)[:, None]], 1)
+    rows = minimise(cost, first.clamp(-STEEPEST, STEEPEST), 15, 1e-4)[0]
     lowered, pivot, bend = shaped(rows)
     if not (gains := lowered < costs[chosen] - TAPER_GAIN).any():
         return None, costs
     # An offset this large makes w exactly one.
     zeros, kept = torch.zeros_like(costs), chosen[gains]
     taper = Taper(scales, torch.zeros_like(slopes), zeros + 30, zeros.clone(), zeros)
-    taper.slopes[:, kept] = (rows[:, :-1] * mask)[gains].T
+    taper.slopes[:, kept] = powers(rows)[gains].T
     taper.offset[kept] = rows[gains, -1] - centre @ taper.slopes[:, kept]
     taper.pivot[kept], taper.bend[kept] = (mean + sd * pivot)[gains], (sd * bend)[gains]
     costs[kept] = lowered[gains]

@@ -18,14 +18,15 @@ from pyro.distributions.transforms import SoftplusTransform
 from torch import Tensor, distributed, nn
 from torch.nn.functional import pad, softplus
 
-from ..core.gaussian import LowRankGaussian, noise_like
+from ..core.files import checked
+from ..core.gaussian import LowRankGaussian
 from ..core.layout import FlatLayout
 from ..core.linalg import converted, precise
 from ..core.memory import check_memory
 from ..core.moments import RunningMoments
-from .history import History, Moments, checked
+from ..core.randomness import noise_like
 from .options import FitOptions
-from .regression import regress
+from .regression import History, Moments, regress
 from .report import FitReport
 from .result import Result
 
@@ -84,6 +85,7 @@ class Loop:
         shapes = {"loc": (size,), "scale": (size,), "cov_factor": (size, rank)}
         self.parameters = {name: nn.Parameter(like.new_zeros(s)) for name, s in shapes.items()}
         self.base: LowRankGaussian | None = None
+        self._snapshots: RunningMoments | None = None
         self._gain, self.was_drawn = _FACTOR_RATE / (rank + 1), False
         gathered = min(_FEWEST_STEPS, math.ceil(2**22 / (size * rank)))  # Tens of MiB at most.
         self.iterates = History(self._rows, partial(_squares_and_trends, size), 1.2, gathered)
@@ -300,7 +302,7 @@ class Loop:
         self.gradients.clear()
         self._stretches: deque[Tensor] = deque(maxlen=_STRETCHES)
         self._locs: deque[Tensor] = deque(maxlen=2 * _SNAPSHOTS)
-        self._snapshots: RunningMoments | None = None
+        self._snapshots = None
 
 
 def _correlated(loc: Tensor, sds: Tensor, factor: Tensor, diagonal: Any = 1.0) -> LowRankGaussian:

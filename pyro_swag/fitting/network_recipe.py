@@ -10,20 +10,14 @@ from torch import Generator, Tensor
 
 from ..core.errors import DivergenceError, warn
 from ..core.estimators import PUBLISHED_SCALES, floored_, scaled_gaussian
-from ..core.gaussian import LowRankGaussian, spawn_generator
+from ..core.gaussian import LowRankGaussian
 from ..core.mixture import Mixture
 from ..core.moments import RunningMoments
-from ..models.contexts import seeded
+from ..core.randomness import draw_seed, seeded
 from ..models.target import Target
+from ..networks import tuning
 from ..networks.descent import Explorer, Sizes, annealed, check_restarts
-from ..networks.tuning import (
-    RESTART_SHARE,
-    Scales,
-    choose_centre,
-    choose_scales,
-    choose_share,
-    mean_loss,
-)
+from ..networks.tuning import RESTART_SHARE, Scales, mean_loss
 from .held_out import HeldOut
 from .monitor import Monitor
 from .network_training import COLLECTING_RATE, TargetLoss, Training, Trajectory
@@ -76,7 +70,7 @@ def fit_network(
     """
     check_restarts(options.restarts, target.start, target.size)
     path = Trajectory.from_state(resume, target.start) if resume else None
-    seed = path.seed if path else spawn_generator(generator).initial_seed()
+    seed = path.seed if path else draw_seed(generator)
     training = Training(target, options, seed, monitor)
     monitor.keep(path := path or training.start())
     path = training.train(path)
@@ -128,14 +122,12 @@ class _Fit:
         """The annealed weights, unless held-out rows prefer the snapshots' mean."""
         training, noise = self.training, self.architecture.mask(self.architecture.noise)
         share = ANNEALING_SHARE - LAST_ANNEALING_SHARE * (training.trial is not training.whole)
-        centres, name = (
-            {"annealed": self._annealed(training.trial, training.rates, share)},
-            "annealed",
-        )
+        centre = self._annealed(training.trial, training.rates, share)
         if training.held_out is not None:
-            centres["mean"] = self.centre.lerp(centres["annealed"], noise)
-            name = choose_centre({k: training.held_out_losses(c) for k, c in centres.items()})
-        self.move_to(centres[name], training.trial)
+            centres = {"annealed": centre, "mean": self.centre.lerp(centre, noise)}
+            losses = {name: training.held_out_losses(each) for name, each in centres.items()}
+            centre = centres[tuning.choose_centre(losses)]
+        self.move_to(centre, training.trial)
 
     def explore(self) -> None:
         """Only the weights that are latents can differ from draw to draw, so only they move."""
@@ -164,16 +156,15 @@ class _Fit:
 
         self.monitor.begin("choosing the width")
         held_out.serving = self.serving
-        self.scales = choose_scales(losses_at, self.scales)
+        self.scales = tuning.choose_scales(losses_at, self.scales)
         main, ends = held_out.draws(family.at(*self.scales)), self.restarts
-        mixed = held_out.losses(
-            torch.cat([main, *(p[None, : self.size] for p in ends)]), family.params
-        )
+        draws = torch.vstack([main, *(end[: self.size] for end in ends)])
+        mixed = held_out.losses(draws, family.params)
 
         def losses_with(share: float) -> Tensor:
             return mixed([(1 - share) / len(main)] * len(main) + [share / len(ends) for _ in ends])
 
-        self.share = choose_share(losses_with) if ends else 0.0
+        self.share = tuning.choose_share(losses_with) if ends else 0.0
         self.restarts = ends if self.share else []
         self._losses = losses_with(self.share)  # Last, so that its adjustment is the one kept.
         if mean_loss(self._losses) == math.inf:
@@ -203,16 +194,13 @@ class _Fit:
         """The main Gaussian, its mixture with the restarts, and the model's own parameters."""
         found, held_out, size = self.architecture, self.training.held_out, self.size
         factor, shift = held_out.adjustment() if held_out else (1 + 0 * self.units, 0 * self.units)
-        chosen, loss = (
-            self.family.at(*self.scales),
-            TargetLoss(self.training.whole, self.training.generator),
-        )
+        chosen = self.family.at(*self.scales)
+        loss = TargetLoss(self.training.whole, self.training.generator)
         # The latents outside the network get their means and variances at the trained weights.
         centre = factor * torch.cat([chosen.loc, self.family.params])
         centre = loss.solved(centre, self.units * found.mask(found.of_priors))
-        variances = 1 / _curvature(
-            loss, centre, self.units, [found.mask([n]) for n in found.outside]
-        )
+        outside = [found.mask([name]) for name in found.outside]
+        variances = 1 / _curvature(loss, centre, self.units, outside)
         if held_out is not None:
             # Only the held-out rows measure a noise scale. The truth lies somewhere between the
             # noise that they need, which includes the network's error, and that of the training.
@@ -222,9 +210,8 @@ class _Fit:
         is_set, factor = ((variances > 0) & variances.isfinite())[:size], factor[:size]
         loc, params = (centre + shift).tensor_split([size])
         cov_diag = variances[:size].where(is_set, chosen.cov_diag * factor**2)
-        main = LowRankGaussian(
-            loc.clone(), chosen.rows * (factor * ~is_set), cov_diag, chosen.row_scale
-        )
+        rows = chosen.rows * (factor * ~is_set)
+        main = LowRankGaussian(loc.clone(), rows, cov_diag, chosen.row_scale)
         if not self.restarts:
             return main, None, params
         # A restart is a point in the weights, and has the main Gaussian's other latents.

@@ -19,7 +19,7 @@ from ..models.calls import Call
 from ..models.observations import held_out_terms
 from ..models.serving import Serving
 from ..models.target import Target
-from ..networks.descent import ScaledAdam, counted_operations
+from ..networks.descent import Adam, counted_operations
 from ..networks.objective import COMPARED_BATCHES
 from ..networks.tuning import beats, mean_loss
 from .held_out import HeldOut, validation_calls
@@ -181,7 +181,7 @@ class Training:
         self.rates = self._free * found.units * (FINE_TUNING if found.is_trained else 1.0)
         if options.lr is not None:
             self.rates = self._free * self._stretch * (options.lr / COLLECTING_RATE)
-        self._adam = ScaledAdam(self.rates)
+        self._adam = Adam(self.rates)
         self._given: UserOptimizer | None = None
 
     def serving(self, target: Target, point: Tensor) -> Serving | None:
@@ -227,18 +227,16 @@ class Training:
                     best = {"step": step, "point": point.clone(), "losses": losses}
                 elif step == steps and beats(best["losses"], losses):
                     point, stop = best["point"].to(point), best["step"]
-            kept = {"point": point.clone(), "average": average.clone(), "step": step, "best": best}
-            path = replace(path, **kept, stop=stop if step == steps else None)
-            self.monitor.keep(path)
+            path = replace(path, point=point.clone(), average=average.clone(), step=step, best=best)
+            self.monitor.keep(path := replace(path, stop=stop if step == steps else None))
         return replace(path, stop=stop, best=None)
 
     def collect(self, path: Trajectory, target: Target) -> Trajectory:
         """Take the snapshots, at a constant rate."""
         options, layout = self.options, target.latents.layout
         length = self.length(COLLECTING_SHARE, path)
-        count = options.num_snapshots or (
-            NUM_SNAPSHOTS if options.every else max(2, min(NUM_SNAPSHOTS, length))
-        )
+        usual = NUM_SNAPSHOTS if options.every else max(2, min(NUM_SNAPSHOTS, length))
+        count = options.num_snapshots or usual
         every = options.every or max(1, round(length / count))
         steps = range(path.step, self._training_steps + count * every)
         moments = path.moments or RunningMoments(layout, options.rank, sketch=options.sketch)
@@ -249,11 +247,8 @@ class Training:
             self.check_finite(point, step)
             with uninterrupted():
                 moments.update([*layout.unflatten(point[: self.size]).values()])
-                kept = {
-                    "point": point.clone(),
-                    "average": path.average.lerp(point, 1 / moments.count),
-                }
-                path = replace(path, **kept, step=step, moments=moments)
+                mean = path.average.lerp(point, 1 / moments.count)
+                path = replace(path, point=point.clone(), average=mean, step=step, moments=moments)
                 self.monitor.keep(path, is_due=step == steps.stop)
         return path
 
@@ -304,9 +299,7 @@ class Training:
 
 
 def _check_cannot_memorise(target: Target) -> None:
-    trace = target.trace(
-        target.start, target.params, next(target.data.stream(torch.Generator("cpu")))
-    )
+    trace = target.trace(target.start, target.params, target.data.example())
     count = len(held_out_terms(trace)) * target.data.num_batches
     if target.size > count:
         raise SWAGError(

@@ -1,4 +1,4 @@
-"""The Gaussian that a loop's noisy gradients at past draws imply.
+"""The Gaussian that a loop's noisy gradients at past draws imply, in memory that does not grow.
 
 As in calibration, the slope of gradient on draw is the posterior's precision. Here the gradients
 come from minibatches and cannot be asked for again, so the slope is believed only as far as it
@@ -6,14 +6,98 @@ stands out from its own noise.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..core.files import checked
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
-from .history import Moments
+
+#: Blocks are dropped once they began in this first share of a run. The optimiser was then far
+#: away, where the gradient has another slope.
+_EARLIEST = 0.24
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean of `count` rows, and sums of products of their deviations from it."""
+
+    count: int
+    mean: Tensor
+    scatter: Tensor
+
+
+class History:
+    """Moments of consecutive rows, in blocks that grow in length.
+
+    Args:
+        rows_of: Turns a list of what was added into a matrix of rows.
+        scatter: Sums the wanted products of entries over the rows of a matrix.
+        growth: Each block ends this many times as late as the one before.
+        gathered: How many rows to gather, so that a few operations can add them all.
+
+    Attributes:
+        blocks: The moments of each block, by the number of rows before it.
+    """
+
+    def __init__(self, rows_of: Callable, scatter: Callable, growth: float, gathered: int) -> None:
+        self.rows_of, self.scatter, self.growth, self.gathered = rows_of, scatter, growth, gathered
+        self.clear()
+
+    def clear(self) -> None:
+        self.blocks: dict[int, Moments] = {}
+        self._waiting: list[Any] = []
+
+    def add(self, item: Any, count: int = 1) -> list[Any]:
+        """Add an item of `count` rows. Returns the gathered items, if it completes them."""
+        (gathered := self._waiting).append(item)
+        if len(gathered) * count < self.gathered:
+            return []
+        self.blocks, self._waiting = self._all_blocks(), []
+        return gathered
+
+    def windows(self) -> list[Moments]:
+        """The moments of the last block, of the last two, and so on."""
+        return [*accumulate(reversed(self._all_blocks().values()), self._joined)]
+
+    def state(self) -> list[list[Any]]:
+        return [[start, dict(vars(block))] for start, block in self._all_blocks().items()]
+
+    def load(self, state: list[list[Any]], row: Tensor) -> None:
+        """Take over a state whose rows are such as `row`."""
+        self.clear()
+        for start, saved in state:
+            count, scatter = int(saved["count"]), checked(saved["scatter"], self.scatter(row[None]))
+            self.blocks[int(start)] = Moments(count, checked(saved["mean"], row), scatter)
+
+    def _joined(self, first: Moments, second: Moments) -> Moments:
+        count = first.count + second.count
+        gap, share = second.mean - first.mean, second.count / count
+        between = self.scatter(gap[None] * (first.count * share) ** 0.5)
+        scatter = between.add_(first.scatter).add_(second.scatter)
+        return Moments(count, first.mean.add(gap, alpha=share), scatter)
+
+    def _all_blocks(self) -> dict[int, Moments]:
+        """With the waiting rows, less any from a step that overflowed or had no weight."""
+        rows = self.rows_of(self._waiting) if self._waiting else None
+        if rows is None or not len(rows := rows[rows.square().sum(1).isfinite()]):
+            return self.blocks
+        blocks, last = dict(self.blocks), max(self.blocks, default=0)
+        seen = last + blocks[last].count if blocks else 0
+        with torch.autocast(rows.device.type, enabled=False):
+            new = Moments(len(rows), mean := rows.mean(0), self.scatter(rows - mean))
+            if seen >= self.growth * last:
+                blocks[seen] = new
+            else:
+                blocks[last] = self._joined(blocks[last], new)
+        earliest = min(_EARLIEST * (seen + len(rows)), last)
+        return {start: block for start, block in blocks.items() if start >= earliest}
+
 
 #: A regression is trusted when noise could change no precision by more than this share, which is
 #: about a fifth of an sd in the worst direction and far less in any one latent.

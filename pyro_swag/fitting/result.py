@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import StateError
+from ..core.estimators import estimate
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import converted
 from ..core.mixture import Empirical, Mixture
@@ -91,6 +92,11 @@ class Result:
     def distribution(self) -> Any:
         """What draws come from. None if that is a published estimator of `moments`."""
         return self.chains.distribution if self.chains else self.mixture or self.gaussian
+
+    @property
+    def main_gaussian(self) -> Any:
+        """The calibrated Gaussian if there is one, and else the published one of the snapshots."""
+        return self.gaussian or (self.moments and estimate(self.moments, "swag"))
 
     @property
     def source(self) -> str:

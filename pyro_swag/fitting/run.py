@@ -10,10 +10,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..core.errors import warn
-from ..core.gaussian import spawn_generator
 from ..core.layout import FlatLayout
 from ..core.mixture import Mixture
 from ..core.moments import RunningMoments
+from ..core.randomness import spawn_generator
 from ..models.architecture import is_network
 from ..models.contexts import full_precision
 from ..models.target import Target
@@ -58,18 +58,13 @@ def run_recipe(
         if is_same and earlier.report.recipe == options.recipe:
             resume = earlier.unfinished.state
         else:
-            warn(
-                "The unfinished fit was on other data or another model, so this one starts afresh."
-            )
+            warn("The unfinished fit was on other data or another model, so it starts afresh.")
 
     def for_guide(result: Result, params: Tensor) -> tuple[Result, Tensor]:
         report: Any = result.report
-        report.recipe, report.source, report.fallback = (
-            options.recipe,
-            result.source,
-            target.fallback,
-        )
-        report.num_snapshots, report.seconds = result.num_snapshots, time.perf_counter() - began
+        report.recipe, report.source = options.recipe, result.source
+        report.fallback, report.num_snapshots = target.fallback, result.num_snapshots
+        report.seconds = time.perf_counter() - began
         return _visible(target, result), params
 
     def unfinished(progress: Progress) -> tuple[Result, Tensor]:
@@ -116,6 +111,6 @@ def _leading(moments: RunningMoments, layout: FlatLayout) -> RunningMoments:
     if moments.count and moments.trace.is_whole:
         rows = moments.trace.values()[:, : layout.size]
         part.trace.rows, part.trace.stride = list(part.trace.probe(rows)), moments.trace.stride
-    state = moments.state() | {"layout": layout.state(), "trace": part.trace.state()}
+    state: dict = moments.state() | {"layout": layout.state(), "trace": part.trace.state()}
     cut = {key: state[key][..., : layout.size] for key in ("mean", "squares", "rows")}
     return RunningMoments.from_state(state | cut)

@@ -15,12 +15,13 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import biject_to, constraints
 
-from ..core.gaussian import LowRankGaussian, noise_like, spawn_generator
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.memory import check_memory
+from ..core.randomness import draw_seed, noise_like, seeded
 from ..models.calls import Call
-from ..models.contexts import seeded
 from ..models.target import Target
+from ..networks.descent import BRISK, Adam
 from .curvature import Loss, equilibrate, joint_loss, minimise
 from .monitor import Monitor
 
@@ -31,24 +32,6 @@ BATCH_ROWS = 512
 STEP_WORK = 1 << 17
 #: The most rounds of leaps, the generations in a round, and the points that each one keeps.
 LEAP_ROUNDS, GENERATIONS, KEPT_LEAPS = 3, 12, 6
-
-
-class Adam:
-    """Adam on one tensor. torch's takes longer than a small model's whole gradient."""
-
-    def __init__(self, point: Tensor, lr: float | Tensor) -> None:
-        self.lr, self.count = lr, 0
-        self.first, self.second = torch.zeros_like(point), torch.zeros_like(point)
-
-    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
-        """Update `point` in place, with the learning rate multiplied by `factor`."""
-        self.count += 1
-        # Weights of 1/count at first do the work of bias correction. The short memory lets the
-        # scale recover from the enormous gradients of a distant start.
-        gradient = gradient.clamp(-1e18, 1e18)
-        self.first.lerp_(gradient, max(0.1, 1 / self.count))
-        self.second.lerp_(gradient.square_(), max(0.05, 1 / self.count))
-        point.addcdiv_(self.first * self.lr, self.second.sqrt().add_(1e-12), value=-factor)
 
 
 class Ends(NamedTuple):
@@ -134,7 +117,7 @@ def _descend(
     rows[:, :size] += reach * offsets[:count]
     units = torch.nn.functional.pad(reach, (0, target.params_size)).clamp_min(1)
     log_widths = torch.full_like(reach, math.log(width or 0.1))
-    of_rows, of_widths = Adam(rows, RATE * units), Adam(log_widths, 2 * RATE)
+    of_rows, of_widths = Adam(RATE * units, *BRISK), Adam(2 * RATE, *BRISK)
     elbos, previous = rows.new_zeros(count), origin
     monitor.begin("searching", steps)
     for step in range(steps):
@@ -168,7 +151,7 @@ def _paired(loss: Loss, rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, 
 def _prior_spreads(target: Target, call: Call, generator: Generator) -> Tensor:
     """About a prior sd for each latent, given the others' starting values."""
     spreads = []
-    with seeded(spawn_generator(generator).initial_seed() % 2**32, target.start.device):
+    with seeded(draw_seed(generator), target.start.device):
         nodes = target.trace(target.start, target.params, call).nodes
         for name, site in target.latents.sites.items():
             spread = target.start.new_ones(site.unconstrained_shape.numel())

@@ -9,14 +9,15 @@ import torch
 from torch import Generator, Tensor
 
 from ..core.errors import DivergenceError
-from ..core.gaussian import LowRankGaussian, noise_like
+from ..core.gaussian import LowRankGaussian
 from ..core.linalg import precise
 from ..core.moments import RunningMoments
+from ..core.randomness import noise_like
 from ..models.target import Target
+from ..networks.descent import BRISK, Adam
 from .curvature import RETREAT
 from .monitor import Monitor
 from .options import FitOptions, UserOptimizer
-from .search import Adam
 
 #: Adam at this rate travels about 20 units in these steps, enough for standardised data. On other
 #: data, the search for the mode goes the rest of the way.
@@ -69,19 +70,19 @@ class Descent:
     ) -> None:
         self.target, self.options, self.generator = target, options, generator
         self.monitor, self._batches = monitor, target.data.stream(generator)
-        self._row = torch.cat([target.start, target.params])[None]
         # One optimiser serves both phases, so that its state and its scheduler run on.
         self._chosen: Stepper | None = None
         if options.optim is not None:
-            self._chosen = UserOptimizer(options.optim, self._row, options.lr)
+            row = torch.cat([target.start, target.params])[None]
+            self._chosen = UserOptimizer(options.optim, row, options.lr)
         elif options.lr is not None:
-            self._chosen = Adam(self._row, options.lr)
+            self._chosen = Adam(options.lr, *BRISK)
 
     def warm_up(self, walk: Walk) -> Walk:
         """Move one trajectory, and the model's parameters, from the start to the posterior."""
         options, first = self.options, walk
         total = WARMUP_STEPS if options.warmup_steps is None else options.warmup_steps
-        stepper = self._chosen or Adam(self._row, WARMUP_RATE)
+        stepper = self._chosen or Adam(WARMUP_RATE, *BRISK)
         falling = None if self._chosen else lambda step: min(1.0, 2 - 2 * step / total)
         self.monitor.begin("warm-up", max(total - walk.step, 0))
         try:
@@ -106,9 +107,10 @@ class Descent:
             return walk
         if (stepper := self._chosen) is None:
             rule = automatic_rule(target, local, walk.params, options.precondition, generator)
-            stepper = ConstantRate(*(part.to(walk.points) for part in rule), generator)
+            root, rates, noise = (part.to(walk.points) for part in rule)
+            stepper = ConstantRate(root, rates, noise, generator)
             if options.precondition and target.data.is_minibatch:
-                every = min(max(round(1 / rule[1].median().item()), FEWEST_STEPS), MOST_STEPS)
+                every = min(max(round(1 / rates.median().item()), FEWEST_STEPS), MOST_STEPS)
         elif not target.data.is_minibatch:
             stepper = _WithNoise(stepper, local, generator)
         every, layout = options.every or every, target.latents.layout
@@ -137,6 +139,8 @@ class Descent:
                 gradients = target.gradient(points[0], params, batch)[None]
             else:
                 gradients = target.value_and_grad(points, params, batch)[1].to(rows)
+            if isinstance(stepper, Adam):  # Their squares must fit in float32.
+                gradients = gradients.clamp(-1e18, 1e18)
             stepper.step(rows, gradients, schedule(step) if schedule else 1.0)
         if len(bad := (~torch.cat([points.sum(0), params]).isfinite()).nonzero()):
             index, layout = int(bad[0]), target.latents.layout

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import NotFittedError, warn
-from ..core.estimators import LABELS, best_gaussian
+from ..core.estimators import LABELS
 from ..core.files import PathLike, Persistent, check_writable, read_state, write_state
 from ..core.moments import RunningMoments
 from ..core.threads import one_at_a_time, uninterrupted
@@ -131,11 +131,9 @@ class AutoSWAG(TrainableGuide, Persistent):
 
     @property
     def model(self) -> Model:
-        """The model. A network's runs in eval mode, with BatchNorm refreshed for each draw."""
+        """The model. A network's runs in eval mode, with the fit's BatchNorm statistics."""
         model = self._source[0]
-        return (
-            model if self.serving is None or model is None else self.serving.wrap(unblocked(model))
-        )
+        return self.serving.wrap(unblocked(model)) if self.serving and model is not None else model
 
     @property
     def fit_seconds(self) -> float | None:
@@ -240,10 +238,7 @@ class AutoSWAG(TrainableGuide, Persistent):
     def _calibrate(self, model: Model, args: tuple, kwargs: dict[str, Any], check: bool) -> Self:
         began, earlier = time.perf_counter() - (self.fit_seconds or 0.0), self.result
         if (earlier.gaussian is None and not earlier.num_snapshots) or self.latents is None:
-            raise NotFittedError(
-                "There is nothing to calibrate yet. Call fit(), or first train the guide with SVI "
-                "or SWAGInference."
-            )
+            raise NotFittedError("There is nothing to calibrate yet. Call fit(), or train by SVI.")
         target = fitted_target(self, model, args, kwargs)
         target.visible.layout.check_same(self.latents.layout)
         options = replace(self._options_for("statistical"), calibrate=True, variant="swag", scale=1)
@@ -254,7 +249,7 @@ class AutoSWAG(TrainableGuide, Persistent):
                 "The model is a network, and calibrate() sets the width by the ELBO, which is slow "
                 "there and can predict badly. fit() chooses a network's width on held-out rows."
             )
-        start = target.widened(best_gaussian(earlier.gaussian, earlier.moments))
+        start = target.widened(earlier.main_gaussian)
         result, params = run_recipe(target, options, began, given=start)
         if not result.is_finished:
             raise KeyboardInterrupt  # The guide is as it was, and there is nothing to resume.
@@ -283,7 +278,7 @@ class AutoSWAG(TrainableGuide, Persistent):
             self._remember(args, kwargs)
             self.fitted_params.restore()
             if result.serving is not None:
-                call = next(target.data.stream(torch.Generator("cpu")))
+                call = target.data.example()
                 result.serving.install(unblocked(self._source[0]), call.args, call.kwargs)
 
     def _state(self) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..core.errors import NotFittedError, StateError, SWAGError, check_count, warn
-from ..core.estimators import best_gaussian
 from ..core.files import Persistent
-from ..core.gaussian import LowRankGaussian, spawn_generator
+from ..core.gaussian import LowRankGaussian
 from ..core.mixture import Mixture
+from ..core.randomness import spawn_generator
 from ..core.threads import one_at_a_time, uninterrupted
 from ..fitting.chains import Budget, refusal, run_chains
 from ..fitting.monitor import Monitor
@@ -172,7 +172,7 @@ def fitted_target(guide: FlatGuide, model: Model, args: tuple, kwargs: dict[str,
         if part is not guide and part.prototype_trace is not None and hasattr(part, "median"):
             with suppress(NotImplementedError, TypeError, SWAGError):
                 values.update(part.median())
-    init, schema = init_to_known(values, guide._source[1]), guide.latents and guide.latents.schema
+    init, schema = init_to_known(values, guide._source[1]), getattr(guide.latents, "schema", None)
     return Target.of(model, init, args, kwargs, schema=schema)
 
 
@@ -181,14 +181,12 @@ def _modes(target: Target, result: Result, is_network: bool) -> Mixture:
     if result.mixture is not None and not is_network:
         found = result.mixture
     elif result.gaussian or result.moments:
-        found = Mixture([best_gaussian(result.gaussian, result.moments)])
+        found = Mixture([result.main_gaussian])
     else:
         found = result.distribution
         found = found if isinstance(found, Mixture) else Mixture([found])
-    gaussians = (
-        part
-        if isinstance(part, LowRankGaussian)
-        else LowRankGaussian.diagonal(part.mean, part.stddev)
-        for part in found.components
-    )
+    gaussians = [
+        p if isinstance(p, LowRankGaussian) else LowRankGaussian.diagonal(p.mean, p.stddev)
+        for p in found.components
+    ]
     return Mixture([*map(target.widened, gaussians)], found.weights)

@@ -93,7 +93,7 @@ def fitted_params_of(guide: Any, call: Call) -> Iterator[None]:
 
 
 def served(model: Model, guide: Any) -> Model:
-    """`model`; for a network's guide, with dropout off and BatchNorm refreshed for each draw."""
+    """`model`; for a network's guide, in eval mode and with the fit's BatchNorm statistics."""
     parts = [*_parts(guide), *getattr(guide, "members", ())]
     serving = next(filter(None, (getattr(part, "serving", None) for part in parts)), None)
     return model if serving is None else serving.wrap(model)
@@ -105,7 +105,7 @@ class FastPredictive(nn.Module):
     The model is written for one draw, so `PyroModule` layers such as `Linear` and `Conv2d` work.
     Recurrent layers, control flow that depends on values, and randomness from outside torch
     cannot be vectorised; then the draws run in a loop, and `fallback` says why. With a guide that
-    was fitted as a network, the model runs in eval mode, and BatchNorm is refreshed for each draw.
+    was fitted as a network, the model runs in eval mode, with the fit's BatchNorm statistics.
 
     Args:
         guide: Any guide, or None with `posterior_samples` or to draw from the prior.

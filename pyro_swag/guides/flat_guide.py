@@ -18,21 +18,16 @@ from torch import Tensor, nn
 from torch.distributions import biject_to, register_kl
 from torch.distributions.transforms import identity_transform
 
-from ..core.errors import (
-    ModelError,
-    NotFittedError,
-    StateError,
-    SWAGError,
-    check_count,
-    check_probability,
-)
+from ..core import errors
+from ..core.errors import ModelError, NotFittedError, StateError, SWAGError
 from ..core.gaussian import Colouring, LowRankGaussian
 from ..core.mixture import Mixture
 from ..core.private import tree_leaves
+from ..core.randomness import forked_rng
 from ..core.threads import one_at_a_time
 from ..fitting.result import Result
 from ..models.calls import Arguments, Call, OneCall, check_names
-from ..models.contexts import forked_rng, kept_buffers
+from ..models.contexts import kept_buffers
 from ..models.params import FittedParams, live_params
 from ..models.sites import (
     Latents,
@@ -124,9 +119,8 @@ class FlatGuide(AutoContinuous):
             check_names(self._source[0], latents.schema, args, kwargs)
         plates, values = self._create_plates(*args, **kwargs), {}
         outer, shapes = (flat := self._draw_latent(plates)).shape[:-1], latents.layout.shapes
-        for site, part in zip(
-            latents.sites.values(), flat.split(latents.layout.sizes, -1), strict=True
-        ):
+        parts = flat.split(latents.layout.sizes, -1)
+        for site, part in zip(latents.sites.values(), parts, strict=True):
             # The site's own plates take the place of the last dimensions of size one.
             kept = max(0, len(outer) - site.value.dim() + site.event_dim)
             unconstrained = part.reshape(outer[:kept] + shapes[site.name])
@@ -171,7 +165,7 @@ class FlatGuide(AutoContinuous):
             sites: The latent and deterministic sites to draw. By default, the latents and the
                 deterministic sites that depend on nothing else.
         """
-        count, posterior = check_count("num_samples", num_samples), self.distribution()
+        count, posterior = errors.check_count("num_samples", num_samples), self.distribution()
         with self.fitted_params.applied(), kept_buffers():
             return self._sites(sites, args, kwargs).drawn(posterior, count)
 
@@ -193,7 +187,7 @@ class FlatGuide(AutoContinuous):
             sites: As for `sample`, and so are `args`.
             prob: The probability inside the interval. By default, ArviZ's.
         """
-        prob = None if prob is None else check_probability("prob", prob)
+        prob = None if prob is None else errors.check_probability("prob", prob)
         posterior = self.distribution()
         with self.fitted_params.applied(), kept_buffers():
             found = self._sites(sites, args, kwargs)
@@ -216,11 +210,10 @@ class FlatGuide(AutoContinuous):
     @torch.no_grad()
     def initial_params(self, num_chains: int = 1) -> dict[str, Tensor]:
         """Unconstrained draws, as ``MCMC(kernel, initial_params=...)`` takes them."""
-        shape = () if check_count("num_chains", num_chains) == 1 else (num_chains,)
+        shape = () if errors.check_count("num_chains", num_chains) == 1 else (num_chains,)
         draws = self.distribution().sample(shape)
-        return {
-            n: t.clone() for n, t in self._known_latents((), {}).layout.unflatten(draws).items()
-        }
+        parts = self._known_latents((), {}).layout.unflatten(draws)
+        return {name: part.clone() for name, part in parts.items()}
 
     def get_base_dist(self) -> dist.Distribution:
         return dist.Normal(torch.zeros_like(self.get_posterior().mean), 1.0).to_event(1)
@@ -320,14 +313,11 @@ class FlatGuide(AutoContinuous):
             self.plates = {f.name: pyro.plate(f.name, f.size, dim=f.dim) for f in frames}
         self.prototype_trace = poutine.Trace()
         for name, site in latents.sites.items():
-            split = site.value.dim() - site.event_dim
-            shape = dist.ImproperUniform(
-                site.support, site.value.shape[:split], site.value.shape[split:]
-            )
-            node = {"name": name, "type": "sample", "fn": shape, "value": site.value, "infer": {}}
-            self.prototype_trace.add_node(
-                name, **node, is_observed=False, cond_indep_stack=site.frames
-            )
+            shape, split = site.value.shape, site.value.dim() - site.event_dim
+            prior = dist.ImproperUniform(site.support, shape[:split], shape[split:])
+            node = {"name": name, "type": "sample", "fn": prior, "value": site.value, "infer": {}}
+            node.update(is_observed=False, cond_indep_stack=site.frames)
+            self.prototype_trace.add_node(name, **node)
 
     def _load_latents(self, state: dict[str, Any], device: torch.device) -> Callable[[], None]:
         """The part of `Persistent._prepare_load` that all guides share."""

@@ -152,7 +152,7 @@ def _check_same_latents(guides: Sequence[AutoSWAG]) -> None:
 
 def _by_mass(members: Sequence[AutoSWAG]) -> Mixture:
     """Every mode of every member. Those that found the same mode share its mass."""
-    parts, masses = [], []
+    parts, masses = list[Any](), list[float]()
     for member in members:
         whole = member.distribution()
         is_mixed = isinstance(whole, Mixture) and member.result.source != "gaussian"

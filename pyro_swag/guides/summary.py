@@ -19,10 +19,10 @@ from ..core.layout import FlatLayout
 from ..core.linalg import working_dtype
 from ..core.memory import check_memory
 from ..core.mixture import Empirical
+from ..core.randomness import forked_rng, seeded
 from ..core.validation import unvalidated
 from ..fitting.result import ChainDraws
 from ..models.calls import Call
-from ..models.contexts import forked_rng, seeded
 from ..models.log_joint import Bind
 from ..models.sites import Latents, Message, Model, is_derived, is_elementwise
 from ..models.vectorize import DrawMapper, Values
@@ -197,9 +197,7 @@ def _arviz_table(draws: Values, chains: int, **options: Any) -> "DataFrame":
 
     parts = [v.to("cpu", working_dtype(v.dtype)).reshape(len(v), -1) for v in draws.values()]
     array, dims = torch.cat(parts, 1).unflatten(0, (chains, -1)).numpy(), ("chain", "draw", "row")
-    dataset = xarray.Dataset(
-        {"x": (dims, array)}, dict(zip(dims, map(range, array.shape), strict=True))
-    )
+    dataset = xarray.DataArray(array, [*map(range, array.shape)], dims).to_dataset(name="x")
     return pandas.DataFrame(import_arviz().summary(dataset, round_to="none", **options))
 
 
@@ -213,17 +211,14 @@ def site_quantiles(posterior: Any, latents: Latents, quantiles: Any) -> dict[str
     if exact := [n for n, s in latents.sites.items() if is_gaussian and is_elementwise(s.support)]:
         spread = torch.special.ndtri(levels)[:, None] * posterior.stddev
         above, below = latents.constrain(mean + spread), latents.constrain(mean - spread)
-    drawn = (
-        latents.constrain(repeatable_draws(posterior)) if len(exact) < len(latents.sites) else {}
-    )
+    if len(exact) < len(latents.sites):
+        drawn = latents.constrain(draws := repeatable_draws(posterior))
     for name, site in latents.sites.items():
         if name in exact:  # An upper bound's transform is decreasing, which swaps the two sides.
             is_upper = (levels > 0.5).reshape(-1, *[1] * site.value.dim())
             found[name] = above[name].where((above[name] > below[name]) == is_upper, below[name])
         else:
-            found[name] = (
-                drawn[name].sort(0).values[(levels * (len(drawn[name]) - 1)).round().long()]
-            )
+            found[name] = drawn[name].sort(0).values[(levels * (len(draws) - 1)).round().long()]
     return found
 
 

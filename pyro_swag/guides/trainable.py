@@ -17,11 +17,11 @@ from torch.nn.functional import softplus
 
 from ..core.errors import NotFittedError, StateError, warn
 from ..core.estimators import estimate
+from ..core.files import checked
 from ..core.gaussian import LowRankGaussian
 from ..core.moments import RunningMoments
 from ..core.private import handler_stack
 from ..core.threads import one_at_a_time
-from ..fitting.history import checked
 from ..fitting.loop import Groups, Loop
 from ..fitting.options import FitOptions
 from ..fitting.result import Result
@@ -203,11 +203,8 @@ class TrainableGuide(FlatGuide):
                 self.fitted_params = FittedParams(live_params(trace))
             latents = self._meet(args, kwargs)
             start = latents.initial() if is_new else self.get_posterior()
-            is_same = (
-                self._is_looping
-                and self._loop
-                and self._loop.layout.shapes == latents.layout.shapes
-            )
+            loop = self._loop if self._is_looping else None
+            is_same = loop and loop.layout.shapes == latents.layout.shapes
             if not is_same and isinstance(start, Tensor | LowRankGaussian):
                 self._loop_for(latents).restart(start, self.options.init_scale)
                 self._present_loop()
@@ -222,6 +219,9 @@ class TrainableGuide(FlatGuide):
         loop.layout = latents.layout
         self._is_looping, self._steps_held = True, 0
         return loop
+
+    def _trained(self) -> list[Loop | Iterate]:
+        return [each for each in (self._loop, self.iterate) if each is not None]
 
     def _named(self, trained: Loop | Iterate) -> dict[str, Tensor]:
         # A refinement's values mean nothing without its fit, so no new guide may take them over.
@@ -281,15 +281,10 @@ class TrainableGuide(FlatGuide):
 
     def _loop_state(self) -> dict[str, Any]:
         loop, iterate = self._present_loop(), self.iterate
-        return {
-            "loop": loop.state() if loop and loop.steps else None,
-            "iterate": iterate
-            and {
-                "point": iterate.point.detach(),
-                "steps": iterate.steps,
-                "has_snapshots": iterate.moments is self._result.moments,
-            },
-        }
+        saved: Any = iterate and {"point": iterate.point.detach(), "steps": iterate.steps}
+        if iterate:
+            saved["has_snapshots"] = iterate.moments is self._result.moments
+        return {"loop": loop.state() if loop and loop.steps else None, "iterate": saved}
 
     def _prepare_loop(
         self, state: dict[str, Any], result: Result, options: FitOptions
@@ -312,8 +307,8 @@ class TrainableGuide(FlatGuide):
             if loop is not None:
                 self._loop_for(latents).load(loop.state())
                 self._steps_held = loop.steps
-            for trained in filter(None, (loop and self._loop, iterate)):
-                if (named := self._named(trained)).keys() & _stored().keys():
+            for named in (self._named(each) for each in self._trained() if loop or each is iterate):
+                if named.keys() & _stored().keys():
                     _write_store(named)  # Of a store and a guide, the last loaded counts.
 
         return commit
@@ -330,7 +325,7 @@ class TrainableGuide(FlatGuide):
         self._parameters.update({f"{n}_unconstrained": t for n, t in loop.parameters.items()})
 
     def __getstate__(self) -> dict[str, Any]:
-        for trained in filter(None, (self._loop, self.iterate)):
+        for trained in self._trained():
             for tensor in trained.parameters.values():
                 # A weak reference, which cannot be pickled. `pyro.param` sets it at every call.
                 vars(tensor).pop("unconstrained", None)

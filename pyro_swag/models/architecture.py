@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.layout import FlatLayout
+from ..core.randomness import forked_rng
 from ..core.validation import unvalidated
-from .contexts import forked_rng
 from .log_joint import trace_at
 from .serving import evaluation_mode
 from .sites import INITIAL_VALUE, is_derived, sample_sites, unwrapped
@@ -114,7 +114,7 @@ class Architecture:
             weights & latents,
             latents - inside,
             {name: run.widening(name) for name in run.leaves if name in spreads},
-            priors - _sources(flows) - {""},
+            {*priors} - _sources(flows) - {""},
             offsets,
             run.logits() & weights,
             any(INITIAL_VALUE in site["infer"] for site in sites),
@@ -166,7 +166,7 @@ class _Run(TorchFunctionMode):
             is_signed = (transform(torch.full_like(leaf, -5.0)) < 0).any()
             self._flows[values[name]] = flow if is_signed else _Flow(flow.sources)
         with forked_rng(self._like.device), unvalidated(), evaluation_mode(target.model):
-            call = next(target.data.stream(torch.Generator("cpu").manual_seed(0)))
+            call = target.data.example()
             for tensor in call.tensors():
                 self._flows[tensor] = _Flow(depth=_ROWS if tensor.dim() else _NONE)
             with self:
@@ -191,11 +191,8 @@ class _Run(TorchFunctionMode):
         flow, is_cut = self._after(name, inputs)
         result = func(*map(self._cut, args) if is_cut else args, **kwargs)
         if not (name.startswith("new_") or name.endswith("_like")):
-            outputs = _tensors([args[0] if name == "setitem" else result])
-            for number, tensor in enumerate(outputs):
-                self._flows[tensor] = (
-                    self.flow(inputs[number]) if name == "broadcast_tensors" else flow
-                )
+            for n, tensor in enumerate(_tensors([args[0] if name == "setitem" else result])):
+                self._flows[tensor] = self.flow(inputs[n]) if name == "broadcast_tensors" else flow
         return result
 
     def _after(self, name: str, inputs: list[Tensor]) -> tuple[_Flow, bool]:
@@ -276,10 +273,10 @@ class _Run(TorchFunctionMode):
         fns = [unwrapped(site["fn"]) for site in self.observed]
         with suppress(NotImplementedError):
             spreads = [(fn.scale if hasattr(fn, "scale") else fn.variance).sum() for fn in fns]
-            found = torch.autograd.grad(
-                sum(spreads), self.leaves[name], None, True, allow_unused=True
-            )
-            return -1.0 if found[0] is not None and found[0].sum() < 0 else 1.0
+            slope = torch.autograd.grad(spreads, self.leaves[name], None, True, allow_unused=True)[
+                0
+            ]
+            return -1.0 if slope is not None and slope.sum() < 0 else 1.0
         return 1.0
 
     def _moves(self, end: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
@@ -317,11 +314,8 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
 
 def _mean_and_spread(prior: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """Zero and infinity for a prior that is constrained, or has no moments."""
-    base = unwrapped(prior)
-    try:
-        if base.support is torch.distributions.constraints.real:
+    with suppress(NotImplementedError):
+        if unwrapped(prior).support is torch.distributions.constraints.real:
             mean, spread = (part.detach().to(like) for part in (prior.mean, prior.stddev))
             return mean.nan_to_num(0, 0, 0), spread.nan_to_num(math.inf, math.inf)
-    except NotImplementedError:
-        pass
     return like.new_zeros(()), like.new_full((), math.inf)

@@ -17,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from ..core.errors import SWAGError, check_reiterable
 from ..core.loaders import is_collated, is_loader
 from ..core.private import tree_leaves, tree_map, tree_map_only
+from ..core.randomness import forked_rng
 from ..core.tables import Schema, as_tensor, empty_cells, is_array, is_labelled, is_table
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
-from .contexts import forked_rng, kept_buffers
+from .contexts import kept_buffers
 from .observations import log_likelihood
 from .sites import Message, Model, init_near_prior, is_derived, sample_sites, trace_model, unblocked
 
@@ -154,18 +155,15 @@ class Arguments:
 
     def _holds_bare_batches(self, items: Iterable[Any], first: Any) -> bool:
         def attempt(argument: Any) -> Any:
-            return try_model(
-                self._model,
-                *_Converter(self._model, self._convert.schema)((argument,), self._kwargs),
-            )
+            convert = _Converter(self._model, self._convert.schema)
+            return try_model(self._model, *convert((argument,), self._kwargs))
 
         if not isinstance(error := attempt(items), Exception):
             return False
         sites = attempt(first)
-        observes = not isinstance(sites, Exception) and any(
-            site["is_observed"] and not is_derived(site) for site in sites
-        )
-        if not observes:
+        if isinstance(sites, Exception) or all(
+            is_derived(s) or not s["is_observed"] for s in sites
+        ):
             raise SWAGError(
                 f"The model fails on this {type(items).__name__} of tensors as one argument "
                 f"({error}), and cannot score its first item as a batch. If the tensors are the "
@@ -233,10 +231,8 @@ class _Converter:
         if named:
             self.schema = self.schema or Schema.of(named)
             matched = [*self.schema.matched(named, exact=False).values()]
-            args, kwargs = (
-                tuple(matched[: len(args)]),
-                dict(zip(kwargs, matched[len(args) :], strict=True)),
-            )
+            kwargs = dict(zip(kwargs, matched[len(args) :], strict=True))
+            args = tuple(matched[: len(args)])
         held = [*self._model.parameters()] if isinstance(self._model, nn.Module) else []
         floats = (t for t in leaves + held if isinstance(t, Tensor) and t.is_floating_point())
         like = next(floats, torch.empty(0))
@@ -286,9 +282,7 @@ class _Converter:
 
 def _has_missing_codes(array: Any) -> bool:
     columns = [column for _, column in array.items()] if is_table(array) else [array]
-    return any(
-        column.dtype.kind == "i" and column.size and column.min() == -1 for column in columns
-    )
+    return any(each.dtype.kind == "i" and each.size and each.min() == -1 for each in columns)
 
 
 class _NegativeIndices(TorchFunctionMode):

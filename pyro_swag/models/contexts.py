@@ -104,35 +104,6 @@ class InFloat64(TorchFunctionMode):
         return torch.float64 if value is torch.float32 else value
 
 
-def forked_rng(device: torch.device) -> AbstractContextManager:
-    """Leave torch's random streams, on the CPU and on `device`, where they were."""
-    if device.type == "cpu":
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng(devices=[device], device_type=device.type)
-
-
-def seeded(seed: int | None, device: torch.device) -> AbstractContextManager:
-    """Run the block with torch, NumPy and Python seeded. None leaves them alone."""
-    return _NOTHING if seed is None else _seeded(seed, device)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with forked_rng(device):
-            torch.default_generator.manual_seed(seed)
-            if device.type != "cpu":
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
-            random.seed(seed)
-            np.random.seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 @dataclass
 class ModulesRun:
     """The modules that ran in a block, and the buffers that they wrote to, by module and name."""

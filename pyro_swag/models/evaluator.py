@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ..core import private
 from ..core.errors import SWAGError
+from ..core.randomness import forked_rng, seeded
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from . import passes
 from .calls import Call
-from .contexts import forked_rng, seeded, without_cudnn
+from .contexts import without_cudnn
 from .log_joint import LogJoint
 from .params import Params, lent
 from .recording import Recording, UnsafeGraph, record

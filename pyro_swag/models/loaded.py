@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..core.errors import ModelError
 from ..core.hashes import checksum, digest, mixed, row_hashes, summarised
 from ..core.loaders import is_collated, shuffles, split_keys, without_workers
+from ..core.randomness import seeded
 from .calls import Arguments, Call, is_same
-from .contexts import seeded
 from .observations import declared_plates, full_shape, plate_axes
 from .rows import ROUNDING, Cut, Probe, Rows, Run, entries, largest_axes, read_rows
 from .sites import is_data, is_derived, scored_shape
@@ -86,7 +86,7 @@ class _Survey:
                 "data is unknown. Sample it in every batch, in a vectorised plate, and hide it "
                 "with poutine.mask where it does not apply."
             )
-        plates = {}
+        plates: dict[str, float] = {}
         for name, scale in run.scales.items():
             plates |= declared_plates(run.sites[name])
             self.totals[name] += float((scores := entries(run.scores[name])).sum())
@@ -305,11 +305,8 @@ class Loaded(Data):
 
     def _orders(self, seed: int) -> Iterator[tuple[int, ...]]:
         """For each array that varies, a hash of every batch in turn."""
-        places, batches = (
-            sorted(self._survey.arrays),
-            map(Call.arrays, _repeatable(self._pass(), seed)),
-        )
-        return zip(*([checksum([arrays[n]]) for n in places] for arrays in batches), strict=True)
+        places, calls = sorted(self._survey.arrays), _repeatable(self._pass(), seed)
+        return zip(*([checksum([c.arrays()[n]]) for n in places] for c in calls), strict=True)
 
     def _hold_out(self, count: int, random: np.random.Generator) -> Split | None:
         """Rows are known by their keys in a data set, else by place, else by value."""

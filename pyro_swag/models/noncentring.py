@@ -18,8 +18,8 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from ..core.linalg import precise
+from ..core.randomness import forked_rng
 from .calls import Call
-from .contexts import forked_rng
 from .sites import Message
 from .target import Target
 from .vectorize import DrawMapper, Values

@@ -134,10 +134,8 @@ def _select_rows(recording: Recording, node: Any) -> None:
 
 def _expand_last(recording: Recording, node: Any) -> None:
     """Take ``log(scale.expand(rows))`` once, and not for every row. Distributions expand first."""
-    if (
-        torch.Tag.pointwise not in getattr(node.target, "tags", ())
-        or len(node.all_input_nodes) != 1
-    ):
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not is_pointwise or len(node.all_input_nodes) != 1:
         return
     expanded, form = node.all_input_nodes[0], _form(node)
     is_copy = _name(node) == "clone"  # Its point is to have memory of its own.
@@ -288,11 +286,8 @@ def _out_of_place(node: Any) -> Any:
     overload = private.schema(node.target).overload_name or "default"
     twin = getattr(getattr(aten, name[:-1], None), overload, None)
     # The twin of a comparison returns booleans, and that of `t_` or `squeeze_` is a view.
-    return (
-        twin
-        if name in _WRITERS or name[:-1] in (*_NEUTRAL, "clamp", "copy", "fill", "neg")
-        else None
-    )
+    is_alike = name in _WRITERS or name[:-1] in (*_NEUTRAL, "clamp", "copy", "fill", "neg")
+    return twin if is_alike else None
 
 
 def _mutable_nodes(recording: Recording) -> set[Node]:
@@ -319,8 +314,7 @@ def _constant_value(recording: Recording, node: Any) -> Any:
         like = torch.empty(form.shape, dtype=form.dtype, device=form.device)
         return node.target(like, *node.args[1:], **node.kwargs)
     if all(source.op == "get_attr" for source in node.all_input_nodes):
-        args, kwargs = map_arg(
-            (node.args, node.kwargs), lambda n: recording.constants[str(n.target)]
-        )
+        known = recording.constants
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: known[str(source.target)])
         return node.target(*args, **kwargs)
     return None

@@ -19,10 +19,11 @@ from torch.distributions import biject_to
 from torch.nn import functional
 
 from ..core.linalg import has_float64
+from ..core.randomness import seeded
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
 from .calls import Call, is_same
-from .contexts import InFloat64, full_precision, seeded
+from .contexts import InFloat64, full_precision
 from .log_joint import Bind, declared_scale, masked_log_prob, overall_scale, trace_with
 from .observations import declared_plates, full_shape, plate_axes
 from .sites import Message, Model, changed_structure, is_data, is_enumerated, sample_sites

@@ -15,12 +15,12 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..core.errors import StateError, warn
 from ..core.private import BatchNorm, tree_map_only
+from ..core.randomness import forked_rng
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated
 from ..networks.batchnorm import Normalising, Statistics, batchnorm_layers
 from ..networks.likelihoods import Calls
 from .calls import Call
-from .contexts import forked_rng
 from .log_joint import Bind, trace_at
 from .sites import Model
 from .target import Target

@@ -149,9 +149,8 @@ class Latents:
 
     def starting_with(self, first: "Latents") -> "Latents":
         """These latents, with those of `first` moved to the front."""
-        return Latents(
-            [*{**first.sites, **self.sites, **first.sites}.values()], self.others, self.schema
-        )
+        sites = first.sites | self.sites | first.sites
+        return Latents([*sites.values()], self.others, self.schema)
 
     def starting_at(self, values: Mapping[str, Tensor]) -> "Latents":
         sites = [replace(s, value=values.get(name, s.value)) for name, s in self.sites.items()]
@@ -163,10 +162,8 @@ class Latents:
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Latents":
         """These latents on another device or in another dtype."""
         sites = [
-            replace(
-                site, value=convert(site.value), support=_converted_support(site.support, convert)
-            )
-            for site in self.sites.values()
+            replace(s, value=convert(s.value), support=_converted_support(s.support, convert))
+            for s in self.sites.values()
         ]
         return Latents(sites, self.others, self.schema)
 
@@ -238,9 +235,8 @@ def check_static(model: Model, latents: Latents, args: tuple, kwargs: Mapping[st
         if latents.layout.shapes.get(name) != again.layout.shapes.get(name):
             raise changed_structure(name)
     for name, part in latents.layout.unflatten(moved).items():
-        if not torch.allclose(
-            biject_to(again.sites[name].support)(part).to(values[name]), values[name]
-        ):
+        other = biject_to(again.sites[name].support)(part).to(values[name])
+        if not torch.allclose(other, values[name]):
             raise ModelError(
                 f"The support of '{name}' depends on other latents, which no fixed transform can "
                 "follow. Sample it on a fixed support, such as (0, 1), and rescale it in the model."
@@ -298,7 +294,7 @@ def _describe(site: Message) -> LatentSite:
             "its observations. Otherwise sum it out with infer={'enumerate': 'parallel'}."
         )
     for frame in site["cond_indep_stack"]:
-        if frame.full_size is not None and frame.size < frame.full_size:
+        if frame.size < (frame.full_size or 0):
             raise ModelError(
                 f"'{name}' is a local latent inside the subsampled plate '{frame.name}', so most "
                 "of its values would never be fitted. If it is data, pass its observations. "
@@ -335,10 +331,7 @@ def encode_support(value: Any) -> Any:
             f"The custom constraint {name} cannot be saved without code. Sample the site with a "
             "built-in support and transform it in the model, or pickle the guide."
         )
-    return {
-        "constraint": name,
-        "fields": {key: encode_support(v) for key, v in vars(value).items()},
-    }
+    return {"constraint": name, "fields": {k: encode_support(v) for k, v in vars(value).items()}}
 
 
 def decode_support(value: Any, device: torch.device) -> Any:

@@ -20,6 +20,7 @@ from ..core.errors import ModelError, SWAGError, check_count, warn
 from ..core.hashes import digest, summarised
 from ..core.loaders import misstatement
 from ..core.memory import installed_memory
+from ..core.randomness import draw_seed
 from .calls import Arguments, Call
 from .log_joint import declared_scale
 from .observations import declared_plates, plate_axes
@@ -89,7 +90,11 @@ class Data(ABC):
 
         A loader's own shuffling and augmentation still draw from the global generators.
         """
-        return self._stream(_numpy_generator(generator))
+        return self._stream(np.random.default_rng(draw_seed(generator)))
+
+    def example(self) -> Call:
+        """One minibatch, the same each time unless a loader shuffles."""
+        return next(self._stream(np.random.default_rng(0)))
 
     def in_batches(self, size: int) -> "Data":
         """Whole tensors in minibatches, if they can be cut. A plate or a loader keeps its own."""
@@ -106,7 +111,7 @@ class Data(ABC):
         count = min(round(share * self.num_rows), most_rows)
         if any(map(is_enumerated, self.run.sites.values())) or not 0 < count < self.num_rows:
             return None
-        return self._hold_out(count, _numpy_generator(generator))
+        return self._hold_out(count, np.random.default_rng(draw_seed(generator)))
 
     def fingerprint(self) -> list[float]:
         """Tells a resumed fit whether these are its data, which the model may close over."""
@@ -343,12 +348,10 @@ class Subsampled(_Numbered):
         every = {n: torch.arange(s["fn"].size, device=s["value"].device) for n, s in drawn.items()}
         self._plate = max(every, key=lambda name: len(every[name]))
         self._whole = replace(call, indices={**call.indices, **every})
-        self._numbers, (self.num_rows, self._batch_size) = (
-            every[self._plate],
-            self._sizes[self._plate],
-        )
+        self._numbers = every[self._plate]
+        self.num_rows, self._batch_size = self._sizes[self._plate]
         self.num_batches = math.ceil(self.num_rows / self._batch_size)
-        self.call = next(self._stream(np.random.default_rng(0)))
+        self.call = self.example()
         self.run = probe.run(self.call)
         frames = [frame for site in self.run.sites.values() for frame in site["cond_indep_stack"]]
         #: In a sequential plate, the sites' names change with the rows.
@@ -431,8 +434,3 @@ class Subsampled(_Numbered):
 
 def _fixed_scale(site: Message) -> float:
     return declared_scale(site) if getattr(site["scale"], "ndim", 0) else float(site["scale"])
-
-
-def _numpy_generator(generator: torch.Generator | None) -> np.random.Generator:
-    """NumPy can draw a few of many rows without permuting them all."""
-    return np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device="cpu")))

@@ -15,11 +15,12 @@ from ..core.errors import ModelError, TooLargeError
 from ..core.gaussian import LowRankGaussian
 from ..core.linalg import has_float64, precise
 from ..core.memory import format_bytes
+from ..core.randomness import forked_rng, seeded
 from ..core.tables import Schema
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
 from .calls import Arguments, Call
-from .contexts import InFloat64, ScratchBuffers, forked_rng, full_precision, kept_buffers, seeded
+from .contexts import InFloat64, ScratchBuffers, full_precision, kept_buffers
 from .data import read_data
 from .evaluator import BOTH, LOSS, Evaluator, Outputs
 from .log_joint import LogJoint, trace_at
@@ -305,10 +306,8 @@ def _without_overflow(model: Model, latents: Latents, call: Call) -> Latents:
     log_joint = LogJoint(model, latents, trace_at(model, latents.constrain(start), call))
     for power in range(START_SHRINKINGS + 1):
         with suppress(torch.linalg.LinAlgError):
-            if log_joint(start / 10**power, call) > -OVERFLOWING_LOSS:
-                return (
-                    latents.starting_at(latents.constrain(start / 10**power)) if power else latents
-                )
+            if log_joint(shrunk := start / 10**power, call) > -OVERFLOWING_LOSS:
+                return latents.starting_at(latents.constrain(shrunk)) if power else latents
     return latents
 
 

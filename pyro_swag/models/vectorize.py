@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.memory import check_memory
 from ..core.private import is_view, quiet_vmap
+from ..core.randomness import forked_rng
 from ..core.threads import one_at_a_time
 from ..core.validation import unvalidated, validated
-from .contexts import forked_rng, watch_generators
+from .contexts import watch_generators
 
 Values = Mapping[Any, Tensor]
 DEFAULT_MAX_BYTES = 128 << 20

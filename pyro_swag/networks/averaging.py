@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ..core import metrics
+from .. import metrics
 from ..core.errors import DivergenceError, SWAGError, warn
 from ..core.memory import check_memory
 from ..core.private import tree_map, tree_map_only

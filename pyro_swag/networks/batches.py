@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..core.errors import SWAGError, check_count, check_reiterable, warn
+from ..core.errors import SWAGError, check_count, check_reiterable
 from ..core.hashes import checksum
-from ..core.loaders import is_loader, misstatement, sampled_rows, shuffles
+from ..core.loaders import check_sampler, is_loader, sampled_rows, shuffles
 from ..core.private import tree_leaves, tree_map, tree_map_only
 from ..core.tables import Schema, as_tensor, empty_cells, is_array, is_labelled, is_table
 
@@ -381,8 +381,8 @@ class Batches:
                 f"{type(data).__name__}. Wrap a Dataset in a DataLoader."
             )
         # Statistics may come from the training loader, whatever its sampler.
-        if ordered and (fault := misstatement(data)):
-            warn(f"{name} {fault}")
+        if ordered:
+            check_sampler(name, data)
         self.name, self.data, self.parser, self.ordered = name, data, parser, ordered
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self._cache: list[Batch] | None = None

@@ -7,14 +7,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from ..core.errors import StateError, SWAGError, check_choice, check_count, warn
 from ..core.estimators import VARIANTS, check_collected
-from ..core.files import PathLike, Persistent
-from ..core.gaussian import spawn_generator
+from ..core.files import PathLike, Persistent, checked
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
+from ..core.randomness import draw_seed
 from .batches import Unpack
 from .checkpoints import absorb_checkpoints, trained_weights
 from .descent import Explorer, Restart, Sizes, annealed, check_restarts
@@ -140,10 +141,8 @@ class SWAG(Collector, Persistent):
     ) -> None:
         Persistent.__init__(self)
         self.save_fixed = save_fixed
-        self._storage: dict[str, Any] = {
-            "deviation_dtype": deviation_dtype,
-            "deviation_device": deviation_device,
-        }
+        self._storage: dict[str, Any] = {"deviation_dtype": deviation_dtype}
+        self._storage["deviation_device"] = deviation_device
         weights = NetworkWeights(net, params)
         if any(hasattr(tensor, "device_mesh") for tensor in weights.tensors()):
             raise SWAGError(
@@ -224,13 +223,11 @@ class SWAG(Collector, Persistent):
 
     @torch.inference_mode(False)
     def _explore(self, loss: NetworkLoss, steps: int, count: int | None, progress: bool) -> None:
-        steps, seed = loss.agreed([steps, spawn_generator().initial_seed()])
+        steps, seed = loss.agreed([steps, draw_seed()])
         loss.keep_bn_rows()
         mean, annealing = self.moments.mean, max(1, round(ANNEALING_SHARE * steps))
-        sizes, rates = (
-            Sizes.of(mean, self.weights.layout),
-            ANNEALING_RATE * self.moments.variance.sqrt(),
-        )
+        sizes = Sizes.of(mean, self.weights.layout)
+        rates = ANNEALING_RATE * self.moments.variance.sqrt()
         explorer, found = Explorer(loss, mean, sizes, steps - annealing, count), list[Restart]()
         try:
             with tqdm(
@@ -267,9 +264,7 @@ class SWAG(Collector, Persistent):
             "moments": self.moments.state(),
             "restarts": [list(restart) for restart in self.collection.restarts],
             "annealed": self.collection.annealed,
-            "fixed": {**self.weights.fixed(), **self.weights.overrides}
-            if self.save_fixed
-            else None,
+            "fixed": self.weights.fixed() | self.weights.overrides if self.save_fixed else None,
         }
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
@@ -280,15 +275,12 @@ class SWAG(Collector, Persistent):
         if saved["rows"].dtype != saved["mean"].dtype:
             storage["deviation_dtype"] = storage["deviation_dtype"] or saved["rows"].dtype
         moments = RunningMoments.from_state(saved, **storage)
-        live = self.weights.fixed()
-        restarts = [
-            Restart(
-                _checked(point, moments.mean), {k: _checked(b, live[k]) for k, b in own.items()}
-            )
-            for point, own in state.get("restarts", ())
-        ]
+        live, restarts = self.weights.fixed(), []
+        for point, own in state.get("restarts", ()):
+            buffers = {name: checked(buffer, live[name]) for name, buffer in own.items()}
+            restarts.append(Restart(checked(point, moments.mean), buffers))
         centre = state.get("annealed")
-        centre = None if centre is None else _checked(centre, moments.mean)
+        centre = None if centre is None else checked(centre, moments.mean)
         commit_notes = self._prepare_notes(state)
 
         def commit() -> None:
@@ -320,9 +312,7 @@ class MultiSWAG(PosteriorMixture, Persistent):
     def tuning(self) -> Tuning:
         if self._tuned_at != self._counts() and self._tuning != Tuning():
             self._tuning = Tuning()
-            warn(
-                "New snapshots or restarts outdate what tune() chose, so it was reset. Tune again."
-            )
+            warn("New snapshots or restarts have reset what tune() chose. Tune again.")
         return self._tuning
 
     @tuning.setter
@@ -366,12 +356,4 @@ class MultiSWAG(PosteriorMixture, Persistent):
 def group_of(net: nn.Module) -> Any:
     """The processes of a `DistributedDataParallel` wrapper, which may be compiled."""
     wrapper = getattr(net, "_orig_mod", net)
-    return (
-        wrapper.process_group if isinstance(wrapper, nn.parallel.DistributedDataParallel) else None
-    )
-
-
-def _checked(saved: Tensor, like: Tensor) -> Tensor:
-    if saved.shape != like.shape or not saved.isfinite().all():
-        raise StateError("The saved state is damaged: a restart has the wrong size, or holds NaN.")
-    return saved.to(like, copy=True)
+    return wrapper.process_group if isinstance(wrapper, DistributedDataParallel) else None

@@ -6,21 +6,23 @@ elsewhere. Sakai, Tsuge and Hasegawa's "Noisy Deep Ensemble" (2025) is close to 
 """
 
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..core.errors import TooLargeError, check_count, warn
-from ..core.gaussian import noise_like
 from ..core.layout import FlatLayout
 from ..core.memory import check_memory
+from ..core.randomness import noise_like
 
 #: Adam's momentum, and the share that its second moment forgets a step (Kingma and Ba, 2015).
 MOMENTUM, FORGETTING = 0.9, 0.001
 #: A new optimiser's rate rises over this many steps, while it learns the size of the gradients.
 RAMP_STEPS = 10
+#: Those two for a statistical model, which must soon forget a distant start's enormous gradients.
+BRISK = 0.05, 1
 
 #: The restarts of a large network, which run in turn, and of a small one, which run side by side.
 IN_TURN, SIDE_BY_SIDE = 4, 15
@@ -58,11 +60,14 @@ class Objective(Protocol):
         """The arithmetic of a forward pass; infinite if points cannot run side by side."""
 
 
-class ScaledAdam:
-    """Adam whose rate for each coordinate is a multiple of `units`, which torch's cannot have."""
+class Adam:
+    """Adam at a multiple of `units` for each coordinate, which torch's cannot have.
 
-    def __init__(self, units: Tensor) -> None:
-        self.units, self._count = units, 0
+    That one also takes longer than a small model's whole gradient.
+    """
+
+    def __init__(self, units: Any, forgetting: float = FORGETTING, ramp: int = RAMP_STEPS) -> None:
+        self.units, self._forgetting, self._ramp, self._count = units, forgetting, ramp, 0
 
     def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
         """Update `point` in place, at a rate of `factor` units."""
@@ -71,18 +76,18 @@ class ScaledAdam:
         self._count += 1
         # Weights of 1/count at first do the work of bias correction.
         self._first.lerp_(gradient, max(1 - MOMENTUM, 1 / self._count))
-        weight = max(FORGETTING, 1 / self._count)
+        weight = max(self._forgetting, 1 / self._count)
         self._second.mul_(1 - weight).addcmul_(gradient, gradient, value=weight)
         root = torch.add(self._second, 1e-30, out=self._work).sqrt_()
-        rate = factor * min(1.0, self._count / RAMP_STEPS)
-        point.addcmul_(torch.div(self._first, root, out=root), self.units, value=-rate)
+        rate = factor * min(1.0, self._count / self._ramp)
+        point.sub_(torch.div(self._first, root, out=root).mul_(self.units), alpha=rate)
 
 
 def annealed(
     objective: Objective, points: Tensor, rates: Tensor, steps: int, advance: Callable[[], object]
 ) -> Tensor:
     """Where `points` end after Adam's `rates` have fallen linearly to zero."""
-    points, adam = points.clone(), ScaledAdam(rates)
+    points, adam = points.clone(), Adam(rates)
     for step in range(steps):
         adam.step(points, objective.gradients(points), 1 - step / steps)
         advance()

@@ -1,10 +1,8 @@
 """One draw of a network's weights, and the tuning that it is made under."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, field, replace
-from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,10 +65,8 @@ class Tuning:
 
     def under(self, likelihood: Likelihood) -> "Tuning":
         """The same choice, recorded as belonging to `likelihood`."""
-        options = options_of(likelihood)
-        return replace(
-            self, likelihood=likelihood.name, likelihood_options=options, _given=likelihood
-        )
+        name, options = likelihood.name, options_of(likelihood)
+        return replace(self, likelihood=name, likelihood_options=options, _given=likelihood)
 
     def tuned_likelihood(self) -> Likelihood | None:
         """The likelihood that this choice belongs to, if it belongs to one."""
@@ -86,6 +82,15 @@ class Tuning:
         if self.likelihood not in (None, likelihood.name) or likelihood.spread_name is None:
             return None
         return getattr(self, likelihood.spread_name)
+
+
+class Drawing(NamedTuple):
+    """A request for about `num_samples` draws."""
+
+    num_samples: int
+    generator: torch.Generator | None
+    antithetic: bool
+    tuning: Tuning
 
 
 @dataclass(frozen=True)
@@ -107,14 +112,3 @@ class Draw:
     needs_refresh: bool = True
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     train_modules: tuple[type, ...] = ()
-
-
-def deal(count: int, shares: Sequence[float], generator: torch.Generator | None) -> list[int]:
-    """Divide `count` in proportion to `shares`, rounding at random so that none is favoured."""
-    if len(set(shares)) == 1 and count % len(shares) == 0:
-        return [count // len(shares)] * len(shares)
-    device = "cpu" if generator is None else generator.device
-    offset = float(torch.rand((), generator=generator, device=device))
-    totals = list(accumulate(shares, initial=0.0))
-    edges = [math.floor(count * (total / totals[-1]) + offset) for total in totals]
-    return [end - start for start, end in pairwise(edges)]

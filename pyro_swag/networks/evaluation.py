@@ -11,18 +11,11 @@ from torch import Tensor, nn
 from ..core.errors import SWAGError
 from ..core.private import tree_map_only
 from ..core.tables import as_tensor
+from . import likelihoods
 from .batches import Batch, Batches, Unpack, forward_of, leaves_of
 from .batchnorm import BatchNormRows, Statistics, measure
 from .draws import Draw
-from .likelihoods import (
-    Bernoulli,
-    Calls,
-    Categorical,
-    Likelihood,
-    LikelihoodLike,
-    Unsaved,
-    as_likelihood,
-)
+from .likelihoods import Bernoulli, Categorical, Likelihood, LikelihoodLike
 from .tape import Replays, Tape, has_frozen_weights
 from .weights import NetworkWeights, copy_network, named_tensors
 
@@ -192,10 +185,10 @@ def likelihood_for(
         targets: The targets of the first `evidence`, if they were given apart from it.
     """
     if given is not None:
-        return as_likelihood(given)
+        return likelihoods.as_likelihood(given)
     weights = posterior.weights
     known = posterior._known_likelihood() or weights.likelihood
-    if isinstance(known, Unsaved):
+    if isinstance(known, likelihoods.Unsaved):
         raise known.error()
     if known is not None:
         return known
@@ -258,7 +251,7 @@ def check_outputs(selected: Any, network: nn.Module, batch: Batch, likelihood: L
 
 def _ends_squashed(network: nn.Module, batch: Batch, likelihood: Likelihood) -> bool:
     """Logits can lie where probabilities do, so this looks at how the outputs were made."""
-    with Calls(lambda func: getattr(func, "__name__", "") in _SQUASHERS) as calls:
+    with likelihoods.Calls(lambda func: getattr(func, "__name__", "") in _SQUASHERS) as calls:
         values = likelihood.select(forward_of(network)(batch))
     *_, last = network.modules()
     return getattr(last, "original_name", None) in ("Softmax", "Sigmoid") or any(

@@ -15,10 +15,11 @@ from ..core.errors import DivergenceError, SWAGError, check_count, warn
 from ..core.memory import check_memory
 from ..core.mixture import Mixture
 from ..core.private import tree_leaves, tree_map, tree_map_only
+from ..core.randomness import draw_seed, uniform
 from .batches import Batches, Unpack
-from .draws import Draw, Tuning
+from .draws import Draw, Drawing, Tuning
 from .evaluation import DrawRunner, likelihood_for
-from .likelihoods import Likelihood, LikelihoodLike, Spread
+from .likelihoods import Likelihood, LikelihoodLike, Spread, checked_noise
 from .tuning import choose_centre, choose_scales, choose_share, mean_loss
 from .weights import NetworkWeights
 
@@ -42,7 +43,7 @@ NO_WIDTH = 200
 
 
 class NetworkPosterior:
-    """A source of weight draws. Subclasses give `weights`, `tuning`, `draws` and `posterior`."""
+    """A source of weight draws. Subclasses give `weights`, `tuning`, `_draws` and `posterior`."""
 
     weights: NetworkWeights
     tuning: Tuning
@@ -72,6 +73,9 @@ class NetworkPosterior:
         tuning: Tuning | None = None,
     ) -> Iterator[Draw]:
         """About `num_samples` draws, under `tuning` if given and else under its own."""
+        return self._draws(Drawing(num_samples, generator, antithetic, tuning or self.tuning))
+
+    def _draws(self, wanted: Drawing) -> Iterator[Draw]:
         raise NotImplementedError
 
     def posterior(self, *, tuning: Tuning | None = None) -> Distribution:
@@ -167,7 +171,7 @@ class NetworkPosterior:
         def main(centre: str | None, scales: tuple[float, ...], count: int) -> _Outputs:
             # The mean of independent draws misses the true one, by an error that all rows share
             # and that shrinks with the scales. It would pass for a gain; mirrored pairs cancel it.
-            tuning = replace(Tuning(*scales), centre=centre, restart_share=0.0)
+            tuning = Tuning(scales[0], scales[1], centre=centre, restart_share=0.0)
             return validation.run(tuning, count, True)
 
         def losses(*arguments: Any) -> Tensor:
@@ -177,7 +181,7 @@ class NetworkPosterior:
         if len(self.centres) > 1:
             centre = choose_centre({name: losses(name, (0.0, 0.0), 1) for name in self.centres})
         scales = choose_scales(lambda scales: losses(centre, scales, count), self.default_scales)
-        tuning = replace(Tuning(*scales) if any(scales) else start, centre=centre)
+        tuning = replace(Tuning(scales[0], scales[1]) if any(scales) else start, centre=centre)
         if not self.num_restarts:
             return tuning
         gaussian = main(centre, scales, count)
@@ -217,17 +221,12 @@ class PosteriorMixture(NetworkPosterior):
     def num_restarts(self) -> int:
         return sum(member.num_restarts for member in self.members)
 
-    def draws(
-        self,
-        num_samples: int,
-        generator: torch.Generator | None = None,
-        antithetic: bool = False,
-        tuning: Tuning | None = None,
-    ) -> Iterator[Draw]:
-        each, extra = divmod(num_samples, len(self.members))
+    def _draws(self, wanted: Drawing) -> Iterator[Draw]:
+        each, extra = divmod(wanted.num_samples, len(self.members))
+        tuning = self._shared(wanted.tuning)
         for number, member in enumerate(self.members):
             count = max(1, each + (number < extra))
-            for draw in member.draws(count, generator, antithetic, self._shared(tuning)):
+            for draw in member.draws(count, wanted.generator, wanted.antithetic, tuning):
                 yield replace(draw, share=draw.share / len(self.members))
 
     def posterior(self, *, tuning: Tuning | None = None) -> Mixture:
@@ -243,17 +242,16 @@ class PosteriorMixture(NetworkPosterior):
         if own := super()._known_likelihood():
             return own
         each = (member._known_likelihood() or member.weights.likelihood for member in self.members)
-        first, *others = [likelihood for likelihood in each if likelihood is not None] or [None]
-        for other in others:
-            if other != first:
-                raise SWAGError(
-                    f"The members have different likelihoods, {first} and {other}. "
-                    "Pass likelihood= to say which one applies."
-                )
-        return first
+        known = list(filter(None, each))
+        if others := [likelihood for likelihood in known if likelihood != known[0]]:
+            raise SWAGError(
+                f"The members have different likelihoods, {known[0]} and {others[0]}. Pass "
+                "likelihood= to say which one applies."
+            )
+        return next(iter(known), None)
 
     def _shared(self, tuning: Tuning | None) -> Tuning | None:
-        return tuning or (None if self.tuning == Tuning() else self.tuning)
+        return None if (tuning := tuning or self.tuning) == Tuning() else tuning
 
     def _check_one_layout(self) -> None:
         if any(m.weights.layout.shapes != self.weights.layout.shapes for m in self.members):
@@ -268,17 +266,11 @@ class PosteriorMixture(NetworkPosterior):
             )
 
 
-def _uniform(generator: torch.Generator | None) -> float:
-    return float(
-        torch.rand((), generator=generator, device=generator.device if generator else "cpu")
-    )
-
-
 def _resampled(
     draws: Iterable[Draw], count: int, generator: torch.Generator | None
 ) -> Iterator[Draw]:
     """Exactly `count` of `draws` that weigh the same, by systematic resampling."""
-    offset, total, given = cache(partial(_uniform, generator)), 0.0, 0
+    offset, total, given = cache(partial(uniform, generator)), 0.0, 0
     for draw in draws:
         total += draw.share * count
         due = round(total) if math.isclose(total, round(total)) else int(total + offset())
@@ -314,17 +306,14 @@ class _Validation:
     ) -> None:
         self.posterior, self.batches, self.runner = posterior, batches, runner
         self.likelihood, self.tunes_temperature = likelihood, tunes_temperature
-        self.seed, self.advance = int(2**24 * _uniform(generator)), advance
+        self.seed, self.advance = draw_seed(generator), advance
         #: For each batch, its targets and a mask of those that count.
         self.targets: list[tuple[Tensor, Tensor | None]] = []
 
     def run(self, tuning: Tuning, count: int, mirrored: bool = False) -> _Outputs:
         """The outputs of `count` draws, from the same random numbers at each call."""
-        found, likelihood, device = (
-            _Outputs([], []),
-            self.likelihood,
-            self.posterior.weights.reference().device,
-        )
+        found, likelihood = _Outputs([], []), self.likelihood
+        device = self.posterior.weights.reference().device
         noise = torch.Generator(device).manual_seed(self.seed)
         for draw in self.posterior.draws(count, noise, mirrored, tuning):
             found.draws.append(kept := [])
@@ -343,13 +332,12 @@ class _Validation:
 
     def losses(self, outputs: _Outputs) -> tuple[Spread, Tensor]:
         """The best temperature or noise, and each row's loss under it."""
-        name, spread = self.likelihood.spread_name, None
-        if name == "noise":
-            spread = tuple(_best_noise(each, outputs.shares) for each in self._residuals(outputs))
-        elif name == "temperature" and self.tunes_temperature:
+        spread: Spread = None
+        if self.likelihood.spread_name == "noise":
+            columns = self._residuals(outputs)
+            spread = checked_noise([_best_noise(each, outputs.shares) for each in columns])
+        elif self.likelihood.spread_name == "temperature" and self.tunes_temperature:
             spread = _best(lambda t: mean_loss(self._row_losses(outputs, t)), LOG_TEMPERATURE_RANGE)
-        if isinstance(spread, tuple) and len(spread) == 1:
-            spread = spread[0]
         return spread, self._row_losses(outputs, spread)
 
     def _row_losses(self, outputs: _Outputs, spread: Spread) -> Tensor:
@@ -405,11 +393,9 @@ def _best_noise(residuals: Tensor, shares: list[float]) -> float:
 
 def _best(loss: Callable[[float], float], log_range: tuple[float, float]) -> float:
     """The factor with the lowest loss, by Brent's method on its logarithm."""
-    from scipy.optimize import minimize_scalar
+    from scipy.optimize import fminbound
 
-    found = minimize_scalar(
-        lambda shift: min(loss(math.exp(shift)), torch.finfo(torch.float32).max),
-        bounds=log_range,
-        options={"xatol": SPREAD_TOLERANCE},
-    )
-    return math.exp(found.x)
+    def finite(shift: float) -> float:
+        return min(loss(math.exp(shift)), torch.finfo(torch.float32).max)
+
+    return math.exp(fminbound(finite, *log_range, xtol=SPREAD_TOLERANCE))

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
-from ..core import metrics
+from .. import metrics
 from ..core.errors import SWAGError, check_count, check_probability
 from ..core.memory import check_memory
+from ..core.randomness import draw_seed, seeded
 from ..core.tables import as_tensor, match_shape
 from .likelihoods import UNKNOWN_NOISE, Likelihood, entrywise, mean_and_variance
 
@@ -247,7 +247,7 @@ class Prediction(Scores):
         like = self._mean
         size = 2 * check_count("n", n) * like.nbytes
         check_memory(size, like.device, f"Holding n={n:,} sets of targets", "Draw fewer.")
-        with _following(generator, like.device):
+        with seeded(draw_seed(generator), like.device):  # Distributions take no generator.
             if not self._kept:
                 sets = self._row_by_row().sample((n,))
                 fill = math.nan if sets.is_floating_point() else -1
@@ -345,21 +345,6 @@ class Prediction(Scores):
     def _require_noise(self) -> None:
         if not self._has_noise():
             raise SWAGError(f"Only mean and epistemic are available. {UNKNOWN_NOISE}")
-
-
-@contextmanager
-def _following(generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
-    """Distributions take no generator, so it seeds torch's own, which is then put back."""
-    source = "cpu" if generator is None else generator.device
-    seed = int(torch.randint(2**62, (), generator=generator, device=source))
-    backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    where = () if backend is torch else (device,)
-    before = backend.get_rng_state(*where)
-    try:
-        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
-        yield
-    finally:
-        backend.set_rng_state(before, *where)
 
 
 @dataclass(frozen=True)

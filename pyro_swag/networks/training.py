@@ -101,10 +101,8 @@ def fit_swag(
                 with loss.recurrence():
                     loss(batch).backward()
                 for tensor in trained if loss.group is not None else ():
-                    is_unused = tensor.grad is None
-                    tensor.grad = loss.averaged(
-                        torch.zeros_like(tensor) if is_unused else tensor.grad
-                    )
+                    own = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+                    tensor.grad = loss.averaged(own)
                 stepper.step()
                 steps, collecting = steps + 1, collecting + (epoch >= 0)
                 if every and epoch >= 0 and collecting % every == 0:

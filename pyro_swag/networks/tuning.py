@@ -43,7 +43,8 @@ def beats(losses: Tensor, others: Tensor, errors: float = 1.0) -> bool:
     gains = others - losses
     if len(gains) < 2:
         return False
-    return bool(gains.mean() > max(errors * gains.std() / math.sqrt(len(gains)), NEGLIGIBLE_GAIN))
+    error = float(gains.std()) / math.sqrt(len(gains))
+    return float(gains.mean()) > max(errors * error, NEGLIGIBLE_GAIN)
 
 
 def choose_centre(losses: Mapping[str, Tensor]) -> str:

@@ -15,9 +15,10 @@ from ..core.gaussian import LowRankGaussian
 from ..core.memory import check_memory
 from ..core.mixture import Empirical, Mixture
 from ..core.moments import RunningMoments
+from ..core.randomness import deal
 from .batches import Unpack
 from .descent import Restart
-from .draws import Draw, Tuning, deal
+from .draws import Draw, Drawing, Tuning
 from .evaluation import DrawRunner
 from .posterior import NetworkPosterior
 from .tuning import RESTART_SHARE
@@ -129,15 +130,9 @@ class Variant(NetworkPosterior):
             main = Empirical(torch.stack(points))
         return self._with_restarts(main, self.tuning).draw(n, generator)
 
-    def draws(
-        self,
-        num_samples: int,
-        generator: torch.Generator | None = None,
-        antithetic: bool = False,
-        tuning: Tuning | None = None,
-    ) -> Iterator[Draw]:
+    def _draws(self, wanted: Drawing) -> Iterator[Draw]:
         self._check_ready()
-        tuning = tuning or self.tuning
+        num_samples, generator, _, tuning = wanted
         share = self._restart_share(tuning)
         if num_samples == 1 and 0 < share < 1:
             share = deal(1, [1 - share, share], generator)[1]
@@ -145,7 +140,7 @@ class Variant(NetworkPosterior):
         count = min(self.num_restarts, most) if share else 0
         main, restarts = num_samples - count, self.collection.restarts
         if share < 1:
-            main, flats = self._main_draws(main, generator, antithetic, tuning)
+            main, flats = self._main_draws(wanted._replace(num_samples=main))
             yield from (Draw(self.weights, flat, (1 - share) / main, tuning) for flat in flats)
         # Each restart was trained to its end, so its BatchNorm statistics are its own.
         chosen = deal(count, [1] * len(restarts), generator) if count else []
@@ -164,10 +159,9 @@ class Variant(NetworkPosterior):
     def _tuning_name(self) -> str:
         return OWN if self._is_collector else self.variant_name
 
-    def _main_draws(
-        self, count: int, generator: torch.Generator | None, antithetic: bool, tuning: Tuning
-    ) -> tuple[int, Iterable[Tensor]]:
-        """How many different draws there are, up to `count`, and their flat weights."""
+    def _main_draws(self, wanted: Drawing) -> tuple[int, Iterable[Tensor]]:
+        """How many different draws there are, up to those wanted, and their flat weights."""
+        count, generator, antithetic, tuning = wanted
         if self.variant_name == "empirical":
             count = min(count, filled := self.moments.filled)
             return count, compress(self.moments.snapshots(), deal(count, [1] * filled, generator))

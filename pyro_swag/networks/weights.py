@@ -75,10 +75,8 @@ def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
 def named_tensors(network: nn.Module) -> dict[str, Tensor]:
     """The weights and then the buffers. One that is tied appears under its first name alone."""
     with _SUBSTITUTION_LOCK:
-        return {
-            **_unique(_named_tensors(network, "_parameters")),
-            **_unique(_named_tensors(network, "_buffers")),
-        }
+        weights = _unique(_named_tensors(network, "_parameters"))
+        return weights | _unique(_named_tensors(network, "_buffers"))
 
 
 def _prefixed(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
@@ -107,10 +105,7 @@ def _unique(named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 def _select(network: nn.Module, patterns: str | Sequence[str] | None) -> dict[str, Tensor]:
     named = list(_named_tensors(network, "_parameters"))
-    aliases = [
-        *named,
-        *network.named_parameters(remove_duplicate=False),
-    ]  # With wrappers' prefixes.
+    aliases = [*named, *network.named_parameters(remove_duplicate=False)]  # With wrappers' names.
     if isinstance(patterns, str) or not isinstance(patterns, Iterable | None):
         patterns = [patterns]
     if any(isinstance(tensor, nn.UninitializedParameter) for _, tensor in named):
@@ -238,10 +233,8 @@ class NetworkWeights:
         """Check the notes in a saved state, and return the step that takes them over."""
         # Format 2 saved only the held statistics, and format 1 refreshed every layer.
         notes = state.get("network") or {"held_statistics": state.get("held_statistics", {})}
-        forms = BatchForms(
-            {*notes.get("labelled_sizes", ())}, Schema.from_state(notes.get("schema"))
-        )
-        held, likelihood = notes["held_statistics"], None
+        schema, held = Schema.from_state(notes.get("schema")), notes["held_statistics"]
+        forms, likelihood = BatchForms({*notes.get("labelled_sizes", ())}, schema), None
         if notes.get("likelihood"):
             name, options = notes["likelihood"]
             likelihood = likelihood_from(name, options, deferred=True)

@@ -17,17 +17,17 @@ from torch.distributions import Distribution
 
 from ..core.errors import StateError, SWAGError
 from ..core.mixture import Mixture
+from ..core.randomness import forked_rng
 from ..core.validation import unvalidated
 from ..guides.flat_guide import FlatGuide, free_of_data
 from ..models.calls import Arguments, Call
-from ..models.contexts import forked_rng
 from ..models.log_joint import Bind, trace_at
 from ..models.observations import counted, counted_entries
 from ..models.params import FittedParams, live_params
 from ..models.serving import Serving
 from ..models.sites import Latents, Message, Model, is_derived, is_factor, unblocked
 from ..networks.batches import TARGET_KEYS, Batch, BatchForms, BatchParser, Unpack, unpacked
-from ..networks.draws import Draw, Tuning
+from ..networks.draws import Draw, Drawing, Tuning
 from ..networks.likelihoods import Custom
 from ..networks.posterior import NetworkPosterior
 from ..networks.weights import NetworkWeights
@@ -50,13 +50,8 @@ class GuidePosterior(NetworkPosterior):
         network = ModelNetwork(unblocked(guide.model), guide.latents, guide.fitted_params, serving)
         self.weights, self.tuning = ModelWeights(network), Tuning()
 
-    def draws(
-        self,
-        num_samples: int,
-        generator: torch.Generator | None = None,
-        antithetic: bool = False,
-        tuning: Tuning | None = None,
-    ) -> Iterator[Draw]:
+    def _draws(self, wanted: Drawing) -> Iterator[Draw]:
+        num_samples, generator, antithetic, _ = wanted
         if antithetic:
             raise SWAGError("A guide's draws cannot be mirrored. Leave out antithetic.")
         group = max(1, GROUP_BYTES // self.weights.reference().nbytes)

@@ -110,8 +110,8 @@ def one_spike(simulator):
 def test_degenerate_runs_get_a_verdict_and_print(verdict, simulate):
     diagnosis = diagnose(collect(simulate(Simulator(0, 100, 5))))
     assert diagnosis.verdict == verdict
-    for text in (str(diagnosis), diagnosis._repr_html_()):
-        assert f"Verdict: {verdict}" in text and "do not prove a correct posterior width" in text
+    text = repr(diagnosis)
+    assert f"Verdict: {verdict}" in text and "do not prove a correct posterior width" in text
     assert diagnosis.table.empty == math.isnan(diagnosis.coverage)
 
 
@@ -197,7 +197,7 @@ def test_members_are_judged_apart():
     diagnosis = diagnose(mixture)
     assert [member.verdict for member in diagnosis.members] == ["gaussian", "drifting"]
     assert diagnosis.verdict == "drifting"
-    assert "Member 1" in str(diagnosis) and "Member 1" in diagnosis._repr_html_()
+    assert "Member 1" in str(diagnosis)
     with pytest.raises(SWAGError, match="members"):
         iterates_to_arviz(mixture)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from pyro_swag import AutoMultiSWAG, compare, diagnose, plots, to_arviz
+from pyro_swag.core.randomness import seeded
 from pyro_swag.fitting.result import ChainDraws, Result
-from pyro_swag.models.contexts import seeded
 from tests.scenarios import conjugate, fitted
 
 Y = 2 + 0.5 * torch.special.ndtri((torch.arange(30) + 0.5) / 30)

@@ -36,9 +36,9 @@ def test_a_calibrated_guide_and_its_plots_say_that_the_iterates_were_not_used():
     assert diagnose(guide).trusted is False and "not been fitted" in diagnose(guide).trust
     diagnosis = diagnose(guide.fit())
     assert diagnosis.trusted and not diagnosis.iterates_used and diagnosis.num_snapshots == 30
-    for text in (str(diagnosis), diagnosis._repr_html_().removeprefix("<pre>")):
-        assert text.startswith("Can this guide be trusted?") and "does not come from SGD" in text
-        assert diagnosis.verdict not in text and "learning rate" not in text
+    text = repr(diagnosis)
+    assert text.startswith("Can this guide be trusted?") and "does not come from SGD" in text
+    assert diagnosis.verdict not in text and "learning rate" not in text
     assert all(notes(guide))
 
     published = guide.variant("swag")
@@ -89,7 +89,7 @@ def test_a_wrong_guide_is_named_then_corrected_and_plotted_against_the_truth():
     assert "'neck'" in diagnosis.trust and "'plain'" not in diagnosis.trust
     diagnosis = diagnose(guide)
     assert diagnosis.trusted and "come from Markov chains" in diagnosis.trust
-    assert "Iterates:" not in str(diagnosis) + diagnosis._repr_html_()
+    assert "Iterates:" not in str(diagnosis)
     table = compare({"chains": guide, "gaussian": gaussian}, reference=guide, num_samples=200)
     assert table["check"].tolist() == ["converged", "suspect"]
     assert table["source"].tolist() == ["chains", "gaussian"]

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 from sklearn import metrics as reference
 
-from pyro_swag.core import metrics
+from pyro_swag import metrics
 from pyro_swag.core.errors import SWAGError
 from tests.core.scenarios import rng
 

@@ -1,7 +1,7 @@
 import torch
 from scipy import stats
 
-from pyro_swag.core.gaussian import standard_normal_
+from pyro_swag.core.randomness import standard_normal_
 
 
 def noise(threads, seed=0):

@@ -5,8 +5,8 @@ import torch
 
 from pyro_swag.core.errors import import_arviz
 from pyro_swag.core.gaussian import LowRankGaussian
-from pyro_swag.fitting.convergence import mixing_of, spread_ess
 from pyro_swag.fitting.geometry import best_centring, fitted_axes, fitted_taper, widest_spread
+from pyro_swag.fitting.hmc import mixing_of, spread_ess
 from pyro_swag.models.noncentring import Elements
 
 
@@ -98,3 +98,16 @@ def test_a_taper_recovers_a_conjugate_latents_mean_and_width():
     for column, step in enumerate(1e-6 * torch.eye(2, dtype=torch.float64)):
         slopes = (taper.pulled_back(loss)(z.detach() + step)[0] - losses) / 1e-6
         torch.testing.assert_close(slopes, gradients[:, column], atol=1e-3, rtol=1e-3)
+
+
+def test_a_taper_builds_no_wall_beyond_the_draws():
+    """Each of 60 non-centred effects, with strong data, is (2 + noise) over a narrow scale."""
+    log_scale, noise = 0.15 * torch.randn(300, 1).double(), torch.randn(300, 60).double()
+    points = torch.cat([log_scale, (2 + 0.4 * noise) / log_scale.exp()], 1)
+    gradients = torch.cat([log_scale / 0.15**2, noise / 0.4 * log_scale.exp()], 1)
+    gradients *= (0.5 * torch.randn(300, 61)).exp()  # As the other latents would blur them.
+    gradients[:, 1:] *= (3 * log_scale).exp()
+    taper, _ = fitted_taper(points, gradients, torch.arange(61) == 0)
+    far = torch.tensor([[-0.9], [0.9]]).double()  # Six sds out.
+    ridge, near = torch.cat([far, 2 / far.exp().expand(2, 60)], 1), taper.inverse(points)
+    assert ((taper.inverse(ridge) - near.mean(0)) / near.std(0))[:, 1:].abs().max() < 4

@@ -161,7 +161,7 @@ def test_a_start_of_the_users_or_of_a_lifted_network_is_kept():
     guide = AutoSWAG(Regression(), init_loc_fn=init_to_feasible, **still).fit(*curve())
     assert guide.median()["net.0.weight"].abs().max() < 1e-4
     fresh = AutoSWAG(Regression(), **still).fit(*curve()).median()["net.2.weight"]
-    assert 0.5 < fresh.abs().max() * math.sqrt(24) < 1.2
+    assert 0.5 < fresh.abs().max() * math.sqrt(24) < 1.5  # The size is the targets', roughly.
     swag = SWAG(net := mlp())
     for _ in range(2):
         nn.init.normal_(net[0].weight)

@@ -56,7 +56,7 @@ def test_every_architecture_is_served_as_predict_serves_it(case):
     ],
 )
 def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monkeypatch):
-    monkeypatch.setattr("pyro_swag.predicting.predictor.GROUP_BYTES", group_bytes)
+    monkeypatch.setattr("pyro_swag.predicting.predict.GROUP_BYTES", group_bytes)
     swag, options = collected(make()), {"targets": targets, "batch_size": 4}
     names = ("mean", "epistemic", "variance", "mutual_information", "log_density")
     assert_same(*both(swag, inputs, likelihood, TRAINING, **options), names)
@@ -65,7 +65,7 @@ def test_groups_of_any_size(make, inputs, likelihood, targets, group_bytes, monk
 
 def test_the_layers_before_the_collected_ones_run_once(monkeypatch):
     # They are wider than all the heads together.
-    monkeypatch.setattr("pyro_swag.predicting.predictor.GROUP_BYTES", 1)
+    monkeypatch.setattr("pyro_swag.predicting.predict.GROUP_BYTES", 1)
 
     class Counted(nn.Linear):
         calls = []

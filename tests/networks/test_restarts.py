@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from pyro_swag import SWAG, SWAGWarning, Tuning, fit_swag, predict
 from pyro_swag.core.errors import StateError, TooLargeError
-from pyro_swag.networks.descent import Restart, ScaledAdam
+from pyro_swag.networks.descent import Adam, Restart
 from tests.core.scenarios import rng
 from tests.networks.scenarios import collected, fingerprint, mlp, normalised, rows
 
@@ -166,7 +166,7 @@ def test_a_run_that_was_still_improving_is_centred_at_its_end():
 def test_scaled_adam_is_torchs_adam_after_its_ramp():
     point, gradients = torch.zeros(3), rows(10, 3)
     theirs = torch.zeros(3, requires_grad=True)
-    adam, reference = ScaledAdam(torch.tensor([0.1, 0.1, 0.0])), torch.optim.Adam([theirs], 0.1)
+    adam, reference = Adam(torch.tensor([0.1, 0.1, 0.0])), torch.optim.Adam([theirs], 0.1)
     for step in range(200):
         starts = point.clone(), theirs.detach().clone()
         theirs.grad = 1 + gradients[step % 10]

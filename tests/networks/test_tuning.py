@@ -1,5 +1,6 @@
 import copy
 import pickle
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -57,8 +58,12 @@ def test_the_scale_that_made_the_data_is_found(factor):
         nn.init.constant_(net.weight, value)
         swag.collect()
     x, y = torch.ones(300, 1), factor**0.5 * rows(300)
-    tuning = swag.tune((x, y), Gaussian(0.4 * factor**0.5), 60, generator=rng())
-    assert 0.4 * factor < tuning.diagonal_scale < 2.5 * factor
+    # With one weight, a dozen draws can all be small, so one seed's answer can be far off.
+    tunings = [
+        swag.tune((x, y), Gaussian(0.4 * factor**0.5), 60, generator=rng(n)) for n in range(5)
+    ]
+    assert statistics.median(each.diagonal_scale for each in tunings) == factor
+    tuning = tunings[-1]
     assert tuning.low_rank_scale == 0
     assert swag.posterior().variance.item() == pytest.approx(tuning.diagonal_scale)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...core.errors import SWAGError, check_choice
 from ...core.hashes import checksum
 from ...core.private import tree_leaves
+from ...core.randomness import draw_seed
 from ...networks.averaging import Averager
 from ...networks.batches import Batches, Unpack
 from ...networks.collector import SWAG, MultiSWAG
@@ -196,8 +197,7 @@ def _member_draws(
     each, extra = divmod(num_samples, sum(members))
     count = max(1, each * own + min(max(extra - before, 0), own))
     # Ranks are often seeded alike, and their members must not share their noise.
-    device = "cpu" if generator is None else generator.device
-    seed = int(torch.randint(2**62, (), generator=generator, device=device)) + ranks.own
+    seed = draw_seed(generator) + ranks.own
     noise = torch.Generator(posterior.weights.reference().device).manual_seed(seed)
     for draw in posterior.draws(count, noise, antithetic):
         yield replace(draw, share=draw.share * own / sum(members))

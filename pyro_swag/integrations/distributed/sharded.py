@@ -14,14 +14,15 @@ from torch.distributions import Distribution
 from ...core.errors import NotFittedError, StateError, SWAGError, check_choice
 from ...core.estimators import PUBLISHED_SCALES, check_collected
 from ...core.files import check_header, join_state, split_state
-from ...core.gaussian import LowRankGaussian, standard_normal_
+from ...core.gaussian import LowRankGaussian
 from ...core.layout import FlatLayout
 from ...core.moments import IterateTrace, RunningMoments
 from ...core.private import foreach_copy_
+from ...core.randomness import draw_seed, standard_normal_
 from ...core.threads import uninterrupted
 from ...networks.batches import Unpack
 from ...networks.collector import Collector
-from ...networks.draws import Draw, Tuning
+from ...networks.draws import Draw, Drawing, Tuning
 from ...networks.likelihoods import LikelihoodLike
 from ...networks.variants import Collection, Variant
 from ...networks.weights import NetworkWeights
@@ -169,8 +170,7 @@ class ShardGaussian(LowRankGaussian):
     def _noise(self, out: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
         ranks, numbers = self.weights.ranks, self.weights.shard_numbers()
         ranks.check_same(len(out), OUT_OF_STEP)
-        device = torch.device("cpu") if generator is None else generator.device
-        seed = ranks.gather(int(torch.randint(2**62, (), generator=generator, device=device)))[0]
+        seed = ranks.gather(draw_seed(generator))[0]
         shared, own = torch.Generator().manual_seed(seed), torch.Generator(out.device)
         mixing = standard_normal_(out.new_empty(len(out), len(self.rows)), shared)
         seeds = torch.randint(2**62, (len(numbers),), generator=shared, device="cpu").tolist()
@@ -189,15 +189,10 @@ class ShardedVariant(Variant):
         choices = (*PUBLISHED_SCALES, "swa")
         super().__init__(weights, collection, check_choice("variant", name, choices))
 
-    def draws(
-        self,
-        num_samples: int,
-        generator: torch.Generator | None = None,
-        antithetic: bool = False,
-        tuning: Tuning | None = None,
-    ) -> Iterator[Draw]:
-        self.weights.ranks.check_same((self.variant_name, num_samples, antithetic), OUT_OF_STEP)
-        return super().draws(num_samples, generator, antithetic, tuning)
+    def _draws(self, wanted: Drawing) -> Iterator[Draw]:
+        options = self.variant_name, wanted.num_samples, wanted.antithetic
+        self.weights.ranks.check_same(options, OUT_OF_STEP)
+        return super()._draws(wanted)
 
     def tune(
         self, batches: Any, likelihood: LikelihoodLike | None = None, *args: Any, **options: Any
