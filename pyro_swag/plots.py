@@ -1,7 +1,7 @@
 """Plots of iterates, posteriors and predictions.
 
-Each draws on the axes you give it, or on a new figure, and returns them. None changes a global
-matplotlib setting.
+Each draws on the `ax` that you give it, or on your `axes` with one for each panel, or else on a new
+figure. It returns those axes, and changes no global matplotlib setting.
 """
 
 import math
@@ -73,7 +73,6 @@ def plot_traces(
         source: An `AutoSWAG` guide or a `SWAG` collector.
         directions: Labels from ``diagnose(source).directions``, such as ``"weight[2, 0]"``, or
             names of tensors. By default, two principal directions and four traced weights.
-        axes: One for each direction; by default, a new figure.
     """
     record = Record.of(source)
     chosen = _series(record, directions)
@@ -189,7 +188,6 @@ def plot_plane(
             as ``guide.potential(*args)``. Without it, no surface is drawn.
         resolution: Grid points along each side. `loss` is called its square times.
         bn_data: Batches from which to refresh a network's BatchNorm statistics at each point.
-        ax: Where to draw; by default, a new figure.
     """
     moments = Record.of(source).moments
     posterior: Any = source.posterior() if isinstance(source, Variant) else source.get_posterior()
@@ -290,7 +288,6 @@ def plot_marginals(
         sites: The sites to show; by default, those that all the methods share.
         num_samples: How many draws to take from each guide.
         max_panels: The most values to show. Each site gets its first before any gets a second.
-        axes: One for each value; by default, a new figure.
     """
 
     def draw(name: str, guide: Any) -> Mapping[str, Any]:
@@ -377,7 +374,6 @@ def plot_correction(
         sites: The sites to choose from; by default, all.
         num_samples: How many draws to take from `guide`.
         max_panels: The most values to show. Each site's worst comes before any site's second.
-        axes: One for each value; by default, a new figure.
     """
     corrected = guide if corrected is None else corrected
     if not (isinstance(guide, AutoSWAG) and has_chains(corrected)):
@@ -430,7 +426,6 @@ def plot_regression(
         data: Observed (x, y) to show as points.
         levels: The probability inside each band.
         label: Names this prediction in the legend, for overlaying several on one axes.
-        ax: Where to draw; by default, a new figure.
     """
     x = _column("x", x)
     levels = sorted((check_probability("level", level) for level in levels), reverse=True)
@@ -476,7 +471,6 @@ def plot_coverage(predictions: Mapping[str, Any], targets: Any, *, ax: Axes | No
     Args:
         predictions: By legend label, a `Prediction`, or predictive draws with the draws first.
         targets: The observed values. Any that are NaN are left out.
-        ax: Where to draw; by default, a new figure.
     """
     quantiles = _each(lambda _, prediction: _quantiles(prediction, targets), predictions)
     ax = _single(ax, (4.8, 4.5))
@@ -510,7 +504,6 @@ def plot_reliability(
     Args:
         predictions: By legend label, a `Prediction` with targets, or (probabilities, labels).
         bins: The number of equal-width confidence bins.
-        ax: Where to draw; by default, a new figure.
     """
     tables = _each(_scored_rows, predictions)
     ax = _single(ax, (4.4, 4.2))
@@ -535,7 +528,6 @@ def plot_entropy(
         entropies: By legend label, a `Prediction` or the entropies themselves.
         bins: The number of equal-width bins.
         log: Use a logarithmic vertical axis.
-        ax: Where to draw; by default, a new figure.
     """
     values = _each(_entropies, entropies)
     edges = np.histogram_bin_edges(np.concatenate([*values.values()]), check_count("bins", bins))

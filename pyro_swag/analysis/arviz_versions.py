@@ -35,11 +35,8 @@ def from_groups(
     """
     import xarray
 
-    datasets = {
-        group: _dataset(group, arrays, dims[group], coords).assign_attrs(attrs)
-        for group, arrays in groups.items()
-        if arrays
-    }
+    present = filter(groups.get, groups)
+    datasets = {g: _dataset(g, groups[g], dims[g], coords).assign_attrs(attrs) for g in present}
     if uses_datatree():
         return xarray.DataTree.from_dict(datasets)
     return import_arviz().InferenceData(**datasets)

@@ -215,11 +215,9 @@ def _reference_scores(reference: Any, method: Any, call: Call, count: int) -> Co
         raise SWAGError("The reference has no spread. Pass an MCMC run or guide.correct(...).")
     ours, theirs = ours[:, varies], theirs[:, varies]
     ratios = ours.std(0) / theirs.std(0)
-    return {
-        "mean_error": ((ours.mean(0) - theirs.mean(0)).abs() / theirs.std(0)).max().item(),
-        "sd_ratio_min": ratios.min().item(),
-        "sd_ratio_max": ratios.max().item(),
-    }
+    shifts = (ours.mean(0) - theirs.mean(0)).abs() / theirs.std(0)
+    found = {"mean_error": shifts.max(), "sd_ratio_min": ratios.min(), "sd_ratio_max": ratios.max()}
+    return {name: value.item() for name, value in found.items()}
 
 
 def _sum_up(rows: dict[str, Columns], column: str, is_paired: bool) -> None:

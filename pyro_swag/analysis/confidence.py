@@ -65,11 +65,8 @@ class ConfidenceIntervals:
         quantile = float(law.ppf(0.5 + check_probability("level", level) / 2))
         reach = quantile * covariance.diagonal().sqrt()
         below, above = (self.latents.constrain(self.flat_estimate + s) for s in (-reach, reach))
-        return {
-            name: (below[name].minimum(above[name]), below[name].maximum(above[name]))
-            for name, site in self.latents.sites.items()
-            if is_elementwise(site.support)
-        }
+        names = [name for name, site in self.latents.sites.items() if is_elementwise(site.support)]
+        return {n: (below[n].minimum(above[n]), below[n].maximum(above[n])) for n in names}
 
 
 @one_at_a_time()

@@ -93,14 +93,11 @@ def to_arviz(
         export.add_prior(draws)
     else:
         methods.check_fitted(guide, "The guide")
-        attrs = {
-            "sampling": "MCMC" if methods.has_chains(guide) else _INDEPENDENT,
-            **methods.describe(guide),
-        }
+        sampling = "MCMC" if methods.has_chains(guide) else _INDEPENDENT
+        attrs = {"sampling": sampling, **methods.describe(guide)}
         attrs["method"] = attrs.pop("estimator")
-        new = (
-            None if predictions is None else Arguments(own, *methods.as_given(predictions), schema)
-        )
+        given = None if predictions is None else methods.as_given(predictions)
+        new = given and Arguments(own, *given, schema)
         with fitted_params_of(guide, arguments.first()):
             latents, _ = methods.draws_of(guide, arguments.first(), 1)
             draws = SiteDraws(own, arguments, latents.example, guide)
@@ -109,8 +106,8 @@ def to_arviz(
             if prior:
                 export.add_prior(SiteDraws(own, arguments, {}, guide))
     export.add_observations(draws)
-    attrs["independent_draws"] = int(not methods.has_chains(guide))  # netCDF has no booleans.
-    return export.container(dims or {}, coords or {}, attrs)
+    flag = {"independent_draws": int(not methods.has_chains(guide))}  # netCDF has no booleans.
+    return export.container(dims or {}, coords or {}, attrs | flag)
 
 
 def _warn_of_gaps(rows: Pointwise) -> None:
@@ -153,11 +150,8 @@ class _Export:
             names = {*kept, *_unobserved(run.sites, with_derived=False)} - run.values.keys()
             return _simulated(run, names, "predictions")
 
-        samples = (
-            self._chains(guide, draws, read)
-            if methods.has_chains(guide)
-            else methods.samples_of(guide)
-        )
+        has_chains = methods.has_chains(guide)
+        samples = self._chains(guide, draws, read) if has_chains else methods.samples_of(guide)
         if samples is not None:
             self.count = len(next(iter(samples.values())))
         elif new is not None:

@@ -258,9 +258,8 @@ def _valleys(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     total = sums[cut, np.arange(size)]
     low, high = mean + total / (cut + 1), mean - total / (count - cut - 1)
     middle = (low + high) / 2
-    at_low, between, at_high = (
-        (np.abs(series - centre) < (high - low) / 5).sum(0) for centre in (low, middle, high)
-    )
+    reach = (high - low) / 5
+    at_low, between, at_high = ((np.abs(series - at) < reach).sum(0) for at in (low, middle, high))
     peak = np.minimum(at_low, at_high)
     upper = series > middle
     squared_steps = np.diff(series, axis=0) ** 2

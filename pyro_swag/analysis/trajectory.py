@@ -61,10 +61,8 @@ class Record:
             raise NotFittedError("No snapshot has been collected yet. Fit or collect first.")
         trace, layout = moments.trace, moments.layout
         labels = [layout.label(index) for index in trace.coordinates.tolist()]
-        labels += [
-            f"projection {number} of {layout.name_at(index)}"
-            for number, index in enumerate(trace.projection_index[:, 0].tolist())
-        ]
+        firsts = trace.projection_index[:, 0].tolist()
+        labels += [f"projection {number} of {layout.name_at(i)}" for number, i in enumerate(firsts)]
         # Trajectories give their snapshots in turn, and a thinned trace holds only some of them.
         count = getattr(getattr(source, "report", None), "trajectories", 1)
         values = trace.values().double().numpy()

@@ -409,14 +409,10 @@ def _whole_layers(weights: NetworkWeights, strict: bool) -> NetworkWeights:
     chosen = dict(zip(map(id, weights.tensors()), weights.layout.shapes, strict=True))
     layers = [(m, [id(p) for p in m.parameters(recurse=False)]) for m in weights.network.modules()]
     uses = Counter(key for _, keys in layers for key in keys)
-    names = [
-        chosen[key]
-        for layer, keys in layers
-        if type(layer) in (nn.Linear, nn.Conv2d)
-        and getattr(layer, "groups", 1) == 1
-        and all(key in chosen and uses[key] == 1 for key in keys)
-        for key in keys
-    ]
+    plain = (each for each in layers if type(each[0]) in (nn.Linear, nn.Conv2d))
+    ungrouped = (keys for layer, keys in plain if getattr(layer, "groups", 1) == 1)
+    whole = (keys for keys in ungrouped if all(key in chosen and uses[key] == 1 for key in keys))
+    names = [chosen[key] for keys in whole for key in keys]
     others = [name for name in chosen.values() if name not in names]
     if others and (strict or not names):
         raise SWAGError(
@@ -515,11 +511,8 @@ class _LinearisedForward:
             nonlocal leaves, structure
             with self._weights.substituted(flat):
                 leaves, structure = tree_flatten(self._forward(*args, **kwargs))
-            return {
-                place: leaf
-                for place, leaf in enumerate(leaves)
-                if isinstance(leaf, Tensor) and leaf.is_floating_point()
-            }
+            tensors = ((place, t) for place, t in enumerate(leaves) if isinstance(t, Tensor))
+            return {place: tensor for place, tensor in tensors if tensor.is_floating_point()}
 
         # The fused attention and recurrent kernels have no forward-mode derivative.
         with sdpa_kernel(SDPBackend.MATH), ExitStack() as stack:

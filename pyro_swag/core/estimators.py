@@ -68,12 +68,9 @@ def scaled_gaussian(
         rows = moments.lend_rows() if detach else moments.rows
     else:
         rows = moments.mean.new_empty(0, moments.layout.size)
-    return LowRankGaussian(
-        moments.mean.clone() if detach else moments.mean,
-        rows,
-        floored_(moments.squares * weight, moments.mean),
-        (low_rank_scale * moments.row_weight) ** 0.5,
-    )
+    mean = moments.mean.clone() if detach else moments.mean
+    cov_diag = floored_(moments.squares * weight, moments.mean)
+    return LowRankGaussian(mean, rows, cov_diag, (low_rank_scale * moments.row_weight) ** 0.5)
 
 
 def estimate(moments: RunningMoments, variant: str, scale: float = 1.0) -> dist.Distribution:

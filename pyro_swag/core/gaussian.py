@@ -229,9 +229,8 @@ class LowRankGaussian(LowRankMultivariateNormal):
         mixing = residual.new_zeros(*residual.shape[:-1], len(self.rows))
         for _ in range(2 if len(self.rows) else 0):
             pull = sum((residual[..., b] @ w.T for b, w in self._whitened_blocks()), -mixing)
-            step = torch.cholesky_solve(
-                pull.reshape(-1, len(self.rows)).T, self._capacitance_root, upper=True
-            ).T.reshape(pull.shape)
+            columns, root = pull.reshape(-1, len(self.rows)).T, self._capacitance_root
+            step = torch.cholesky_solve(columns, root, upper=True).T.reshape(pull.shape)
             mixing = mixing + step
             residual = residual - torch.cat([step @ w for _, w in self._whitened_blocks()], -1)
         distance = residual.square().sum(-1) + mixing.square().sum(-1)

@@ -34,10 +34,8 @@ class FlatLayout:
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat` by name. Leading dimensions are kept."""
         parts = flat.split(self.sizes, dim=-1)
-        return {
-            name: part.reshape(flat.shape[:-1] + shape)
-            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }
+        named = zip(self.shapes.items(), parts, strict=True)
+        return {name: part.reshape(flat.shape[:-1] + shape) for (name, shape), part in named}
 
     def name_at(self, index: int) -> str:
         """The name of the tensor that holds flat coordinate `index`."""

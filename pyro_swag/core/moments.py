@@ -149,16 +149,8 @@ class RunningMoments:
         self.trace.move_to(after)
 
     def state(self) -> dict[str, Any]:
-        return {
-            "layout": self.layout.state(),
-            "rank": self.rank,
-            "sketch": self.sketch,
-            "count": self.count,
-            "mean": self.mean,
-            "squares": self.squares,
-            "rows": self.rows,
-            "trace": self.trace.state(),
-        }
+        kept = {n: getattr(self, n) for n in ("rank", "sketch", "count", "mean", "squares", "rows")}
+        return {"layout": self.layout.state(), **kept, "trace": self.trace.state()}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], **storage_options: Any) -> "RunningMoments":
@@ -316,13 +308,8 @@ class IterateTrace:
         return torch.stack([row.cpu() for row in self.rows])
 
     def state(self) -> dict[str, Any]:
-        return {
-            "stride": self.stride,
-            "values": self.values(),
-            "coordinates": self.coordinates,
-            "projection_index": self.projection_index,
-            "projection_weights": self.projection_weights,
-        }
+        kept = ("stride", "coordinates", "projection_index", "projection_weights")
+        return {"values": self.values(), **{name: getattr(self, name) for name in kept}}
 
     def load(self, state: dict[str, Any]) -> None:
         self.stride = state["stride"]

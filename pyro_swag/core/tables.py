@@ -261,9 +261,8 @@ def _recoded(column: Any, known: list, slot: str) -> Any:
             f"ones like {known[:8]}. Mend their spelling, leave those rows out, or fit with a "
             "pandas.CategoricalDtype that lists every category."
         )
-    typed = getattr(typed, "cat", typed).rename_categories(
-        [by_text.get(_text(x), x) for x in found]
-    )
+    names = [by_text.get(_text(x), x) for x in found]
+    typed = getattr(typed, "cat", typed).rename_categories(names)
     return getattr(typed, "cat", typed).set_categories(known + unseen)
 
 

@@ -124,10 +124,8 @@ def _joined(samplers: list["_Sampler"], generator: Generator) -> ChainDraws:
         weights = tuple(torch.tensor(masses, dtype=torch.float64, device="cpu").softmax(0).tolist())
     length = min(sampler.count for sampler in samplers)
     found = [sampler.draws() for sampler in samplers]
-    stats = {
-        name: torch.cat([getattr(each, name)[:, -length:].cpu() for _, each in found])
-        for name in Stats._fields
-    }
+    each_stat = zip(Stats._fields, zip(*(each for _, each in found), strict=True), strict=True)
+    stats = {name: torch.cat([s[:, -length:].cpu() for s in parts]) for name, parts in each_stat}
     return ChainDraws(torch.cat([draws[:, -length:] for draws, _ in found]), stats, weights)
 
 
@@ -154,12 +152,9 @@ def _report(chains: ChainDraws, samplers: list["_Sampler"], interrupted: bool) -
         interrupted=interrupted,
         fallback=first.form.target.fallback,
     )
-    report.converged = (
-        report.warmed_up
-        and not interrupted
-        and all(mixing.reaches(first.budget.ess) for mixing in mixings)
-        and report.divergent_share <= DIVERGENT_SHARE
-    )
+    is_whole = report.warmed_up and not interrupted
+    has_mixed = all(mixing.reaches(first.budget.ess) for mixing in mixings)
+    report.converged = is_whole and has_mixed and report.divergent_share <= DIVERGENT_SHARE
     return report
 
 

@@ -98,11 +98,8 @@ def _standard_normal(positions: Tensor) -> tuple[Tensor, Tensor]:
 def _site_errors(target: Target, params: Tensor, points: Tensor) -> dict[str, Errors]:
     rows, visible = points.flatten(0, 2).to(target.start), target.visible
     sites = visible.constrain(rows[:, : visible.layout.size]) | _deterministic(target, params, rows)
-    return {
-        name: _errors(precise(values).reshape(*points.shape[:3], -1))
-        for name, values in sites.items()
-        if values.numel()
-    }
+    shape = *points.shape[:3], -1
+    return {name: _errors(precise(v).reshape(shape)) for name, v in sites.items() if v.numel()}
 
 
 def _deterministic(target: Target, params: Tensor, points: Tensor) -> dict[str, Tensor]:

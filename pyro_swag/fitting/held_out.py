@@ -48,10 +48,8 @@ class HeldOut:
     ) -> None:
         self._target, self._architecture, self._seed = target, architecture, seed
         self.serving = serving
-        self._mappers = [
-            DrawMapper(partial(self._terms, call), {"point": target.start}, SCORING_BYTES)
-            for call in calls
-        ]
+        programs, example = (partial(self._terms, call) for call in calls), {"point": target.start}
+        self._mappers = [DrawMapper(program, example, SCORING_BYTES) for program in programs]
         for mapper in self._mappers:
             if mapper.chunk < FEWEST_TOGETHER:
                 mapper.fallback = "a loop is quicker"
@@ -110,10 +108,8 @@ class HeldOut:
         (factor, shift), size = self.adjustment(), self._target.size
         points = torch.addcmul(shift[:size], draws, factor[:size])
         with self._target.using(torch.addcmul(shift[size:], params, factor[size:])):
-            parts = [
-                mapper(len(draws), lambda rows: {"point": points[rows]})["terms"]
-                for mapper in self._mappers
-            ]
+            found = (each(len(draws), lambda at: {"point": points[at]}) for each in self._mappers)
+            parts = [values["terms"] for values in found]
         return torch.cat(parts, dim=1).cpu().double().nan_to_num(-math.inf, neginf=-math.inf)
 
     def _terms(self, call: Call, values: Values) -> Values:

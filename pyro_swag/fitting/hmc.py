@@ -200,11 +200,9 @@ def transition(loss: Loss, chains: Chains, push: Push) -> tuple[Chains, Stats]:
     is_sound = is_sound & (after < limit)
     acceptance = (before - after).clamp_max(0).exp().where(is_sound, 0.0)
     moves = push.uniforms < acceptance
-    chains = Chains(
-        positions.where(moves[:, None], chains.positions),
-        losses.where(moves, chains.losses),
-        gradients.where(moves[:, None], chains.gradients),
-    )
+    positions = positions.where(moves[:, None], chains.positions)
+    gradients = gradients.where(moves[:, None], chains.gradients)
+    chains = Chains(positions, losses.where(moves, chains.losses), gradients)
     counts = torch.full_like(moves, push.leapfrogs, dtype=torch.long)
     energy = after.where(moves, before)
     return chains, Stats(-chains.losses, acceptance, ~is_sound, energy, counts, push.step_sizes)

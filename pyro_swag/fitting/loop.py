@@ -191,14 +191,10 @@ class Loop:
         self.load(self.state())
 
     def state(self) -> dict[str, Any]:
-        return {
-            "parameters": {name: tensor.detach() for name, tensor in self.parameters.items()},
-            "base": self.base and self.base.state(),
-            "steps": self.steps,
-            "iterates": self.iterates.state(),
-            "gradients": self.gradients.state(),
-            "locs": [*self._locs],
-        }
+        parameters = {name: tensor.detach() for name, tensor in self.parameters.items()}
+        seen = {"iterates": self.iterates.state(), "gradients": self.gradients.state()}
+        own = {"base": self.base and self.base.state(), "steps": self.steps, "locs": [*self._locs]}
+        return {"parameters": parameters, **own, **seen}
 
     @torch.no_grad()
     def load(self, state: dict[str, Any]) -> None:

@@ -89,13 +89,9 @@ def fit_network(
         fit.move_to(path.average, training.whole)
         moments.mean, params = path.average[: target.size].clone(), path.average[target.size :]
         gaussian, mixture = None, None
-    report = FitReport(
-        training.kept_share(path) < 1 or not _is_on_its_way(moments),
-        steps=fit.steps,
-        epochs=max(1, round(fit.steps / training.whole.data.num_batches)),
-        restarts=len(fit.restarts),
-        **fit.report,
-    )
+    is_converged = training.kept_share(path) < 1 or not _is_on_its_way(moments)
+    report = FitReport(is_converged, steps=fit.steps, restarts=len(fit.restarts), **fit.report)
+    report.epochs = max(1, round(fit.steps / training.whole.data.num_batches))
     return Result(moments, gaussian, report, serving=fit.serving, mixture=mixture), params.clone()
 
 

@@ -120,12 +120,8 @@ class Result:
         """The result on the device of `like`, and in its dtype."""
         if self.moments is not None and self.moments.count:
             self.moments.move_to(like)
-        return replace(
-            self,
-            gaussian=self.gaussian and self.gaussian.to(like),
-            mixture=self.mixture and self.mixture.to(like),
-            chains=self.chains and self.chains.to(like),
-        )
+        parts = {name: getattr(self, name) for name in ("gaussian", "mixture", "chains")}
+        return replace(self, **{name: part.to(like) for name, part in parts.items() if part})
 
     def check_size(self, size: int) -> None:
         """Refuse a loaded result whose parts are not over `size` latents."""

@@ -284,13 +284,9 @@ class AutoSWAG(TrainableGuide, Persistent):
     def _state(self) -> dict[str, Any]:
         if self.latents is None:
             return {"latents": None}
-        return {
-            "latents": self.latents.state(),
-            "params": self.fitted_params.state(),
-            "options": {name: getattr(self.options, name) for name in _SAVED_OPTIONS},
-            **self.result.state(),
-            **self._loop_state(),
-        }
+        options = {name: getattr(self.options, name) for name in _SAVED_OPTIONS}
+        own = {"latents": self.latents.state(), "params": self.fitted_params.state()}
+        return {**own, "options": options, **self.result.state(), **self._loop_state()}
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         if state["latents"] is None:

@@ -59,11 +59,8 @@ class CorrectedGuide(FlatGuide, Persistent):
         progress: bool = True,
     ) -> None:
         super().__init__(model)
-        self.budget = Budget(
-            check_count("num_chains", num_chains, 4),
-            check_count("ess", ess),
-            check_count("max_gradients", max_gradients),
-        )
+        num_chains, ess = check_count("num_chains", num_chains, 4), check_count("ess", ess)
+        self.budget = Budget(num_chains, ess, check_count("max_gradients", max_gradients))
         self.progress = progress
         self.fit_seconds: float | None = None
         self._report: CorrectionReport | None = None
@@ -136,13 +133,9 @@ class CorrectedGuide(FlatGuide, Persistent):
     def _state(self) -> dict[str, Any]:
         if self.latents is None or self._report is None or self.result.chains is None:
             return {"latents": None}
-        return {
-            "latents": self.latents.state(),
-            "params": self.fitted_params.state(),
-            **self.result.chains.state(),
-            "report": asdict(self._report),
-            "fit_seconds": self.fit_seconds,
-        }
+        own = {"latents": self.latents.state(), "params": self.fitted_params.state()}
+        work = {"report": asdict(self._report), "fit_seconds": self.fit_seconds}
+        return {**own, **self.result.chains.state(), **work}
 
     def _prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         if state["latents"] is None:

@@ -110,11 +110,8 @@ class SWAGInference(SVI):
             self._inspect(call.args, call.kwargs)
         with kept_buffers():
             trace = trace_model(self.model, init_near_prior, call.args, call.kwargs)
-        local = frozenset(
-            site["name"]
-            for site in sample_sites(trace)
-            if is_local(site) and not site["is_observed"] and not is_enumerated(site)
-        )
+        latents = (s for s in sample_sites(trace) if not s["is_observed"] and not is_enumerated(s))
+        local = frozenset(site["name"] for site in latents if is_local(site))
         for part in self.parts:
             if not local:
                 part.calibrate(*args, **kwargs)

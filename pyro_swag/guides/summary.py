@@ -103,9 +103,8 @@ class Sites:
             self.example |= (found := _derived(self._model, call, None, values))
             if not found:
                 return {}
-            marked = call.with_tensors(
-                track_provenance(t, frozenset({_DATA})) for t in call.tensors()
-            )
+            marks = frozenset({_DATA})
+            marked = call.with_tensors(track_provenance(t, marks) for t in call.tensors())
             found = _derived(_MarkRandom(values)(self._model), marked, list(found), values)
         # An array or a table takes no mark, so any site may depend on it.
         is_blind = any(hasattr(x, "__array__") and not torch.is_tensor(x) for x in call.leaves())

@@ -242,11 +242,9 @@ class TrainableGuide(FlatGuide):
         """
         named, stored = self._named(trained), _stored()
         takes_any = not trained.steps and pyro.get_param_store().param_name(_MARK) is None
-        pairs = [
-            (ours.data, stored[name].detach())
-            for name, ours in named.items()
-            if stored.get(name, ours) is not ours and (takes_any or id(stored[name]) not in _STORED)
-        ]
+        others = {n: stored[n] for n, ours in named.items() if stored.get(n, ours) is not ours}
+        taken = [name for name, other in others.items() if takes_any or id(other) not in _STORED]
+        pairs = [(named[name].data, others[name].detach()) for name in taken]
         if not pairs or pyro.settings.get("module_local_params"):
             return False
         if any(ours.shape != loaded.shape for ours, loaded in pairs):

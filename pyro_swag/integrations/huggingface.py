@@ -127,9 +127,8 @@ class SWAGCallback(transformers.TrainerCallback):
                 "so a new collection starts here. To keep the earlier snapshots, resume from "
                 f"checkpoint-{saved_at} instead."
             )
-        folders = [
-            Path(at) / f"checkpoint-{step}" for at in (record["output_dir"], args.output_dir)
-        ]
+        places = record["output_dir"], args.output_dir
+        folders = [Path(place) / f"checkpoint-{step}" for place in places]
         if isinstance(args.resume_from_checkpoint, str):
             folders.insert(0, Path(args.resume_from_checkpoint))
         for path in filter(Path.is_file, (folder / _FILE_NAME for folder in folders)):

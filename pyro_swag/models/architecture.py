@@ -273,9 +273,8 @@ class _Run(TorchFunctionMode):
         fns = [unwrapped(site["fn"]) for site in self.observed]
         with suppress(NotImplementedError):
             spreads = [(fn.scale if hasattr(fn, "scale") else fn.variance).sum() for fn in fns]
-            slope = torch.autograd.grad(spreads, self.leaves[name], None, True, allow_unused=True)[
-                0
-            ]
+            leaf = self.leaves[name]
+            (slope,) = torch.autograd.grad(spreads, leaf, None, True, allow_unused=True)
             return -1.0 if slope is not None and slope.sum() < 0 else 1.0
         return 1.0
 

@@ -108,10 +108,8 @@ class Replay:
             parts = []
             for start in range(0, count, self._chunk):
                 # Copies, so that every call has the memory layout of the one that is recorded.
-                rows = [
-                    tensor[start : start + self._chunk].clone(memory_format=torch.contiguous_format)
-                    for tensor in batched
-                ]
+                slices = (tensor[start : start + self._chunk] for tensor in batched)
+                rows = [part.clone(memory_format=torch.contiguous_format) for part in slices]
                 with seeded(seed, batched[0].device):
                     parts.append(self._vectorised(outputs, rows, shared))
         except Exception:  # Either vmap lacks a rule, or a point fails. A loop tells which.
@@ -270,13 +268,8 @@ class Evaluator:
         varies = [isinstance(leaf, Tensor) and id(leaf) not in self._fixed for leaf in leaves]
         data = [leaf.detach() for leaf, is_input in zip(leaves, varies, strict=True) if is_input]
         # Everything but the inputs' values is built into a graph, so it belongs in the key.
-        key = (
-            *map(_signature, leaves, varies),
-            *call.scales.items(),
-            call.unscaled,
-            self._modes,
-            layout,
-        )
+        signatures = map(_signature, leaves, varies)
+        key = (*signatures, *call.scales.items(), call.unscaled, self._modes, layout)
         replay = next((r for known, r in self._replays if known == key), None)
         if replay is None:
             rest = [_INPUT if v else leaf for leaf, v in zip(leaves, varies, strict=True)]

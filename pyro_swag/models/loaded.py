@@ -171,9 +171,8 @@ class Loaded(Data):
             pair = next(cut.regroup([call, self._survey.last], 2))  # One row shows no statistic.
             if (joined := self.probe.attempt(pair)) and joined.sites.keys() == run.sites.keys():
                 call, run, length = pair, joined, cut.length(pair)
-        return read_rows(
-            self.probe, call, run, partial(cut.take, call), length, varying, bool(cut.axes)
-        )
+        take = partial(cut.take, call)
+        return read_rows(self.probe, call, run, take, length, varying, bool(cut.axes))
 
     def _check_plates(self, drawn: Container[str]) -> None:
         axes = self._rows.axes
@@ -321,10 +320,8 @@ class Loaded(Data):
             batches = enumerate(_repeatable(self._pass()))
             keys = np.unique(np.concatenate([identify(*each) for each in batches]))
             chosen = random.choice(keys, max(round(share * len(keys)), 1), replace=False)
-            training, held = (
-                self._changed(_keep=partial(self._only, identify, chosen, is_held))
-                for is_held in (False, True)
-            )
+            only = partial(self._only, identify, chosen)
+            training, held = (self._changed(_keep=partial(only, flag)) for flag in (False, True))
         else:
             return None
         calls = list(self._merged(_repeatable(held._pass()), True))

@@ -201,9 +201,8 @@ class LogJoint:
         self.plate_nesting = -min((frame.dim for frame in frames if frame.vectorized), default=0)
         self.loops = {frame.name for frame in frames if not frame.vectorized}
         derived = filter(is_derived, sites)
-        self.derived = [
-            s["name"] for s in derived if torch.as_tensor(s["value"]).is_floating_point()
-        ]
+        values = {site["name"]: torch.as_tensor(site["value"]) for site in derived}
+        self.derived = [name for name, value in values.items() if value.is_floating_point()]
         self.is_enumerated = any(map(is_enumerated, sites))
 
     def __call__(self, flat: Tensor, call: Call) -> Tensor:

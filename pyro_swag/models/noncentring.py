@@ -61,11 +61,9 @@ class NonCentred:
         self.centring = precise(torch.ones_like(target.start))
         with torch.enable_grad(), forked_rng(target.start.device):
             nodes = target.trace(target.start.clone().requires_grad_(), target.params, call).nodes
-        self._by_site = {
-            name: torch.ones_like(site.value)
-            for name, site in target.latents.sites.items()
-            if _can_be_non_centred(nodes[name], target.log_joint.overall_scale)
-        }
+        sites, scale = target.latents.sites, target.log_joint.overall_scale
+        names = [name for name in sites if _can_be_non_centred(nodes[name], scale)]
+        self._by_site = {name: torch.ones_like(sites[name].value) for name in names}
         self.sites, self.target = list(self._by_site), target
         if self.sites:
             self.target = target.wrapped(_NonCentre(self._by_site))
@@ -103,11 +101,9 @@ class NonCentred:
     def _mapper(self, target: Target) -> DrawMapper:
         def run(values: Values) -> Values:
             nodes = target.trace(values["point"], target.params, self._call).nodes
-            return {
-                (name, number): part.expand(self._layout.shapes[name])
-                for name in self.sites
-                for number, part in enumerate(nodes[name]["fn"].elements(nodes[name]["value"]))
-            }
+            found = {name: nodes[name]["fn"].elements(nodes[name]["value"]) for name in self.sites}
+            parts = ((name, *each) for name in found for each in enumerate(found[name]))
+            return {(name, n): part.expand(self._layout.shapes[name]) for name, n, part in parts}
 
         return DrawMapper(run, {"point": target.start})
 

@@ -18,9 +18,7 @@ def live_params(trace: Any) -> dict[str, Tensor]:
     """The unconstrained tensors, by name, that an optimiser would update."""
     stored = {} if _are_local() else dict(pyro.get_param_store().named_parameters())
     sites = (site for site in trace.nodes.values() if site["type"] == "param")
-    found = {
-        site["name"]: stored.get(site["name"], _unconstrained(site["value"])) for site in sites
-    }
+    found = {s["name"]: stored.get(s["name"], _unconstrained(s["value"])) for s in sites}
     unique = {id(t): (name, t) for name, t in found.items() if t.is_leaf and t.requires_grad}
     return dict(unique.values())
 

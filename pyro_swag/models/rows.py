@@ -329,9 +329,8 @@ class Cut:
         if len(calls) == 1:
             return calls[0]
         columns = enumerate(zip(*(call.arrays() for call in calls), strict=True))
-        return calls[0].with_arrays(
-            torch.cat(parts, self.axes[n]) if n in self.axes else parts[0] for n, parts in columns
-        )
+        arrays = (torch.cat(p, self.axes[n]) if n in self.axes else p[0] for n, p in columns)
+        return calls[0].with_arrays(arrays)
 
 
 class _Fix(Bind):

@@ -37,11 +37,8 @@ def sample_sites(trace: Any) -> Iterator[Message]:
 
 def unwrapped(distribution: Any) -> Any:
     """The distribution inside any masks, expansions and `to_event` wrappers."""
-    wrappers = (
-        torch.distributions.Independent,
-        dist.MaskedDistribution,
-        dist.torch_distribution.ExpandedDistribution,
-    )
+    expanded = dist.torch_distribution.ExpandedDistribution
+    wrappers = torch.distributions.Independent, dist.MaskedDistribution, expanded
     while isinstance(distribution, wrappers):
         distribution = distribution.base_dist
     return distribution
@@ -96,23 +93,16 @@ class LatentSite:
         return torch.Size(biject_to(self.support).inverse_shape(self.value.shape))
 
     def state(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "value": self.value,
-            "support": encode_support(self.support),
-            "event_dim": self.event_dim,
-            "plates": [[frame.name, frame.dim, int(frame.size)] for frame in self.frames],
-        }
+        own = {"name": self.name, "value": self.value, "event_dim": self.event_dim}
+        plates = [[frame.name, frame.dim, int(frame.size)] for frame in self.frames]
+        return {**own, "support": encode_support(self.support), "plates": plates}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], device: torch.device) -> "LatentSite":
-        return cls(
-            state["name"],
-            state["value"].to(device, copy=True),
-            decode_support(state["support"], device),
-            state["event_dim"],
-            tuple(CondIndepStackFrame(*plate, 0, plate[2]) for plate in state["plates"]),
-        )
+        value = state["value"].to(device, copy=True)
+        support = decode_support(state["support"], device)
+        frames = tuple(CondIndepStackFrame(*plate, 0, plate[2]) for plate in state["plates"])
+        return cls(state["name"], value, support, state["event_dim"], frames)
 
 
 class Latents:

@@ -374,11 +374,8 @@ class Subsampled(_Numbered):
         may_resize = self._sizes[plate][0] > 2 * FEW  # `pyro.subsample` ignores a full plate.
         rows = read_rows(self.probe, self.call, self.run, take, len(batch), (), may_resize)
         self.coupled |= rows.coupled
-        scaled_once = (
-            (plate in plate_axes(self.run.sites[name])) != (name in rows.self_scaled)
-            for name in rows.axes
-            if not is_derived(self.run.sites[name])
-        )
+        axes = {n: plate_axes(s) for n in rows.axes if not is_derived(s := self.run.sites[n])}
+        scaled_once = ((plate in axes[name]) != (name in rows.self_scaled) for name in axes)
         return rows.most_rows if rows.is_steady and all(scaled_once) else 0
 
     def covering(self) -> Iterable[Call]:

@@ -292,10 +292,8 @@ def _on_one_device(*groups: Latents) -> list[Latents]:
     """A scalar prior may be on the CPU while the rest of a model is on an accelerator."""
     devices = [site.value.device for site in groups[0].sites.values()]
     device = next((device for device in devices if device.type != "cpu"), devices[0])
-    return [
-        group.starting_at({name: site.value.to(device) for name, site in group.sites.items()})
-        for group in groups
-    ]
+    starts = ({name: s.value.to(device) for name, s in group.sites.items()} for group in groups)
+    return [group.starting_at(start) for group, start in zip(groups, starts, strict=True)]
 
 
 @torch.no_grad()

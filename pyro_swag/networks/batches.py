@@ -320,10 +320,8 @@ def _forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
     if (schema := getattr(forward, "schema", None)) is None:
         return list(inspect.signature(forward).parameters.values())
     kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-    return [
-        inspect.Parameter(each.name, kind, default=None if each.has_default_value() else empty)
-        for each in schema.arguments[1:]
-    ]
+    defaults = {a.name: None if a.has_default_value() else empty for a in schema.arguments[1:]}
+    return [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]
 
 
 def _is_encoder_decoder(module: nn.Module) -> bool:

@@ -177,9 +177,7 @@ class BatchNormRows:
 
 def _is_rows(batch: Batch) -> bool:
     """Whether all its inputs have the rows first, so that it can be cut and joined."""
-    lengths = {
-        tensor.shape[:1] if tensor.layout == torch.strided else () for tensor in batch.tensors()
-    }
+    lengths = {t.shape[:1] if t.layout == torch.strided else () for t in batch.tensors()}
     return len(lengths) == 1 and () not in lengths
 
 
@@ -188,11 +186,8 @@ def _lowest(held: list[tuple[Tensor, Batch]], count: int) -> list[tuple[Tensor, 
     if len(keys) <= count:
         return held
     cutoff = keys.kthvalue(count).values
-    return [
-        (own[kept], batch if kept.all() else batch.rows(kept))
-        for own, batch in held
-        if (kept := own <= cutoff).any()
-    ]
+    parts = ((own, batch, own <= cutoff) for own, batch in held)
+    return [(own[kept], b if kept.all() else b.rows(kept)) for own, b, kept in parts if kept.any()]
 
 
 def _joined(held: list[tuple[Tensor, Batch]]) -> Iterator[tuple[Tensor, Batch]]:

@@ -252,9 +252,8 @@ class _Reader:
         nested = (source[key] for key in _NETWORK_KEYS if isinstance(source.get(key), Mapping))
         values = self._match(label, dict(_flat(next(nested, source))))
         chosen = [values[name].detach() for name in self.collected]
-        parts = (
-            t.reshape(-1)[at].float().cpu() for t, at in zip(chosen, self.sampled, strict=True)
-        )
+        pairs = zip(chosen, self.sampled, strict=True)
+        parts = (tensor.reshape(-1)[at].float().cpu() for tensor, at in pairs)
         counters: dict = {k: (source[k],) for k in _COUNTERS if isinstance(source.get(k), int)}
         if "step" in counters:  # It may start again in each epoch.
             counters["step"] = counters.get("epoch", ()) + counters["step"]
@@ -387,14 +386,10 @@ def _check_settings(file: Path, config: Any) -> None:
 
 # Opening files
 
-_FOLDER_FILES = (  # What save_pretrained() writes.
-    "adapter_model.safetensors",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "adapter_model.bin",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_FOLDER_FILES = [  # What save_pretrained() writes.
+    *("adapter_model.safetensors", "model.safetensors", "model.safetensors.index.json"),
+    *("adapter_model.bin", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+]
 #: The modules whose values are pickled as calls, though they are only data.
 _DATA_MODULES = ("datetime", "functools", "numpy", "pathlib")
 #: What to expect in torch's oldest format, whose classes cannot be listed beforehand.

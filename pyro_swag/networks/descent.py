@@ -116,9 +116,8 @@ class Sizes(NamedTuple):
         """For the tensors in `layout`, or those of them in `names`. The rest never moves."""
         sizes = cls(point.clone(), torch.zeros_like(point), torch.zeros_like(point))
         means, spreads, units = map(layout.unflatten, sizes)
-        found = {
-            n: torch.std_mean(means[n], correction=0) for n in names or means if means[n].numel()
-        }
+        moved = [name for name in names or means if means[name].numel()]
+        found = {name: torch.std_mean(means[name], correction=0) for name in moved}
         usual = torch.stack([spread for spread, _ in found.values()]).median()
         for name, (spread, mean) in found.items():
             means[name].fill_(mean)

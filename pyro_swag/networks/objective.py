@@ -50,11 +50,8 @@ class NetworkLoss:
         self._parser, self._like = weights.parser(True, unpack), weights.reference()
         frozen = frozen_layers(network, weights.tensors())
         held = {*batchnorm_layers(network)} - {*weights.stale_layers()}
-        self.training = [
-            module
-            for module in network.modules()
-            if module not in held and (module.training or module not in frozen)
-        ]
+        free = (module for module in network.modules() if module not in held)
+        self.training = [module for module in free if module.training or module not in frozen]
         self._normalising = [layer for layer in batchnorm_layers(network) if layer in self.training]
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in network.modules())
         self._forward, self._epochs = forward_of(network), count()
@@ -114,10 +111,8 @@ class NetworkLoss:
                     self._buffers = self.weights.buffers()
         else:
             self._together(leaves, batch).sum().backward()
-        parts = (
-            torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
-            for leaf in leaves.values()
-        )
+        gradients = ((leaf, leaf.grad) for leaf in leaves.values())
+        parts = (torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in gradients)
         return self.averaged(torch.cat([part.reshape(len(points), -1) for part in parts], dim=1))
 
     @torch.no_grad()

@@ -372,10 +372,8 @@ class _Validation:
         shapes = {mean.shape[1:] for mean in outputs.draws[0]}
         shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
         width = shape[0] if len(shape) == 1 and shape[0] <= MAX_NOISE_SCALES else 1
-        residuals = [
-            torch.stack([own[number] - targets for own in outputs.draws])
-            for number, (targets, _) in enumerate(self.targets)
-        ]
+        by_batch = zip(zip(*outputs.draws, strict=True), self.targets, strict=True)
+        residuals = [torch.stack(draws) - targets for draws, (targets, _) in by_batch]
         columns = [part.reshape(len(part), -1, width) for part in residuals]
         return torch.cat(columns, dim=1).movedim(-1, 0)
 

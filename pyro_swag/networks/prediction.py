@@ -64,18 +64,13 @@ class Average:
         gap = other.mean - self.mean
         log_density = None
         if self.log_density is not None and other.log_density is not None:
-            log_density = torch.logaddexp(
-                self.log_density + math.log1p(-step), other.log_density + math.log(step)
-            )
-        return Average(
-            self.family,
-            share,
-            self.mean.add(gap, alpha=step),
-            self.epistemic.lerp(other.epistemic, step).addcmul(gap, gap, value=step * (1 - step)),
-            self.aleatoric.lerp(other.aleatoric, step),
-            self.draw_entropy.lerp(other.draw_entropy, step),
-            log_density,
-        )
+            ours, theirs = self.log_density + math.log1p(-step), other.log_density + math.log(step)
+            log_density = torch.logaddexp(ours, theirs)
+        mean, epistemic = self.mean.add(gap, alpha=step), self.epistemic.lerp(other.epistemic, step)
+        epistemic = epistemic.addcmul(gap, gap, value=step * (1 - step))
+        aleatoric = self.aleatoric.lerp(other.aleatoric, step)
+        entropy = self.draw_entropy.lerp(other.draw_entropy, step)
+        return Average(self.family, share, mean, epistemic, aleatoric, entropy, log_density)
 
 
 def _task(family: type) -> str:

@@ -81,11 +81,8 @@ def choose_scales(losses_at: Callable[[Scales], Tensor], start: Scales) -> Scale
         for factor in (step, 1 / step):
             while beats(tried[better := best_with(times(best, factor, moved))], tried[best], 0):
                 best = better
-    rivals = [
-        scales
-        for scales, losses in tried.items()
-        if beats(losses, tried[start]) and not beats(tried[best], losses)
-    ]
+    better_than_start = (scales for scales in tried if beats(tried[scales], tried[start]))
+    rivals = [scales for scales in better_than_start if not beats(tried[best], tried[scales])]
 
     def narrowing(scales: Scales) -> tuple[float, float]:
         steps = sum(max(0.0, math.log2(start[part] / scales[part])) for part in parts)

@@ -42,12 +42,9 @@ def copy_network(network: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module
     layers that hold a function, such as a lambda, which refers to a part of the network.
     """
     with _SUBSTITUTION_LOCK:
-        copies: dict[int, Any] = {
-            id(value): value.detach().clone()
-            for module in network.modules()
-            for value in vars(module).values()
-            if isinstance(value, Tensor) and not value.is_leaf
-        }
+        values = (value for module in network.modules() for value in vars(module).values())
+        computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
+        copies: dict[int, Any] = {id(value): value.detach().clone() for value in computed}
         copies.update((id(tensor), tensor) for tensor in shared)
         twin = copy.deepcopy(network, copies)
     for module in twin.modules():
@@ -114,11 +111,9 @@ def _select(network: nn.Module, patterns: str | Sequence[str] | None) -> dict[st
     for pattern in patterns or ():
         if not isinstance(pattern, str):
             raise SWAGError(f"params takes names or glob patterns, not {type(pattern).__name__}.")
-        matches = {
-            id(tensor)
-            for name, tensor in aliases
-            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
+        inside = f"{pattern}.*"
+        exact = (t for name, t in aliases if name == pattern or fnmatchcase(name, pattern))
+        matches = {*map(id, exact), *(id(t) for name, t in aliases if fnmatchcase(name, inside))}
         if not matches:
             names = [name for name, _ in named]
             shown = names if len(names) <= 12 else [*names[:6], "...", *names[-6:]]
@@ -263,12 +258,8 @@ class NetworkWeights:
         """The live weights that were not chosen, and the persistent buffers, by name."""
         # Not from state_dict(), which would recurse where the network holds its own collector.
         with _SUBSTITUTION_LOCK:
-            transient = {
-                id(module._buffers[name])
-                for module in self.network.modules()
-                for name in module._non_persistent_buffers_set
-                if name in module._buffers
-            }
+            buffers = ((m._buffers, m._non_persistent_buffers_set) for m in self.network.modules())
+            transient = {id(own[name]) for own, names in buffers for name in names if name in own}
             return {
                 name: tensor
                 for name, tensor in named_tensors(self.network).items()
@@ -285,11 +276,8 @@ class NetworkWeights:
             for tensors in (live, saved)
         )
         here.check_same(there)
-        return {
-            name: tensor.to(live[name].device, copy=True)
-            for name, tensor in saved.items()
-            if not torch.equal(tensor.to(live[name]), live[name])
-        }
+        changed = [n for n, tensor in saved.items() if not torch.equal(tensor.to(live[n]), live[n])]
+        return {name: saved[name].to(live[name].device, copy=True) for name in changed}
 
     def note_snapshot(self) -> None:
         """Update `held_statistics`. A collector calls this at each snapshot.

@@ -171,9 +171,7 @@ def _check_shares_model(
 ) -> None:
     own, shared = ({**p.weights.fixed(), **p.weights.overrides} for p in (member, mixture))
     exempt = member.weights.buffers() if refreshes_buffers and member.weights.stale_layers() else {}
-    differing = [
-        name for name in own if name not in exempt and not torch.equal(own[name], shared[name])
-    ]
+    differing = [n for n in own if n not in exempt and not torch.equal(own[n], shared[n])]
     if differing or (member.tuning != Tuning() and mixture.tuning == Tuning()):
         raise SWAGError(
             f"The members differ in {repr(differing[0]) if differing else 'their tuning'}, so one "

@@ -258,9 +258,8 @@ class Predictor(NetworkPosterior):
             predictor._stacks = list(map(DrawStack.from_state, saved, [own[n] for n in firsts]))
             first = predictor._stacks[0]
             if likelihood is None:
-                likelihood = likelihoods.likelihood_from(
-                    state["likelihood"], state["likelihood_options"]
-                )
+                name, options = state["likelihood"], state["likelihood_options"]
+                likelihood = likelihoods.likelihood_from(name, options)
         predictor.weights, predictor.tuning = first.weights, first.tuning
         predictor.likelihood, predictor.unpack = likelihoods.as_likelihood(likelihood), unpack
         return predictor
@@ -490,13 +489,9 @@ def _networks(stacks: Sequence[DrawStack]) -> Iterator[nn.Module]:
         if stack.weights not in first:
             first[stack.weights] = DrawRunner(bn_data=False).copy(stack.draw(0))
         # Not BatchNorm's counters: some versions of torch cannot export an unused shared tensor.
-        shared = [
-            tensor
-            for name, tensor in named_tensors(first[stack.weights]).items()
-            if name not in stack.stacked
-            and tensor.dim()
-            and _is_same(tensor, stack.shared.get(name, tensor))
-        ]
+        tensors = named_tensors(first[stack.weights])
+        fixed = {n: t for n, t in tensors.items() if n not in stack.stacked and t.dim()}
+        shared = [t for name, t in fixed.items() if _is_same(t, stack.shared.get(name, t))]
         for number in range(len(stack)):
             network = copy_network(first[stack.weights], shared)
             tensors = named_tensors(network)

@@ -120,10 +120,8 @@ class ShardedWeights(NetworkWeights):
             return
         shards = self.tensors()
         self.layout.check_shapes(shards)
-        stand_ins = {
-            id(live): (buffers or {}).get(name, live).clone()
-            for name, live in self.buffers().items()
-        }
+        given, own = buffers or {}, self.buffers()
+        stand_ins = {id(live): given.get(name, live).clone() for name, live in own.items()}
         with ExitStack() as stack:
             stack.callback(self._overwrite, [shard.clone() for shard in shards])
             self._overwrite(list(self.layout.unflatten(flat).values()))
@@ -368,8 +366,5 @@ class ShardedSWAG(Collector, ShardedVariant):
         split = self.weights.distribute if distributed else self.weights.layout.unflatten
         flats = {"mean": self.moments.mean, "squares": self.moments.squares}
         flats.update({f"deviation{slot}": row for slot, row in enumerate(self.moments.storage)})
-        return {
-            f"{statistic}/{name}": part
-            for statistic, flat in flats.items()
-            for name, part in split(flat).items()
-        }
+        parts = {statistic: split(flat) for statistic, flat in flats.items()}
+        return {f"{key}/{name}": part for key in parts for name, part in parts[key].items()}
