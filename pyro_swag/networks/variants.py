@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import torch
@@ -163,8 +163,7 @@ class Variant(NetworkPosterior):
         """How many different draws there are, up to those wanted, and their flat weights."""
         count, generator, antithetic, tuning = wanted
         if self.variant_name == "empirical":
-            count = min(count, filled := self.moments.filled)
-            return count, compress(self.moments.snapshots(), deal(count, [1] * filled, generator))
+            return min(count, self.moments.filled), islice(self.moments.snapshots(), count)
         if self.variant_name == "swa" or tuning.diagonal_scale == tuning.low_rank_scale == 0:
             # A copy, since some layers mask or clip their weights in place as they run.
             return 1, [self._centre(tuning).clone()]

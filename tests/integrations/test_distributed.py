@@ -193,7 +193,7 @@ def test_draws_spread_over_ranks_give_the_answer_of_one_process(seen, case):
 @pytest.mark.parametrize("case", ["spread", "gathered"])
 def test_members_spread_unevenly_give_the_multiswag_of_one_process(seen, case):
     mixture = MultiSWAG([trained(nn.BatchNorm1d, seed, variant="empirical") for seed in range(3)])
-    expected = summary(predict(mixture, BATCHES, NOISE, 14, False))
+    expected = summary(predict(mixture, BATCHES, NOISE, 8, False))
     assert_close([rank[case] for rank in seen["spread_members"]], [expected] * 2)
 
 

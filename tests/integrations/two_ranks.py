@@ -198,8 +198,8 @@ def spread_draws(rank, folder):
 def spread_members(rank, folder):
     seeds = [[0, 1], [2]][rank]
     own = [trained(nn.BatchNorm1d, seed, variant="empirical") for seed in seeds]
-    prediction = predict_across_ranks(MultiSWAG(own), BATCHES, NOISE, 14, False, split="members")
-    gathered = predict(gather_members(own), BATCHES, NOISE, 14, False)
+    prediction = predict_across_ranks(MultiSWAG(own), BATCHES, NOISE, 8, False, split="members")
+    gathered = predict(gather_members(own), BATCHES, NOISE, 8, False)
     twins = predict_across_ranks(trained(), X, NOISE, 2, generator=seeded(0), split="members")
     return {"spread": summary(prediction), "gathered": summary(gathered), "twins": twins.epistemic}
 

@@ -73,7 +73,6 @@ def test_a_drawn_network_is_an_ordinary_module():
     "make",
     [
         lambda: DeepEnsemble([nn.Linear(1, 1) for _ in range(3)]),
-        lambda: collected(nn.Linear(1, 1)).variant("empirical"),
         lambda: Predictor(collected(nn.Linear(1, 1)), num_samples=3),
     ],
 )
@@ -81,6 +80,14 @@ def test_one_network_at_a_time_favours_no_member(make):
     posterior, generator = make(), rng()
     counts = Counter(next(posterior.networks(1, None, generator)).bias.item() for _ in range(150))
     assert len(counts) == 3 and min(counts.values()) > 33
+
+
+@torch.no_grad()
+def test_one_empirical_draw_is_the_last_snapshot():
+    swag = collected(net := nn.Linear(1, 1))
+    for seed in range(5):
+        drawn = next(swag.variant("empirical").networks(1, None, rng(seed)))
+        torch.testing.assert_close(drawn.bias, net.bias)
 
 
 @pytest.mark.parametrize(
