@@ -410,7 +410,8 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
 
 def entrywise(distribution: Any) -> Any:
     """The distribution of each entry, without the wrappers that join entries or mask them."""
-    while isinstance(distribution, torch.distributions.Independent | dist.MaskedDistribution):
+    # A tuple, because torch 2.6 cannot export a union of classes.
+    while isinstance(distribution, (torch.distributions.Independent, dist.MaskedDistribution)):
         distribution = distribution.base_dist
     return distribution
 

@@ -78,7 +78,7 @@ def test_a_horseshoe_finds_its_signals_and_no_others(is_centred):
             "y", dist.Normal(x @ (raw if is_centred else raw * scale), sigma).to_event(1), obs=y
         )
 
-    guide = AutoSWAG(model, progress=False, check=False).fit()
+    guide = AutoSWAG(model, progress=False, check=False, calibration_passes=240).fit()
     low, high = guide.quantiles([0.005, 0.995])["raw"]
     assert (low * high > 0).nonzero().flatten().tolist() == [0, 1, 2]
     assert guide.report.recipe == "statistical"
