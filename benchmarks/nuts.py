@@ -17,6 +17,7 @@ def start():
     import numpyro
 
     numpyro.set_host_device_count(CHAINS)
+    numpyro.enable_validation(False)  # A recurrence can overflow at a random start.
     jnp.zeros(1).block_until_ready()
 
 

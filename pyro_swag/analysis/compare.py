@@ -127,7 +127,7 @@ def compare(
         rows[name] |= {**describe(method), "fit_seconds": seconds}
     _sum_up(rows, "log_density", is_paired)
     _sum_up(rows, "elpd_loo", is_train_paired)
-    table = pandas.DataFrame.from_dict(rows, orient="index").rename_axis("method")
+    table = pandas.DataFrame(list(rows.values()), list(rows)).rename_axis("method")
     numbers = table.reindex(columns=_NUMBERS.split()).astype(float)
     numbers = numbers.dropna(axis=1, how="all").assign(fit_seconds=numbers["fit_seconds"])
     return table[["estimator", "source", "check"]].join(numbers)
