@@ -21,9 +21,9 @@ METRIC_RIDGE = 1e-5
 #: A smaller change in an element's cost may be noise.
 TAPER_GAIN = 0.05
 #: A taper is fitted where the draws are, and must not build a wall just beyond them, which would
-#: hide a tail. So no width changes faster than its scale, and a mean that would move by ten sds
-#: must gain about `TAPER_GAIN` for it.
-STEEPEST, TAPER_RIDGE = 1.0, TAPER_GAIN / 10**2
+#: hide a tail. So no width changes faster than its scale, and a bend of ten sds must gain about
+#: `TAPER_GAIN`. A funnel's pivot has to be exact, so its ridge is weaker.
+STEEPEST, BEND_RIDGE, PIVOT_RIDGE = 1.0, TAPER_GAIN / 100, TAPER_GAIN / 1000
 
 
 def best_centring(
@@ -127,7 +127,8 @@ def fitted_taper(
             terms = terms - terms.mean(2, keepdim=True)
             gram = terms @ terms.mT
             scatter = len(points) / (pulls * widths).var(0)  # About that of the best z.
-            gram.diagonal(dim1=1, dim2=2).add_(TAPER_RIDGE * scatter[:, None])
+            ridges = gram.new_tensor([PIVOT_RIDGE, PIVOT_RIDGE, BEND_RIDGE])
+            gram.diagonal(dim1=1, dim2=2).add_(ridges * scatter[:, None])
             weights = torch.linalg.solve_ex(gram, terms @ (pulls * widths).T[..., None])[0]
             pivot, bend = -(weights[:, 1:, 0] / weights[:, 0]).T
         return _cost((standard - pivot) / widths - bend * widths, pulls * widths), pivot, bend
