@@ -1,4 +1,4 @@
-"""Pyro models on the simulated device, against the exact posterior of a linear regression."""
+"""Pyro models on a second device, against the exact posterior of a linear regression."""
 
 import copy
 
@@ -15,15 +15,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_swag import AutoSWAG, FastPredictive, baselines, compare, lift, to_arviz
 from pyro_swag.likelihoods import Gaussian
-from tests.devices.plugin import MODE
-from tests.devices.simulated_device import SIM
+from tests.devices.plugin import DEVICE, MODE
 from tests.networks.scenarios import collected, rows
 
 NOISE = 0.5
 ON_CPU = rows(50, 2), rows(50, 2) @ torch.tensor([1.0, -2.0]) + NOISE * rows(50, seed=1)
 COVARIANCE = torch.linalg.inv(ON_CPU[0].T @ ON_CPU[0] / NOISE**2 + torch.eye(2))
 MEAN, SD = COVARIANCE @ ON_CPU[0].T @ ON_CPU[1] / NOISE**2, COVARIANCE.diag().sqrt()
-X, Y = (tensor.to(SIM) for tensor in ON_CPU)
+X, Y = (tensor.to(DEVICE) for tensor in ON_CPU)
 
 
 def regression(x, y=None, size=None):
@@ -32,7 +31,7 @@ def regression(x, y=None, size=None):
         pyro.sample("y", dist.Normal(x[chosen] @ w, NOISE), obs=None if y is None else y[chosen])
 
 
-def assert_exact(draws, tolerance=0.25, device=SIM):
+def assert_exact(draws, tolerance=0.25, device=DEVICE):
     assert draws.device == device
     draws = draws.reshape(-1, 2).float().cpu()
     assert ((draws.mean(0) - MEAN).abs() < tolerance * SD).all()
@@ -61,7 +60,7 @@ def guide(shared):
 def test_fit(guide):
     assert guide.report.converged and not guide.report.suspect_sites
     assert_exact(guide.sample(1000)["w"])
-    assert guide.median()["w"].device == guide.quantiles([0.1, 0.9])["w"].device == SIM
+    assert guide.median()["w"].device == guide.quantiles([0.1, 0.9])["w"].device == DEVICE
     assert_close(
         torch.tensor(guide.summary()["sd"].values, device="cpu").float(), SD, rtol=0.2, atol=0
     )
@@ -119,7 +118,7 @@ def test_predictive_and_fast_predictive(guide):
 
     fast = FastPredictive(counted, guide=guide, num_samples=500, return_sites=["w", "y"])(X)
     assert_exact(fast["w"])
-    assert fast["y"].device == SIM and len(calls) < 10  # It did not fall back to a loop.
+    assert fast["y"].device == DEVICE and len(calls) < 10  # It did not fall back to a loop.
 
 
 def test_compare_and_export(guide):
@@ -138,8 +137,8 @@ def test_a_guide_moves_between_devices_and_dtypes(guide):
     moved = copy.deepcopy(guide).cpu()
     assert_exact(moved.sample(1000)["w"], device=MEAN.device)
     assert moved.double().sample(2)["w"].dtype == torch.float64
-    assert_exact(moved.float().to(SIM).sample(1000)["w"])
-    assert Predictive(regression, guide=moved, num_samples=2)(X)["y"].device == SIM
+    assert_exact(moved.float().to(DEVICE).sample(1000)["w"])
+    assert Predictive(regression, guide=moved, num_samples=2)(X)["y"].device == DEVICE
     if MODE != "no float64":
         assert moved.double()(X.double(), Y.double())["w"].dtype == torch.float64
 
@@ -155,7 +154,7 @@ class Network(PyroModule):
         super().__init__()
         self.layers = PyroModule[nn.Sequential](
             PyroModule[nn.Linear](2, 32), nn.ReLU(), PyroModule[nn.Linear](32, 1)
-        ).to(SIM)
+        ).to(DEVICE)
         for layer in self.layers[::2]:
             for name, weight in list(layer.named_parameters()):
                 prior = dist.Normal(torch.zeros_like(weight), 1.0).to_event(weight.dim())
@@ -168,18 +167,18 @@ class Network(PyroModule):
 
 
 def test_the_network_recipe():
-    x = torch.randn(300, 2, device=SIM)
-    model, y = Network(), x[:, 0] - 2 * x[:, 1] + NOISE * torch.randn(300, device=SIM)
+    x = torch.randn(300, 2, device=DEVICE)
+    model, y = Network(), x[:, 0] - 2 * x[:, 1] + NOISE * torch.randn(300, device=DEVICE)
     guide = fitted(x, y, model=model, recipe="network", epochs=30, batch_size=60)
     for predictive in (Predictive, FastPredictive):
         draws = predictive(model, guide=guide, num_samples=30)(X)["y"]
-        assert draws.device == SIM and (draws.mean(0) - Y).square().mean().sqrt() < 1.5 * NOISE
+        assert draws.device == DEVICE and (draws.mean(0) - Y).square().mean().sqrt() < 1.5 * NOISE
     assert compare({"SWAG": guide}, X, Y, num_samples=30)["nll"].item() < 1.2
 
 
 def test_a_lifted_collector():
     with torch.device("cpu"):
-        swag = collected(nn.Linear(2, 1).to(SIM))
+        swag = collected(nn.Linear(2, 1).to(DEVICE))
     model, guide = lift(swag, Gaussian(noise=NOISE))
     draws = FastPredictive(model, guide=guide, num_samples=1000, return_sites=["weight"])(X)
     expected = swag.posterior().mean[:2]

@@ -1,4 +1,4 @@
-"""Plain networks on the simulated device, against the same collector on the CPU."""
+"""Plain networks on a second device, against the same collector on the CPU."""
 
 import copy
 
@@ -22,20 +22,20 @@ from pyro_swag import (
     predict,
 )
 from tests.core.scenarios import rng
-from tests.devices.simulated_device import SIM
+from tests.devices.plugin import DEVICE
 from tests.integrations.test_lightning import SWAGCallback, pl, trainer
 from tests.networks.scenarios import collected, mlp, normalised, rows
 
 X = rows(48, 4)
 Y = X[:, :3].argmax(1)
-DATA = X.to(SIM), Y.to(SIM)
+DATA = X.to(DEVICE), Y.to(DEVICE)
 
 
 def twins(make=normalised, **options):
     """Collectors of one trajectory, on the CPU and on the device."""
     with torch.device("cpu"):
         net = make()
-        nets = [net, copy.deepcopy(net).to(SIM)]
+        nets = [net, copy.deepcopy(net).to(DEVICE)]
         return [collected(each, **options) for each in nets]
 
 
@@ -44,7 +44,7 @@ def seeded(posterior, data, **options):
 
 
 def assert_same(on_device, on_cpu):
-    assert on_device.mean.device == SIM
+    assert on_device.mean.device == DEVICE
     assert_close(on_device.mean.cpu(), on_cpu.mean)
     assert on_device.nll == pytest.approx(on_cpu.nll, rel=1e-4)
 
@@ -52,7 +52,7 @@ def assert_same(on_device, on_cpu):
 @pytest.mark.parametrize("options", [{}, {"deviation_device": "cpu"}, {"variant": "empirical"}])
 def test_collect_and_predict(options):
     on_cpu, on_device = twins(**options)
-    assert on_device.sample(2).device == on_device.posterior().mean.device == SIM
+    assert on_device.sample(2).device == on_device.posterior().mean.device == DEVICE
     expected = seeded(on_cpu, (X, Y))
     assert_same(seeded(on_device, DATA), expected)
     assert_same(seeded(on_device, (X, Y)), expected)
@@ -61,7 +61,7 @@ def test_collect_and_predict(options):
 def test_a_sketch_and_a_density():
     on_cpu, on_device = twins(rank=2, sketch=True)
     point = on_cpu.sample(1, rng())
-    density = on_device.posterior().log_prob(point.to(SIM))
+    density = on_device.posterior().log_prob(point.to(DEVICE))
     assert_close(density.cpu(), on_cpu.posterior().log_prob(point), rtol=1e-3, atol=1e-3)
 
 
@@ -70,7 +70,7 @@ def test_a_sketch_and_a_density():
 def test_tune(likelihood, targets):
     tunings = [
         swag.tune((X.to(device), targets.to(device)), likelihood, 4, generator=rng())
-        for swag, device in zip(twins(mlp), ("cpu", SIM), strict=True)
+        for swag, device in zip(twins(mlp), ("cpu", DEVICE), strict=True)
     ]
     assert tunings[1].validation_nll == pytest.approx(tunings[0].validation_nll, rel=1e-3)
 
@@ -92,7 +92,7 @@ def test_serving(tmp_path):
     assert on_device(DATA, scores_only=True).nll == pytest.approx(expected.nll, rel=1e-4)
     assert prediction.conformal(0.8).sets(prediction).cpu()[range(len(Y)), Y].sum() >= 0.8 * len(Y)
     on_device.save(tmp_path / "predictor")
-    assert_same(Predictor.load(tmp_path / "predictor", normalised().to(SIM))(DATA), expected)
+    assert_same(Predictor.load(tmp_path / "predictor", normalised().to(DEVICE))(DATA), expected)
 
 
 def test_a_collector_moves_and_stays_where_it_is_put():
@@ -103,7 +103,7 @@ def test_a_collector_moves_and_stays_where_it_is_put():
     on_device.collect()
     assert on_device.sample(1).is_cpu and on_device.moments.rows.is_cpu
     assert on_device.double().sample(1).dtype == torch.float64
-    assert on_device.float().to(SIM).sample(1).device == SIM
+    assert on_device.float().to(DEVICE).sample(1).device == DEVICE
     on_device.weights.network.cpu()
     assert on_device.sample(1).is_cpu  # Back beside its network, it follows that again.
 
@@ -111,10 +111,10 @@ def test_a_collector_moves_and_stays_where_it_is_put():
 def test_files_and_checkpoints_cross_devices(tmp_path):
     on_cpu, on_device = twins()
     on_device.save(tmp_path / "swag")
-    loaded = SWAG(normalised().to(SIM)).load(tmp_path / "swag")
+    loaded = SWAG(normalised().to(DEVICE)).load(tmp_path / "swag")
     assert_same(seeded(loaded, DATA), seeded(on_cpu, (X, Y)))
     states = [drawn.state_dict() for drawn in on_cpu.networks(3, X, rng())]
-    built = [SWAG.from_checkpoints(normalised().to(device), states) for device in (SIM, "cpu")]
+    built = [SWAG.from_checkpoints(normalised().to(device), states) for device in (DEVICE, "cpu")]
     assert_same(seeded(built[0], DATA), seeded(built[1], (X, Y)))
 
 
@@ -134,13 +134,13 @@ def test_ensembles_with_members_on_two_devices():
 def test_train_compare_and_diagnose():
     x, y = DATA
     batches = list(zip(x.split(16), y.split(16), strict=True))
-    swag = fit_swag(mlp().to(SIM), batches, cross_entropy, epochs=25, lr=0.3, progress=False)
+    swag = fit_swag(mlp().to(DEVICE), batches, cross_entropy, epochs=25, lr=0.3, progress=False)
     table = compare({"SWAG": swag, "SWA": swag.variant("swa")}, DATA, num_samples=4)
     assert (table["accuracy"] > 0.8).all()
     probabilities = predict(swag, x, num_samples=4).mean
     on_device, on_cpu = (
         metrics.accuracy_by_entropy(probabilities.to(device), y.to(device), [0.3, 0.6, 1.1])
-        for device in (SIM, "cpu")
+        for device in (DEVICE, "cpu")
     )
     assert_close(on_device, on_cpu, check_device=False)
     assert diagnose(swag).verdict == diagnose(swag.cpu()).verdict
@@ -175,9 +175,9 @@ def test_lightning_says_when_it_has_moved_the_module_to_the_cpu():
 
     module, callback = Regression(), SWAGCallback(1, submodule="net")
     module.net = nn.Linear(4, 4)
-    strategy = pl.strategies.SingleDeviceStrategy(SIM, Accelerator())
+    strategy = pl.strategies.SingleDeviceStrategy(DEVICE, Accelerator())
     trainer(callback, accelerator="auto", strategy=strategy).fit(module, DataLoader(X, 16))
-    with pytest.warns(SWAGWarning, match="from sim:0 to the CPU"):
+    with pytest.warns(SWAGWarning, match=f"from {DEVICE} to the CPU"):
         assert callback.swag.moments.mean.is_cpu
-    module.to(SIM)
-    assert predict(callback.swag, X, "gaussian").mean.device == SIM
+    module.to(DEVICE)
+    assert predict(callback.swag, X, "gaussian").mean.device == DEVICE
