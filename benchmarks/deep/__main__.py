@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> list[dict]:
             rows += experiment.cached(
                 f"{method}-{seed}", partial(evaluate, experiment, method, seed)
             )
-    print(table(rows))
+    print(f"{table(rows)}\n\nThe weight decay is {experiment.decay}.")
     return rows
 
 

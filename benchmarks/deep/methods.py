@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ from .settings import Setting
 COLLECTING_RATE, SNAPSHOTS = 0.4, 20
 #: Training rows that give each draw its BatchNorm statistics.
 BN_ROWS = 250
+#: The weight decays of SGD and IVON, from the SWAG authors' upwards. Validation rows choose one.
+DECAYS = (5e-4, 5e-3, 1.5e-2)
 #: IVON's rate, and its effective sample size in training sets. Validation rows choose among them.
 IVON_CANDIDATES = ((0.2, 10), (0.2, 100), (0.6, 10))
 
@@ -58,25 +60,35 @@ class Experiment:
         network = self.setting.network(self.data.classes)
         return network.to(self.data.train[0].device, memory_format=torch.channels_last)
 
-    def plain(self, seed: int) -> tuple[nn.Sequential, float]:
+    @cached_property
+    def decay(self) -> float:
+        """The weight decay at which the first seed's plain network is best."""
+
+        def nll(decay: float) -> float:
+            posterior, rows = PointEstimate(self.plain(0, decay)[0]), batched(self.data.validation)
+            return posterior.tune(rows, "categorical").validation_nll
+
+        with torch.random.fork_rng():
+            return self.setting.weight_decay or min(DECAYS, key=nll)
+
+    def plain(self, seed: int, decay: float | None = None) -> tuple[nn.Sequential, float]:
         """An annealed network and its cost. It is also a member of the ensembles of other seeds."""
-        network = self.new_network(seed)
+        decay, network = decay or self.decay, self.new_network(seed)
 
         def train() -> tuple[dict, float]:
-            began, sgd = time.process_time(), self.optimizer(network.parameters())
+            began, sgd = time.process_time(), self.optimizer(network.parameters(), decay)
             self.anneal(sgd, lambda x, y: cross_entropy(network(x), y).backward())
             return network.state_dict(), time.process_time() - began
 
-        state, seconds = self.cached(f"network-{seed}", train)
+        state, seconds = self.cached(f"network-{seed}-{decay}", train)
         network.load_state_dict(state)
         torch.manual_seed(seed)
         return network.eval(), seconds
 
-    def optimizer(self, weights: Any) -> torch.optim.Optimizer:
-        lr, decay = self.setting.lr, self.setting.weight_decay
+    def optimizer(self, weights: Any, decay: float) -> torch.optim.Optimizer:
         if self.setting.frozen:
-            return torch.optim.AdamW(weights, lr, fused=True)
-        return torch.optim.SGD(weights, lr, 0.9, 0, decay, fused=True)
+            return torch.optim.AdamW(weights, self.setting.lr, weight_decay=decay, fused=True)
+        return torch.optim.SGD(weights, self.setting.lr, 0.9, 0, decay, fused=True)
 
     def anneal(self, optimizer: Any, backward: Callable, collect: Callable = lambda: None) -> None:
         """Train at a cosine rate, and `collect` after each epoch of the second half."""
@@ -146,8 +158,8 @@ def ivon(experiment: Experiment, seed: int) -> Iterator[Fitted]:
 
     @cache
     def train(seed: int, lr: float, copies: int) -> tuple[DeepEnsemble, float]:
+        size, decay = copies * len(experiment.data.train[1]), experiment.decay
         network, began = experiment.new_network(seed), time.process_time()
-        size, decay = copies * len(experiment.data.train[1]), experiment.setting.weight_decay
         optimizer = IVON(network.parameters(), lr, size, 0.5, beta2=0.9999, weight_decay=decay)
 
         def backward(x, y) -> None:
@@ -176,11 +188,12 @@ def collector(experiment: Experiment, seed: int) -> Iterator[Fitted]:
 
     This is `fit_swag` in two calls, so that the published estimators are timed without restarts.
     """
+    optimizer = partial(experiment.optimizer, decay=experiment.decay)
     setting, network, began = experiment.setting, experiment.new_network(seed), time.process_time()
     loader, half = experiment.loader(), setting.epochs // 2
     swag = fit_swag(
         *(network, loader, cross_entropy, setting.epochs - half, COLLECTING_RATE * setting.lr),
-        optimizer=experiment.optimizer,
+        optimizer=optimizer,
         anneal_epochs=half,
         every=max(1, half * len(loader) // SNAPSHOTS),
         restarts=0,

@@ -70,6 +70,7 @@ class Setting:
     Attributes:
         network: Makes a `Sequential` that ends in a linear layer, from the number of classes.
         rows: How many training, validation and test images to use.
+        weight_decay: By default, validation rows choose it.
         seen_classes: Train on only the first classes, and test on all.
         augment: Random flips and crops.
         frozen: Makes pretrained layers that come before `network`, and run once for each image.
@@ -81,7 +82,7 @@ class Setting:
     rows: tuple[int, int, int]
     epochs: int = 20
     lr: float = 0.05
-    weight_decay: float = 5e-4
+    weight_decay: float | None = None
     batch_size: int = 64
     draws: int = 30
     seen_classes: int | None = None
@@ -90,6 +91,7 @@ class Setting:
 
 
 _POSTER = {"rows": (45_000, 5000, 10_000), "epochs": 300, "batch_size": 128, "augment": True}
+_POSTER["weight_decay"] = 5e-4
 
 SETTINGS = {
     "fashion": Setting("fashion-mnist", small_cnn, (6000, 1000, 4000), epochs=15),
@@ -97,7 +99,7 @@ SETTINGS = {
     "cifar10": Setting("cifar10", small_vgg, (4000, 500, 2000), epochs=15),
     "cifar100": Setting("cifar100", small_vgg, (4000, 500, 2000)),
     "resnet": Setting(
-        "cifar10", resnet_top, (1500, 300, 1000), epochs=4, lr=0.003, draws=10, frozen=resnet_body
+        "cifar10", resnet_top, (1500, 300, 1000), 4, 0.003, 0.01, draws=10, frozen=resnet_body
     ),
     "poster-cifar10": Setting("cifar10", vgg16, **_POSTER),
     "poster-cifar100": Setting("cifar100", vgg16, **_POSTER),
