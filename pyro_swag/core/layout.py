@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -36,6 +36,13 @@ class FlatLayout:
         parts = flat.split(self.sizes, dim=-1)
         named = zip(self.shapes.items(), parts, strict=True)
         return {name: part.reshape(flat.shape[:-1] + shape) for (name, shape), part in named}
+
+    def mask(self, names: Iterable[str], like: Tensor) -> Tensor:
+        """A flat vector `like` that one, with ones in these tensors and zeros elsewhere."""
+        parts = self.unflatten(mask := torch.zeros_like(like))
+        for name in names:
+            parts[name].fill_(1)
+        return mask
 
     def name_at(self, index: int) -> str:
         """The name of the tensor that holds flat coordinate `index`."""

@@ -1,8 +1,9 @@
 """The recipe for a neural network, on the descent, restarts and tuner that collectors use."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,8 +28,11 @@ from .result import Result
 
 #: The share of the budget that anneals, and the part of it that comes last, on all the rows.
 ANNEALING_SHARE, LAST_ANNEALING_SHARE = 0.3, 0.2
-#: Each restart ends with this share more of its steps, on all the rows, and at this rate.
-LAST_SHARE, LAST_RATE = 0.15, 0.05
+#: Each restart ends with this share more of its steps, on all the rows, at this share of its rate.
+LAST_SHARE, LAST_RATE = 0.15, 0.25
+#: All draws share the centre's BatchNorm statistics, under which a restart must therefore end. It
+#: learns faster under each batch's own, which have these shares in the equal parts of its run.
+BATCH_SHARES = (1, 1, 1, 1, 0.75, 0.5, 0.25, 0, 0, 0)
 #: A trajectory is still on its way if its ends are further apart than this share of its length.
 #: A random walk of 40 steps gives 0.16, and a straight line one.
 MOST_STRAIGHTNESS = 0.6
@@ -131,8 +135,13 @@ class _Fit:
         # A fit that stopped early would overfit in long restarts, but short ones go nowhere.
         budget = training.budget * math.sqrt(training.kept_share(self.path))
         budget /= 1 + LAST_SHARE * (training.trial is not training.whole)
-        sizes, loss = Sizes.of(self.centre, found.layout, found.weights), self._loss(training.trial)
-        self._explorer = Explorer(loss, self.centre, sizes, budget, training.options.restarts)
+        sizes, loss = (
+            Sizes.of(self.centre, found.layout, found.weights),
+            self._loss(training.trial, BATCH_SHARES),
+        )
+        count, has_labels = training.options.restarts, bool(found.logits)
+        self._explorer = Explorer(loss, self.centre, sizes, budget, count, has_labels)
+        loss.is_anchored = not self._explorer.style.decay
         self.monitor.begin("restarts", self._explorer.total_steps)
         self.restarts = [p for p, _ in self._explorer.run(training.generator, self.monitor.advance)]
 
@@ -179,11 +188,15 @@ class _Fit:
         self.family = self._spread(whole, self.centre, self.units, None)
         if not self.restarts:
             return
-        explorer, loss = self._explorer, self._loss(whole)
-        rates, steps = LAST_RATE * explorer.sizes.units, math.ceil(LAST_SHARE * explorer.steps)
-        groups = torch.stack(self.restarts).where(rates > 0, self.centre).split(explorer.width)
+        explorer, loss = self._explorer, self._loss(whole, [0])
+        loss.is_anchored = not explorer.style.decay
+        steps, ends = math.ceil(LAST_SHARE * explorer.steps), list[Tensor]()
+        starts = torch.stack(self.restarts).where(explorer.sizes.units > 0, self.centre)
+        groups = starts.split(explorer.width)
         self.monitor.begin("restarts on all the rows", len(groups) * steps)
-        ends = torch.cat([annealed(loss, g, rates, steps, self.monitor.advance) for g in groups])
+        for group in groups:
+            stepper = explorer.stepper(group.new_full((len(group), 1), LAST_RATE))
+            ends.extend(annealed(loss, group, stepper, steps, self.monitor.advance))
         self.restarts = [point for point in ends if point.isfinite().all()]
 
     def posterior(self) -> tuple[LowRankGaussian, Mixture | None, Tensor]:
@@ -232,16 +245,17 @@ class _Fit:
         training, steps = self.training, self.training.length(share, self.path)
         self.monitor.begin("annealing", steps)
         self.steps += steps
-        loss, rates = TargetLoss(target, training.generator), COLLECTING_RATE * rates
-        point = annealed(loss, self.centre[None], rates, steps, self.monitor.advance)[0]
+        loss, adam = TargetLoss(target, training.generator), training.adam(rates, COLLECTING_RATE)
+        point = annealed(loss, self.centre[None], adam, steps, self.monitor.advance)[0]
         training.check_finite(point, self.steps)
         return point
 
-    def _loss(self, target: Target) -> TargetLoss:
-        """All draws share the centre's BatchNorm statistics, so restarts train under them."""
-        if self.serving is not None and self.serving.statistics:
-            target = target.wrapped(self.serving.frozen)
-        return TargetLoss(target, self.training.generator)
+    def _loss(self, target: Target, batch_shares: Sequence[float]) -> TargetLoss:
+        if self.serving is None or not self.serving.statistics:
+            return TargetLoss(target, self.training.generator)
+        frozen = {s: partial(self.serving.frozen, batch_share=s) for s in batch_shares}
+        targets = {s: target if s == 1 else target.wrapped(frozen[s]) for s in frozen}
+        return TargetLoss(targets[0], self.training.generator, [targets[s] for s in batch_shares])
 
 
 def _curvature(loss: TargetLoss, point: Tensor, units: Tensor, sites: list[Tensor]) -> Tensor:

@@ -1,13 +1,14 @@
 """The main trajectory of a Pyro network: its start, early stopping, and its snapshots."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import torch
+from pyro import poutine
 from pyro.optim import PyroLRScheduler
 from torch import Generator, Tensor
 
@@ -19,8 +20,9 @@ from ..models.calls import Call
 from ..models.observations import held_out_terms
 from ..models.serving import Serving
 from ..models.target import Target
-from ..networks.descent import Adam, counted_operations
+from ..networks.descent import counted_operations
 from ..networks.objective import COMPARED_BATCHES
+from ..networks.optimisers import Adam, Decaying, Stepper
 from ..networks.tuning import beats, mean_loss
 from .held_out import HeldOut, validation_calls
 from .monitor import Monitor
@@ -40,6 +42,10 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
 TRAINING_SHARE, COLLECTING_SHARE = 0.5, 0.2
 #: Adam's rates for the same, as shares of a weight's typical size.
 TRAINING_RATE, COLLECTING_RATE = 0.07, 0.035
+#: Labels reward ever larger weights, so a classifier's fresh matrices decay to their prior's mean.
+#: An epoch at the training rate takes them this share of the way, or less if there are more than
+#: `EPOCHS`. Decay would blur a regression whose noise is low.
+DECAY = 0.3
 #: Weights that are trained already get rates this much lower.
 FINE_TUNING = 0.3
 #: The sizes of weights for which the usual learning rates are meant.
@@ -56,21 +62,43 @@ class TargetLoss:
     """The `Objective` of a Pyro model: its loss for each row, at flat latents and parameters.
 
     Points that run side by side share the first one's parameters.
+
+    Args:
+        stages: Targets on the same data, which each train for an equal part of a run.
+
+    Attributes:
+        is_anchored: Whether the priors pull a run back to its start (Pearce et al., 2020). At
+            their own means they would undo a kick just where the data leave it free.
     """
 
-    def __init__(self, target: Target, generator: Generator) -> None:
+    is_anchored = False
+
+    def __init__(self, target: Target, generator: Generator, stages: Sequence[Target] = ()) -> None:
         self.target, self._stream = target, target.data.stream(generator)
+        self._stages = stages or [target]
 
     @cached_property
     def compared(self) -> list[Call]:
         return list(islice(self._stream, min(COMPARED_BATCHES, self.target.data.num_batches)))
 
-    def gradients(self, points: Tensor) -> Tensor:
-        target, batch = self.target, next(self._stream)
+    def gradients(self, points: Tensor, progress: float) -> Tensor:
+        stage, batch = self._stages[int(progress * len(self._stages))], next(self._stream)
+        found = self._gradients(stage, points, batch)
+        if not self.is_anchored:
+            return found
+        if not progress:
+            self._anchor = self._gradients(self._priors, points, batch)
+        return found.sub_(self._anchor)
+
+    def _gradients(self, target: Target, points: Tensor, batch: Call) -> Tensor:
         latents, params = points[:, : target.size], points[0, target.size :]
         if len(points) == 1:
             return target.gradient(latents[0], params, batch)[None] / target.data.num_rows
         return target.value_and_grad(latents, params, batch)[1].to(points) / target.data.num_rows
+
+    @cached_property
+    def _priors(self) -> Target:
+        return self.target.wrapped(partial(poutine.block, hide_types=["observe"]))
 
     def losses(self, points: Tensor) -> Tensor:
         latents, params = points[:, : self.target.size], points[0, self.target.size :]
@@ -181,8 +209,17 @@ class Training:
         self.rates = self._free * found.units * (FINE_TUNING if found.is_trained else 1.0)
         if options.lr is not None:
             self.rates = self._free * self._stretch * (options.lr / COLLECTING_RATE)
-        self._adam = Adam(self.rates)
+        matrices = [name for name in found.weights if len(found.layout.shapes[name]) > 1]
+        decays = found.logits and options.lr is None and options.optim is None
+        decay = DECAY / TRAINING_RATE / max(data.num_batches, self.budget / EPOCHS) if decays else 0
+        self._decay = found.mask(matrices) * found.means.isfinite() * decay
+        self._adam = self.adam(self.rates)
         self._given: UserOptimizer | None = None
+
+    def adam(self, rates: Tensor, share: float = 1.0) -> Stepper:
+        """A new optimiser, at this share of `rates`."""
+        adam, means = Adam(share * rates), self.architecture.means.nan_to_num()
+        return Decaying(adam, means, share * self._decay) if self._decay.any() else adam
 
     def serving(self, target: Target, point: Tensor) -> Serving | None:
         return Serving.of(target, point[: self.size], point[self.size :], self.generator)
@@ -270,7 +307,7 @@ class Training:
         if options.lr is not None or options.schedule is not None:
             rate = COLLECTING_RATE
         for step in steps:
-            gradient = loss.gradients(point[None])[0]
+            gradient = loss.gradients(point[None], 0)[0]
             factor = options.schedule(step) if options.schedule else 1.0
             if options.optim is None:
                 self._adam.step(point, gradient, rate * factor)

@@ -21,7 +21,7 @@ from ..core.memory import check_memory
 from ..core.randomness import draw_seed, noise_like, seeded
 from ..models.calls import Call
 from ..models.target import Target
-from ..networks.descent import BRISK, Adam
+from ..networks.optimisers import BRISK, Adam
 from .curvature import Loss, equilibrate, joint_loss, minimise
 from .monitor import Monitor
 

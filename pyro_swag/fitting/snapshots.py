@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -14,7 +14,7 @@ from ..core.linalg import precise
 from ..core.moments import RunningMoments
 from ..core.randomness import noise_like
 from ..models.target import Target
-from ..networks.descent import BRISK, Adam
+from ..networks.optimisers import BRISK, Adam, Stepper
 from .curvature import RETREAT
 from .monitor import Monitor
 from .options import FitOptions, UserOptimizer
@@ -55,11 +55,6 @@ class Walk:
         moments = state["moments"] and RunningMoments.from_state(state["moments"])
         points, params = torch.atleast_2d(state["point"]).to(like), state["params"].to(like)
         return cls(points, params, state["step"], moments, state["reached_mode"])
-
-
-class Stepper(Protocol):
-    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
-        """Update `point` in place, with the learning rate multiplied by `factor`."""
 
 
 class Descent:

@@ -122,10 +122,7 @@ class Architecture:
 
     def mask(self, names: Iterable[str]) -> Tensor:
         """One at the entries of these latents and parameters, and zero elsewhere."""
-        mask = torch.zeros_like(self.units)
-        for name in names:
-            self.layout.unflatten(mask)[name].fill_(1)
-        return mask
+        return self.layout.mask(names, self.units)
 
 
 class _Flow(NamedTuple):

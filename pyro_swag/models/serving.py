@@ -35,7 +35,7 @@ _MODAL = (BatchNorm, nn.RNNBase, nn.MultiheadAttention, nn.RReLU)
 class Serving:
     """Runs a model in eval mode, with BatchNorm statistics that are fixed like its parameters.
 
-    The statistics are those of the posterior's centre. The fit chooses the width, and trains the
+    The statistics are those of the posterior's centre. The fit chooses the width, and ends the
     restarts, under these same statistics, so they are right for every draw and no row is kept.
 
     Attributes:
@@ -82,9 +82,12 @@ class Serving:
         """`model` as it should predict. Its modules are left as they were after each call."""
         return _Served(self, _bare(model), is_training=False)
 
-    def frozen(self, model: Model) -> Model:
-        """`model` with these statistics, and otherwise in its own mode, for further training."""
-        return _Served(self, _bare(model), is_training=True)
+    def frozen(self, model: Model, batch_share: float = 0) -> Model:
+        """`model` with these statistics, and otherwise in its own mode, for further training.
+
+        Each batch's own statistics give `batch_share` of a BatchNorm layer's outputs.
+        """
+        return _Served(self, _bare(model), True, batch_share)
 
     @torch.no_grad()
     def install(self, model: Model, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -132,10 +135,11 @@ class Serving:
         calls = [Call(tuple(c["args"]), c["kwargs"], c["indices"]) for c in state.get("calls", ())]
         return cls(state["latents"], state["refreshed"], state["statistics"], calls)
 
-    def _normalising(self) -> AbstractContextManager:
+    def _normalising(self, batch_share: float = 0) -> AbstractContextManager:
         if not self.statistics:
             return nullcontext()
-        return _normalising(self.refreshed, [Statistics(m, v, None) for m, v in self.statistics])
+        found = [Statistics(mean, variance, None) for mean, variance in self.statistics]
+        return _normalising(self.refreshed, found, batch_share)
 
     @contextmanager
     def _refreshing(self, model: Model, given: Call) -> Iterator[None]:
@@ -159,10 +163,12 @@ class Serving:
 
 
 @contextmanager
-def _normalising(refreshed: Sequence[bool], found: Sequence[Statistics]) -> Iterator[Normalising]:
+def _normalising(
+    refreshed: Sequence[bool], found: Sequence[Statistics], batch_share: float = 0
+) -> Iterator[Normalising]:
     """One run of a model. Its layers are known by their order, since a function may hide them."""
     flags, unused = iter(refreshed), iter(found)
-    with Normalising(lambda _: next(unused) if next(flags, False) else None) as mode:
+    with Normalising(lambda _: next(unused) if next(flags, False) else None, batch_share) as mode:
         yield mode
     if len(mode.layers) != len(refreshed):
         raise StateError(
@@ -176,6 +182,7 @@ class _Served:
     serving: Serving
     model: Model
     is_training: bool
+    batch_share: float = 0
 
     @property
     def __wrapped__(self) -> Callable:
@@ -191,7 +198,7 @@ class _Served:
         serving, model = self.serving, self.model
         refreshing = serving.calls and serving._refreshing(model, Call(args, kwargs))
         mode = nullcontext() if self.is_training else evaluation_mode(model)
-        with mode, refreshing or serving._normalising():
+        with mode, refreshing or serving._normalising(self.batch_share):
             return model(*args, **kwargs)
 
 

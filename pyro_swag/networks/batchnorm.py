@@ -80,15 +80,16 @@ class Normalising(TorchFunctionMode):
     Args:
         find: Gives the statistics for a layer's running mean, or None to leave the layer alone.
             It is asked once for each layer, in the order of their first use.
+        batch_share: For training, the share of each output that the batch's own statistics give.
 
     Attributes:
         layers: The running mean, the running variance and the statistics of each layer so far.
         others: The ids of the arguments of every other function.
     """
 
-    def __init__(self, find: Callable[[Tensor], Statistics | None]) -> None:
+    def __init__(self, find: Callable[[Tensor], Statistics | None], batch_share: float = 0) -> None:
         super().__init__()
-        self._find = find
+        self._find, self._batch_share = find, batch_share
         self.layers: dict[int, tuple[Tensor, Tensor, Statistics | None]] = {}
         self.others: set[int] = set()
 
@@ -105,7 +106,11 @@ class Normalising(TorchFunctionMode):
         if statistics is None or statistics.count == 0:
             return func(*args, **kwargs)
         own = statistics.mean.to(mean), statistics.variance.to(variance)
-        return func(inputs, *own, **{**kwargs, "training": False})
+        fixed = func(inputs, *own, **{**kwargs, "training": False})
+        if not self._batch_share:
+            return fixed
+        by_batch = func(inputs, None, None, **{**kwargs, "training": True})
+        return fixed.lerp(by_batch, self._batch_share)
 
 
 @torch.no_grad()

@@ -22,6 +22,7 @@ from .descent import Explorer, Restart, Sizes, annealed, check_restarts
 from .draws import Tuning
 from .likelihoods import LikelihoodLike, as_likelihood, likelihood_from
 from .objective import LossFunction, NetworkLoss
+from .optimisers import Adam
 from .posterior import PosteriorMixture
 from .variants import OWN, Collection, Variant
 from .weights import NetworkWeights
@@ -196,7 +197,7 @@ class SWAG(Collector, Persistent):
     ) -> Self:
         """Add restarts, which make the draws disagree where there are no data. Returns `self`.
 
-        Each restart adds noise to the mean weights, and trains briefly by Adam at a falling rate.
+        Each restart adds noise to the mean weights, and trains them briefly at a falling rate.
         Those that do not recover are dropped, and half of all draws then come from the others.
         This also anneals the mean, as one more centre for `tune` to choose from.
 
@@ -207,7 +208,7 @@ class SWAG(Collector, Persistent):
             loader: Training batches of inputs and targets.
             loss_fn: Maps ``(outputs, targets)`` to a scalar loss.
             epochs: The cost of all this, in epochs. As many as training took is a good choice.
-            restarts: How many to run: by default 4, or 15 for a network that is small enough to
+            restarts: How many to run: by default 3, or 15 for a network that is small enough to
                 run them side by side. Another number changes the cost in proportion.
             unpack: As for `predict`.
             group: The processes that each have a part of the rows, and call this together. By
@@ -228,12 +229,13 @@ class SWAG(Collector, Persistent):
         mean, annealing = self.moments.mean, max(1, round(ANNEALING_SHARE * steps))
         sizes = Sizes.of(mean, self.weights.layout)
         rates = ANNEALING_RATE * self.moments.variance.sqrt()
-        explorer, found = Explorer(loss, mean, sizes, steps - annealing, count), list[Restart]()
+        explorer = Explorer(loss, mean, sizes, steps - annealing, count, loss.has_labels(mean))
+        found: list[Restart] = []
         try:
             with tqdm(
                 total=annealing + explorer.total_steps, desc="restarts", disable=not progress
             ) as bar:
-                centre = annealed(loss, mean[None], rates, annealing, bar.update)[0]
+                centre = annealed(loss, mean[None], Adam(rates), annealing, bar.update)[0]
                 found.extend(explorer.run(torch.Generator("cpu").manual_seed(seed), bar.update))
         except KeyboardInterrupt:
             count = len(found or self.collection.restarts)

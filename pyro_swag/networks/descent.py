@@ -5,6 +5,7 @@ trained weights and trains again, which undoes the noise where the data object a
 elsewhere. Sakai, Tsuge and Hasegawa's "Noisy Deep Ensemble" (2025) is close to this.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -16,29 +17,50 @@ from ..core.errors import TooLargeError, check_count, warn
 from ..core.layout import FlatLayout
 from ..core.memory import check_memory
 from ..core.randomness import noise_like
+from .optimisers import Adam, Decaying, Muon, Stepper
 
-#: Adam's momentum, and the share that its second moment forgets a step (Kingma and Ba, 2015).
-MOMENTUM, FORGETTING = 0.9, 0.001
-#: A new optimiser's rate rises over this many steps, while it learns the size of the gradients.
-RAMP_STEPS = 10
-#: Those two for a statistical model, which must soon forget a distant start's enormous gradients.
-BRISK = 0.05, 1
 
-#: The restarts of a large network, which run in turn, and of a small one, which run side by side.
-IN_TURN, SIDE_BY_SIDE = 4, 15
+class Style(NamedTuple):
+    """How restarts run. The defaults are for a large network, whose few restarts run in turn.
+
+    Attributes:
+        number: How many there are, unless the user says.
+        kick: The largest kick.
+        lost: The share of the weights' variance that a kick of one takes away.
+        noise: What it adds, as a share of their standard deviation.
+        rate: The first rate, as a share of their sizes. A kick below one lowers it, by its square.
+        decay: How far weight decay alone would lower the logarithm of a matrix over a restart.
+    """
+
+    number: int = 3
+    kick: float = 1.0
+    lost: float = 0.75
+    noise: float = 0.75**0.5
+    rate: float = 0.1
+    decay: float = 0.0
+
+
+#: A small network's restarts run side by side, by Adam, and are enough to risk bold kicks.
+SIDE_BY_SIDE = Style(number=15, kick=4.0, rate=0.2)
+#: Labels reward ever larger weights, and a classifier predicts better from small ones. A regression
+#: does not, and needs the kick to stay in the directions that its data leave free.
+CLASSIFIER = Style(lost=0.94, noise=0.6, rate=0.2, decay=2.0)
+#: A shorter restart decays less, since its weights could not grow back.
+DECAY_STEPS = 200
+#: Restarts run side by side if each then gets this share of the budget's steps.
+LEAST_SHARE = 0.25
 MOST_RESTARTS = 1000
 #: A forward pass of about this many operations costs as much as the overhead of a training step.
 OVERHEAD_OPERATIONS = 3e6
-#: A kick of one leaves a quarter of the weights' variance. Undoing it takes about as many steps as
-#: the square root of the number of weights, and at least these. So the kick is gentle in a short
-#: fine-tuning of a large network, which could not learn its pretrained features again.
-STEPS_PER_KICK = 75
-#: The largest kicks in turn and side by side, where there are restarts enough to risk some.
-KICK, BOLD_KICK = 1.0, 4.0
+#: A step by Muon costs this many ordinary ones, and as much as these operations for each weight.
+MUON_STEPS, MUON_OPERATIONS = 1.15, 120
+#: Undoing a kick of one takes about as many steps as the square root of the number of weights, and
+#: at least these. So the kick is gentle in a short fine-tuning of a large network, which could not
+#: learn its pretrained features again. A few trials then look for a larger kick that leaves the
+#: network working even before it has trained. How large that is depends mostly on its depth.
+STEPS_PER_KICK, KICK_TRIALS = 75, 3
 #: Side by side, the largest kick is this many times the smallest.
 KICK_RANGE = 3.0
-#: Their first rates, as shares of the weights' sizes. A kick below one lowers them, by its square.
-RATE, BOLD_RATE = 0.05, 0.2
 #: A restart is kept if it regains the first share of the loss that having no weights would cost.
 #: Below the second share, the next kick is smaller.
 RECOVERED, WELL_RECOVERED = 2 / 3, 0.85
@@ -47,8 +69,8 @@ RECOVERED, WELL_RECOVERED = 2 / 3, 0.85
 class Objective(Protocol):
     """A training loss, as a function of each row of a (points, weights) tensor."""
 
-    def gradients(self, points: Tensor) -> Tensor:
-        """On the next minibatch."""
+    def gradients(self, points: Tensor, progress: float) -> Tensor:
+        """On the next minibatch, when this share of a run's steps is over."""
 
     def losses(self, points: Tensor) -> Tensor:
         """On a few minibatches, which are the same at each call."""
@@ -60,36 +82,13 @@ class Objective(Protocol):
         """The arithmetic of a forward pass; infinite if points cannot run side by side."""
 
 
-class Adam:
-    """Adam at a multiple of `units` for each coordinate, which torch's cannot have.
-
-    That one also takes longer than a small model's whole gradient.
-    """
-
-    def __init__(self, units: Any, forgetting: float = FORGETTING, ramp: int = RAMP_STEPS) -> None:
-        self.units, self._forgetting, self._ramp, self._count = units, forgetting, ramp, 0
-
-    def step(self, point: Tensor, gradient: Tensor, factor: float) -> None:
-        """Update `point` in place, at a rate of `factor` units."""
-        if not self._count:
-            self._first, self._second, self._work = (torch.zeros_like(point) for _ in range(3))
-        self._count += 1
-        # Weights of 1/count at first do the work of bias correction.
-        self._first.lerp_(gradient, max(1 - MOMENTUM, 1 / self._count))
-        weight = max(self._forgetting, 1 / self._count)
-        self._second.mul_(1 - weight).addcmul_(gradient, gradient, value=weight)
-        root = torch.add(self._second, 1e-30, out=self._work).sqrt_()
-        rate = factor * min(1.0, self._count / self._ramp)
-        point.sub_(torch.div(self._first, root, out=root).mul_(self.units), alpha=rate)
-
-
 def annealed(
-    objective: Objective, points: Tensor, rates: Tensor, steps: int, advance: Callable[[], object]
+    objective: Objective, points: Tensor, stepper: Stepper, steps: int, advance: Callable[[], Any]
 ) -> Tensor:
-    """Where `points` end after Adam's `rates` have fallen linearly to zero."""
-    points, adam = points.clone(), Adam(rates)
+    """Where `points` end after the rates of a new `stepper` have fallen linearly to zero."""
+    points = points.clone()
     for step in range(steps):
-        adam.step(points, objective.gradients(points), 1 - step / steps)
+        stepper.step(points, objective.gradients(points, step / steps), 1 - step / steps)
         advance()
     return points
 
@@ -110,12 +109,14 @@ class Sizes(NamedTuple):
     means: Tensor
     spreads: Tensor
     units: Tensor
+    layout: FlatLayout
+    matrices: list[str]
 
     @classmethod
     def of(cls, point: Tensor, layout: FlatLayout, names: Collection[str] = ()) -> "Sizes":
         """For the tensors in `layout`, or those of them in `names`. The rest never moves."""
-        sizes = cls(point.clone(), torch.zeros_like(point), torch.zeros_like(point))
-        means, spreads, units = map(layout.unflatten, sizes)
+        flats = point.clone(), torch.zeros_like(point), torch.zeros_like(point)
+        means, spreads, units = map(layout.unflatten, flats)
         moved = [name for name in names or means if means[name].numel()]
         found = {name: torch.std_mean(means[name], correction=0) for name in moved}
         usual = torch.stack([spread for spread, _ in found.values()]).median()
@@ -124,7 +125,21 @@ class Sizes(NamedTuple):
             spreads[name].fill_(spread)
             # A bias may have one entry, or be near zero, and must still follow the other weights.
             units[name].fill_(max(spread, mean.abs() / 10, usual * (means[name].dim() < 2)))
-        return sizes
+        return cls(*flats, layout, [name for name in moved if means[name].dim() > 1])
+
+    def tamed(self) -> "Sizes":
+        """With matrices more like fresh ones: centred, and no larger, but cut by half at most.
+
+        Training without decay leaves them large, and often negative on average. A wide layer that
+        was kicked and trained in proportion would have all its units switched off.
+        """
+        factors = self.layout.unflatten(flat := torch.ones_like(self.units))
+        for name, units in self.layout.unflatten(self.units).items():
+            if name in self.matrices:
+                torch.clamp(units[0].numel() ** -0.5 / units, 0.5, 1, out=factors[name])
+        is_weight = self.means.abs() < self.spreads * self.layout.mask(self.matrices, flat)
+        means = self.means.masked_fill(is_weight, 0)
+        return self._replace(means=means, spreads=self.spreads * flat, units=self.units * flat)
 
 
 def check_restarts(count: int | None, point: Tensor, size: int) -> None:
@@ -159,18 +174,28 @@ class Explorer:
     """
 
     def __init__(
-        self, objective: Objective, centre: Tensor, sizes: Sizes, budget: float, count: int | None
+        self,
+        objective: Objective,
+        centre: Tensor,
+        sizes: Sizes,
+        budget: float,
+        count: int | None,
+        has_labels: bool,
     ) -> None:
-        self.objective, self.centre, self.sizes = objective, centre, sizes
         work = objective.operations(centre) / OVERHEAD_OPERATIONS
         # Running side by side doubles the overhead, and multiplies the work.
-        together = budget * (1 + work) / (2 + SIDE_BY_SIDE * work)
-        is_small = together > budget / IN_TURN
-        self.width = SIDE_BY_SIDE if is_small else 1
-        self.steps = max(1, round(together if is_small else budget / IN_TURN))
-        self.count = (SIDE_BY_SIDE if is_small else IN_TURN) if count is None else count
-        self.rate, most = (BOLD_RATE, BOLD_KICK) if is_small else (RATE, KICK)
-        self.kick = min(most, (self.steps / max(STEPS_PER_KICK, len(centre) ** 0.5)) ** 0.5)
+        share = (1 + work) / (2 + SIDE_BY_SIDE.number * work)
+        if share > LEAST_SHARE:
+            style, self.width = SIDE_BY_SIDE, SIDE_BY_SIDE.number
+        else:
+            style, self.width = CLASSIFIER if has_labels else Style(), 1
+            cost = MUON_STEPS + MUON_OPERATIONS * len(centre) / OVERHEAD_OPERATIONS / (1 + work)
+            share = 1 / (style.number * cost)
+        self.objective, self.centre, self.style = objective, centre, style
+        self.sizes = sizes.tamed() if style is CLASSIFIER else sizes
+        self.steps = max(1, round(budget * share))
+        self.count = style.number if count is None else count
+        self.kick = min(style.kick, (self.steps / max(STEPS_PER_KICK, len(centre) ** 0.5)) ** 0.5)
 
     @property
     def total_steps(self) -> int:
@@ -180,15 +205,24 @@ class Explorer:
         """Each restart that recovers, as soon as it ends."""
         objective, done, kept = self.objective, 0, 0
         best, worst = (float(objective.losses(p[None])) for p in (self.centre, self.sizes.means))
+
+        def regained(points: Tensor) -> list[float]:
+            gap = max(abs(worst - best), 1e-30)
+            return [1 - (loss - best) / gap for loss in objective.losses(points).tolist()]
+
+        most = 1.0
+        for _ in range(KICK_TRIALS if self.count and self.kick < most else 0):
+            trial = (self.kick * most) ** 0.5
+            (share,) = regained(self._kicked(self.centre.new_tensor([[trial]]), generator))
+            self.kick, most = (trial, most) if share >= RECOVERED else (self.kick, trial)
         # If none recovers, as many are tried again, since the kick has fallen by then.
         while done < self.count or (not kept and done < 2 * self.count):
             # Side by side there is no learning from the last kick, so they span a range.
             number = min(self.width, self.count - done % self.count)
-            kicks = [self.kick * KICK_RANGE ** (-n / number) for n in range(number)]
+            kicks = [[self.kick * KICK_RANGE ** (-n / number)] for n in range(number)]
             objective.statistics()
-            points = self._trained(self.centre.new_tensor(kicks)[:, None], generator, advance)
-            buffers, losses = objective.statistics(), objective.losses(points).tolist()
-            shares = [1 - (loss - best) / max(abs(worst - best), 1e-30) for loss in losses]
+            points = self._trained(self.centre.new_tensor(kicks), generator, advance)
+            buffers, shares = objective.statistics(), regained(points)
             recovered = [p for p, share in zip(points, shares, strict=True) if share >= RECOVERED]
             yield from (Restart(point.clone(), buffers) for point in recovered)
             done, kept = done + number, kept + len(recovered)
@@ -200,13 +234,27 @@ class Explorer:
                 "not grow away from the data. Standardise the inputs, or allow more epochs."
             )
 
+    def stepper(self, shares: Tensor) -> Stepper:
+        """For points that train at a column of `shares` of the usual rate."""
+        sizes, rates = self.sizes, shares * self.style.rate * self.sizes.units
+        if self.style is SIDE_BY_SIDE:
+            return Adam(rates)
+        muon = Muon(rates, sizes.layout, sizes.matrices)
+        decay = sizes.layout.mask(sizes.matrices, self.centre) * shares
+        decay *= 1 - math.exp(-2 * self.style.decay / max(self.steps, DECAY_STEPS))
+        return Decaying(muon, sizes.means, decay) if self.style.decay else muon
+
+    def _kicked(self, kicks: Tensor, generator: torch.Generator) -> Tensor:
+        sizes = self.sizes
+        noise = noise_like(self.centre, len(kicks), len(self.centre), generator=generator)
+        kept = (1 - self.style.lost * kicks.clamp_max(1).square()).sqrt()
+        noise *= self.style.noise * kicks * sizes.spreads
+        return sizes.means + kept * (self.centre - sizes.means) + noise
+
     def _trained(
         self, kicks: Tensor, generator: torch.Generator, advance: Callable[[], object]
     ) -> Tensor:
-        sizes, mild = self.sizes, kicks.clamp_max(1)
-        noise = noise_like(self.centre, len(kicks), len(self.centre), generator=generator)
-        # Up to a kick of one, the weights shrink so that their variance stays as it was.
-        kept = (1 - 0.75 * mild.square()).sqrt() * (self.centre - sizes.means)
-        starts = sizes.means + kept + 0.75**0.5 * kicks * sizes.spreads * noise
-        rates = self.rate * mild.square() * sizes.units
-        return annealed(self.objective, starts, rates, self.steps, advance)
+        stepper = self.stepper(kicks.clamp_max(1).square())
+        return annealed(
+            self.objective, self._kicked(kicks, generator), stepper, self.steps, advance
+        )

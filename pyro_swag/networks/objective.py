@@ -17,7 +17,7 @@ from .batches import Batch, Unpack, forward_of
 from .batchnorm import TRAINING_ROWS, batchnorm_layers
 from .descent import counted_operations
 from .evaluation import differentiable_recurrence
-from .likelihoods import Unsaved, likelihood_of_loss
+from .likelihoods import Bernoulli, Categorical, Unsaved, likelihood_of_loss
 from .weights import NetworkWeights, frozen_layers
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -100,7 +100,7 @@ class NetworkLoss:
         return differentiable_recurrence(network) if self._is_recurrent else nullcontext()
 
     @torch.enable_grad()
-    def gradients(self, points: Tensor) -> Tensor:
+    def gradients(self, points: Tensor, progress: float) -> Tensor:
         batch, is_single = next(self._stream), len(points) == 1
         leaves = self.weights.layout.unflatten(points[0] if is_single else points)
         leaves = {name: part.detach().requires_grad_() for name, part in leaves.items()}
@@ -130,6 +130,12 @@ class NetworkLoss:
             for name, value in buffers.items()
             if name in own and not torch.equal(value, own[name])
         }
+
+    def has_labels(self, point: Tensor) -> bool:
+        """Whether the likelihood, which one call of the loss may show, is a classifier's."""
+        if not self._has_read_loss:
+            self.losses(point[None])
+        return isinstance(self.weights.likelihood, Categorical | Bernoulli)
 
     def operations(self, point: Tensor) -> float:
         network, batch = self.weights.network, self._compared[0]

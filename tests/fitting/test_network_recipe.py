@@ -49,6 +49,18 @@ def test_restarts_make_the_error_bars_grow_in_a_gap():
     assert between > 3 * near and between > 2 * alone
 
 
+@pytest.mark.parametrize("hidden", [20, 1500], ids=["side by side", "in turn"])
+def test_the_prior_does_not_undo_a_kick_that_the_data_leave_free(hidden):
+    x = torch.randn(200, 2) * torch.tensor([1.0, 0.0])
+    y = x[:, 0].abs() + 0.1 * torch.randn(200)
+    net = nn.Sequential(nn.Linear(2, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+    guide = AutoSWAG(Regression(net), epochs=120, batch_size=40, progress=False).fit(x, y)
+    familiar, unseen = (
+        predict(guide, rows).epistemic.sqrt().mean() for rows in (x, x + torch.tensor([0.0, 2.0]))
+    )
+    assert unseen > 4 * familiar
+
+
 def test_a_classifier_that_has_memorised_its_rows_gets_a_temperature():
     net = with_priors(nn.Sequential(nn.Linear(20, 40), nn.ReLU(), nn.Linear(40, 2)), 10.0)
 
@@ -59,7 +71,7 @@ def test_a_classifier_that_has_memorised_its_rows_gets_a_temperature():
 
     x = torch.randn(1500, 20)
     y = (x[:, 0] + torch.randn(1500) > 0).long()
-    options = {"warmup_steps": 400, "every": 2, "validation": (x[200:500], y[200:500])}
+    options = {"warmup_steps": 1000, "every": 2, "validation": (x[200:500], y[200:500])}
     guide = AutoSWAG(model, restarts=0, progress=False, **options).fit(x[:200], y[:200])
     chosen, published = (scores(g, x[500:], y[500:]) for g in (guide, guide.variant("swag")))
     assert published["log_density"] < -1 and chosen["log_density"] > -0.66  # A coin gives −0.69.

@@ -284,7 +284,7 @@ def test_restarts_start_from_the_checkpoints_and_not_from_the_network_that_was_p
     read = SWAG.from_checkpoints(normalised().requires_grad_(False), states, rank=3, params="3")
     for swag in (live, read):
         torch.manual_seed(0)
-        swag.explore([(X, Y)], nn.functional.cross_entropy, 40, restarts=2, progress=False)
+        swag.explore([(X, Y)], nn.functional.cross_entropy, 300, restarts=2, progress=False)
     assert read.num_restarts == 2
     assert_close(*(predict(swag, X, generator=rng()).mean for swag in (live, read)))
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from pyro_swag import SWAG, SWAGWarning, Tuning, fit_swag, predict
 from pyro_swag.core.errors import StateError, TooLargeError
-from pyro_swag.networks.descent import Adam, Restart
+from pyro_swag.networks.descent import Restart
 from tests.core.scenarios import rng
 from tests.networks.scenarios import collected, fingerprint, mlp, normalised, rows
 
@@ -106,9 +106,9 @@ def test_explore_trains_statistics_of_its_own_and_leaves_the_network_alone():
     swag = fit_swag(normalised(), LABELLED, cross_entropy, 10, 0.1, restarts=0, progress=False)
     before = fingerprint(swag.weights.network)
     swag.explore(LABELLED, cross_entropy, 40, progress=False)
-    assert fingerprint(swag.weights.network) == before and swag.num_restarts == 4
+    assert fingerprint(swag.weights.network) == before and swag.num_restarts == 3
     swag.tuning, x = Tuning(restart_share=1.0), rows(96, 4)
-    for net in swag.networks(4):
+    for net in swag.networks(3):
         assert_close(net[1].running_mean, net[0](x).mean(0), atol=0.08, rtol=0)
         assert cross_entropy(net(x), x[:, :3].argmax(1)) < 0.35
 
@@ -117,7 +117,7 @@ def test_restarts_take_about_as_many_steps_as_training_and_tuning_eight_predicti
     net, calls = normalised(), []
     net.register_forward_hook(lambda own, *_: calls.append(torch.is_grad_enabled()))
     swag = fit_swag(net, LABELLED, cross_entropy, 20, 0.1, progress=False)
-    assert sum(calls) == pytest.approx(2 * 20 * len(LABELLED), abs=5)
+    assert 1.8 < sum(calls) / (20 * len(LABELLED)) <= 2
     calls.clear()
     predict(swag, LABELLED)
     once = len(calls)
@@ -163,17 +163,41 @@ def test_a_run_that_was_still_improving_is_centred_at_its_end():
     assert swag.variant("swag").posterior().mean.item() == pytest.approx(0.5)
 
 
-def test_scaled_adam_is_torchs_adam_after_its_ramp():
-    point, gradients = torch.zeros(3), rows(10, 3)
-    theirs = torch.zeros(3, requires_grad=True)
-    adam, reference = Adam(torch.tensor([0.1, 0.1, 0.0])), torch.optim.Adam([theirs], 0.1)
-    for step in range(200):
-        starts = point.clone(), theirs.detach().clone()
-        theirs.grad = 1 + gradients[step % 10]
-        adam.step(point, theirs.grad, 1.0)
-        reference.step()
-    assert_close((point - starts[0])[:2], (theirs - starts[1])[:2], rtol=0.02, atol=0)
-    assert point[2] == 0
+def at_its_weights(net):
+    swag = SWAG(net, rank=2)
+    for _ in range(2):
+        nn.init.normal_(net[-1].bias, std=1e-3)
+        swag.collect()
+    return swag
+
+
+def test_a_classifier_with_large_and_mostly_negative_weights_restarts():
+    """Adam leaves such weights. Kicked in proportion, all the hidden units would be off."""
+    x, labels = (
+        rows(20, 256)[torch.arange(320) % 20] + rows(320, 256, seed=1),
+        torch.arange(320) % 20,
+    )
+    net = nn.Sequential(nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 20))
+    nn.init.normal_(net[1].weight, -0.05, 0.12)
+    nn.init.normal_(net[1].bias, 0.0, 0.1)
+    batches = list(zip(x.split(64), labels.split(64), strict=True))
+    swag = at_its_weights(net).explore(batches, cross_entropy, 150, progress=False)
+    swag.tuning = Tuning(restart_share=1.0)
+    assert swag.num_restarts == 3
+    assert all(cross_entropy(each(x), labels) < 0.2 for each in swag.networks(3))
+
+
+def test_a_short_fine_tuning_kicks_a_shallow_network_harder_than_a_deep_one():
+    def distance(depth):
+        net = nn.Sequential(*(nn.Linear(128, 128) for _ in range(depth)))
+        for layer in net:
+            nn.init.orthogonal_(layer.weight)
+        x = rows(64, 128)
+        swag = at_its_weights(net).explore([(x, net(x).detach())], mse_loss, 10, progress=False)
+        ends, mean = torch.stack([r.point for r in swag.collection.restarts]), swag.moments.mean
+        return (ends - mean).norm(dim=1).mean() / mean.norm()
+
+    assert distance(1) > 0.4 and distance(16) < 0.2
 
 
 def test_too_many_restarts_are_refused_before_any_training():
