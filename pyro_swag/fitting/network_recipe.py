@@ -135,10 +135,8 @@ class _Fit:
         # A fit that stopped early would overfit in long restarts, but short ones go nowhere.
         budget = training.budget * math.sqrt(training.kept_share(self.path))
         budget /= 1 + LAST_SHARE * (training.trial is not training.whole)
-        sizes, loss = (
-            Sizes.of(self.centre, found.layout, found.weights),
-            self._loss(training.trial, BATCH_SHARES),
-        )
+        sizes = Sizes.of(self.centre, found.layout, found.weights)
+        loss = self._loss(training.trial, BATCH_SHARES)
         count, has_labels = training.options.restarts, bool(found.logits)
         self._explorer = Explorer(loss, self.centre, sizes, budget, count, has_labels)
         loss.is_anchored = not self._explorer.style.decay

@@ -43,9 +43,9 @@ TRAINING_SHARE, COLLECTING_SHARE = 0.5, 0.2
 #: Adam's rates for the same, as shares of a weight's typical size.
 TRAINING_RATE, COLLECTING_RATE = 0.07, 0.035
 #: Labels reward ever larger weights, so a classifier's fresh matrices decay to their prior's mean.
-#: An epoch at the training rate takes them this share of the way, or less if there are more than
-#: `EPOCHS`. Decay would blur a regression whose noise is low.
-DECAY = 0.3
+#: At the training rate they go this share of the way in an epoch, in one part in `EPOCHS` of the
+#: budget, or in these steps, whichever is longest. Decay would blur a regression with low noise.
+DECAY, DECAY_STEPS = 0.3, 50
 #: Weights that are trained already get rates this much lower.
 FINE_TUNING = 0.3
 #: The sizes of weights for which the usual learning rates are meant.
@@ -211,7 +211,8 @@ class Training:
             self.rates = self._free * self._stretch * (options.lr / COLLECTING_RATE)
         matrices = [name for name in found.weights if len(found.layout.shapes[name]) > 1]
         decays = found.logits and options.lr is None and options.optim is None
-        decay = DECAY / TRAINING_RATE / max(data.num_batches, self.budget / EPOCHS) if decays else 0
+        period = max(data.num_batches, self.budget / EPOCHS, DECAY_STEPS)
+        decay = DECAY / TRAINING_RATE / period if decays else 0
         self._decay = found.mask(matrices) * found.means.isfinite() * decay
         self._adam = self.adam(self.rates)
         self._given: UserOptimizer | None = None

@@ -254,7 +254,5 @@ class Explorer:
     def _trained(
         self, kicks: Tensor, generator: torch.Generator, advance: Callable[[], object]
     ) -> Tensor:
-        stepper = self.stepper(kicks.clamp_max(1).square())
-        return annealed(
-            self.objective, self._kicked(kicks, generator), stepper, self.steps, advance
-        )
+        starts, stepper = self._kicked(kicks, generator), self.stepper(kicks.clamp_max(1).square())
+        return annealed(self.objective, starts, stepper, self.steps, advance)

@@ -68,6 +68,7 @@ class Muon:
 
     A gradient matrix has a few strong directions, and Adam moves mostly along those. Muon moves as
     far along the weak ones, and so needs far fewer steps. It trains one point, of shape (1, P).
+    torch's own takes no kernels, and its cost for each weight grows with a layer's width.
     """
 
     def __init__(self, units: Tensor, layout: FlatLayout, matrices: Collection[str]) -> None:
