@@ -98,6 +98,7 @@ SETTINGS = {
     "fashion-unseen": Setting("fashion-mnist", mlp, (4000, 1000, 4000), seen_classes=5),
     "cifar10": Setting("cifar10", small_vgg, (4000, 500, 2000), epochs=15),
     "cifar100": Setting("cifar100", small_vgg, (4000, 500, 2000)),
+    "cifar100-overfit": Setting("cifar100", small_vgg, (4000, 500, 2000), weight_decay=5e-4),
     "resnet": Setting(
         "cifar10", resnet_top, (1500, 300, 1000), 4, 0.003, 0.01, draws=10, frozen=resnet_body
     ),
