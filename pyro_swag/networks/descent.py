@@ -30,6 +30,7 @@ class Style(NamedTuple):
         noise: What it adds, as a share of their standard deviation.
         rate: The first rate, as a share of their sizes. A kick below one lowers it, by its square.
         decay: How far weight decay alone would lower the logarithm of a matrix over a restart.
+        pace: How many ordinary steps each of its own is worth, in undoing a kick.
     """
 
     number: int = 3
@@ -38,13 +39,14 @@ class Style(NamedTuple):
     noise: float = 0.75**0.5
     rate: float = 0.1
     decay: float = 0.0
+    pace: float = 1.0
 
 
 #: A small network's restarts run side by side, by Adam, and are enough to risk bold kicks.
 SIDE_BY_SIDE = Style(number=15, kick=4.0, rate=0.2)
 #: Labels reward ever larger weights, and a classifier predicts better from small ones. A regression
 #: does not, and needs the kick to stay in the directions that its data leave free.
-CLASSIFIER = Style(lost=0.94, noise=0.6, rate=0.2, decay=2.0)
+CLASSIFIER = Style(lost=0.94, noise=0.6, rate=0.2, decay=2.0, pace=2.0)
 #: A shorter restart decays less, since its weights could not grow back.
 DECAY_STEPS = 200
 #: Restarts run side by side if each then gets this share of the budget's steps.
@@ -195,7 +197,8 @@ class Explorer:
         self.sizes = sizes.tamed() if style is CLASSIFIER else sizes
         self.steps = max(1, round(budget * share))
         self.count = style.number if count is None else count
-        self.kick = min(style.kick, (self.steps / max(STEPS_PER_KICK, len(centre) ** 0.5)) ** 0.5)
+        needed = max(STEPS_PER_KICK, len(centre) ** 0.5 / style.pace)
+        self.kick = min(style.kick, (self.steps / needed) ** 0.5)
 
     @property
     def total_steps(self) -> int:
