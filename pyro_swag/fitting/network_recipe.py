@@ -168,7 +168,6 @@ class _Fit:
             return mixed([(1 - share) / len(main)] * len(main) + [share / len(ends) for _ in ends])
 
         self.share = tuning.choose_share(losses_with) if ends else 0.0
-        self.restarts = ends if self.share else []
         self._losses = losses_with(self.share)  # Last, so that its adjustment is the one kept.
         if mean_loss(self._losses) == math.inf:
             raise DivergenceError(

@@ -16,6 +16,7 @@ from ..core.files import PathLike, Persistent, checked
 from ..core.layout import FlatLayout
 from ..core.moments import RunningMoments
 from ..core.randomness import draw_seed
+from ..core.validation import unvalidated
 from .batches import Unpack
 from .checkpoints import absorb_checkpoints, trained_weights
 from .descent import Explorer, Restart, Sizes, annealed, check_restarts
@@ -231,10 +232,10 @@ class SWAG(Collector, Persistent):
         rates = ANNEALING_RATE * self.moments.variance.sqrt()
         explorer = Explorer(loss, mean, sizes, steps - annealing, count, loss.has_labels(mean))
         found: list[Restart] = []
+        total = annealing + explorer.total_steps
         try:
-            with tqdm(
-                total=annealing + explorer.total_steps, desc="restarts", disable=not progress
-            ) as bar:
+            # A restart that diverges is dropped, so a distribution in the loss must not object.
+            with unvalidated(), tqdm(total=total, desc="restarts", disable=not progress) as bar:
                 centre = annealed(loss, mean[None], Adam(rates), annealing, bar.update)[0]
                 found.extend(explorer.run(torch.Generator("cpu").manual_seed(seed), bar.update))
         except KeyboardInterrupt:

@@ -43,7 +43,9 @@ class Style(NamedTuple):
 
 
 #: A small network's restarts run side by side, by Adam, and are enough to risk bold kicks.
-SIDE_BY_SIDE = Style(number=15, kick=4.0, rate=0.2)
+SIDE_BY_SIDE = Style(number=15, kick=10.0, rate=0.2, pace=6.0)
+#: Their Adam must soon forget a kick's enormous gradients, or its later steps would be too short.
+FORGETTING = 0.1
 #: Labels reward ever larger weights, and a classifier predicts better from small ones. A regression
 #: does not, and needs the kick to stay in the directions that its data leave free.
 CLASSIFIER = Style(lost=0.94, noise=0.6, rate=0.2, decay=2.0, pace=2.0)
@@ -60,7 +62,10 @@ MUON_STEPS, MUON_OPERATIONS = 1.15, 120
 #: at least these. So the kick is gentle in a short fine-tuning of a large network, which could not
 #: learn its pretrained features again. A few trials then look for a larger kick that leaves the
 #: network working even before it has trained. How large that is depends mostly on its depth.
-STEPS_PER_KICK, KICK_TRIALS = 75, 3
+STEPS_PER_KICK, KICK_TRIALS, TRIAL_WIDTH = 75, 3, 3
+#: A kick above one may raise the loss by this many times what having no weights would. The same
+#: trials find it, since depth or an exponential link soon makes a loss that no training can undo.
+MOST_DAMAGE = 1e4
 #: Side by side, the largest kick is this many times the smallest.
 KICK_RANGE = 3.0
 #: A restart is kept if it regains the first share of the loss that having no weights would cost.
@@ -197,7 +202,7 @@ class Explorer:
         self.sizes = sizes.tamed() if style is CLASSIFIER else sizes
         self.steps = max(1, round(budget * share))
         self.count = style.number if count is None else count
-        needed = max(STEPS_PER_KICK, len(centre) ** 0.5 / style.pace)
+        needed = max(STEPS_PER_KICK, len(centre) ** 0.5) / style.pace
         self.kick = min(style.kick, (self.steps / needed) ** 0.5)
 
     @property
@@ -213,11 +218,14 @@ class Explorer:
             gap = max(abs(worst - best), 1e-30)
             return [1 - (loss - best) / gap for loss in objective.losses(points).tolist()]
 
-        most = 1.0
-        for _ in range(KICK_TRIALS if self.count and self.kick < most else 0):
-            trial = (self.kick * most) ** 0.5
-            (share,) = regained(self._kicked(self.centre.new_tensor([[trial]]), generator))
-            self.kick, most = (trial, most) if share >= RECOVERED else (self.kick, trial)
+        least, most = sorted((self.kick, 1.0))
+        bearable = RECOVERED if self.kick < 1 else -MOST_DAMAGE
+        for _ in range(KICK_TRIALS if self.count and least < most else 0):
+            trial = (least * most) ** 0.5
+            kicks = self.centre.new_full((min(self.width, TRIAL_WIDTH), 1), trial)
+            is_borne = all(share >= bearable for share in regained(self._kicked(kicks, generator)))
+            least, most = (trial, most) if is_borne else (least, trial)
+        self.kick = least
         # If none recovers, as many are tried again, since the kick has fallen by then.
         while done < self.count or (not kept and done < 2 * self.count):
             # Side by side there is no learning from the last kick, so they span a range.
@@ -241,7 +249,7 @@ class Explorer:
         """For points that train at a column of `shares` of the usual rate."""
         sizes, rates = self.sizes, shares * self.style.rate * self.sizes.units
         if self.style is SIDE_BY_SIDE:
-            return Adam(rates)
+            return Adam(rates, FORGETTING)
         muon = Muon(rates, sizes.layout, sizes.matrices)
         decay = sizes.layout.mask(sizes.matrices, self.centre) * shares
         decay *= 1 - math.exp(-2 * self.style.decay / max(self.steps, DECAY_STEPS))

@@ -26,9 +26,10 @@ MOST_TRIALS = 10
 FIRST_FACTORS = (1.0, 16.0, 1 / 16, 1 / 256)
 #: The restarts' share of the draws, unless held-out rows choose another.
 RESTART_SHARE = 0.5
-LARGER_SHARES, SMALLER_SHARES = (0.7, 0.9), (0.25, 0.1, 0.03, 0.0)
-#: In nats for each row, what familiar rows may lose for the sake of unfamiliar ones.
+#: In nats for each row, what familiar rows may lose for the sake of unfamiliar ones. A share this
+#: small cannot cost them more, so only restarts that predict NaN are ever left out.
 TOLERATED_LOSS = 0.003
+LARGER_SHARES, SMALLER_SHARES = (0.7, 0.9), (0.25, 0.1, 0.03, TOLERATED_LOSS, 0.0)
 
 
 def mean_loss(losses: Tensor) -> float:

@@ -1,14 +1,18 @@
 import copy
+import math
+from functools import partial
 from itertools import count
 
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.testing import assert_close
 
 from pyro_swag import SWAG, SWAGWarning, Tuning, fit_swag, predict
 from pyro_swag.core.errors import StateError, TooLargeError
+from pyro_swag.networks import descent
 from pyro_swag.networks.descent import Restart
 from tests.core.scenarios import rng
 from tests.networks.scenarios import collected, fingerprint, mlp, normalised, rows
@@ -63,6 +67,52 @@ def test_error_bars_grow_in_a_gap_and_survive_tuning(swag):
     assert between > 3 * published and between > 3 * familiar.epistemic.sqrt().mean()
 
 
+def varying_noise(number, seed):
+    x, noise = rows(number, 6, seed=seed), rows(number, 1, seed=seed + 100)
+    truth = Normal(x[:, :1].tanh() + x[:, 1:2].sin() / 2, (x[:, 2:3].tanh() / 2 - 2).exp())
+    return x, truth.loc + truth.scale * noise, truth
+
+
+def fit_varying_noise():
+    def likelihood(outputs):
+        return Normal(outputs[:, :1], outputs[:, 1:].exp())
+
+    def loss(outputs, targets):
+        return -likelihood(outputs).log_prob(targets).mean()
+
+    net = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 2))
+    batches = list(zip(*(part.split(32) for part in varying_noise(384, 0)[:2]), strict=True))
+    options = {"optimizer": partial(torch.optim.Adam, lr=0.02), "likelihood": likelihood}
+    return fit_swag(net, batches, loss, 40, 0.003, anneal_epochs=40, progress=False, **options)
+
+
+def test_an_exponential_link_gets_kicks_that_it_can_recover_from():
+    swag, (x, y, truth) = fit_varying_noise(), varying_noise(1000, 1)
+    prediction = predict(swag, (x, y))
+    assert swag.num_restarts >= 11 and prediction.nll < 0.4 - truth.log_prob(y).mean()
+    assert prediction.variance.mean() < 4 * truth.variance.mean()
+
+
+def test_a_restart_that_diverges_is_dropped_though_the_loss_checks_its_arguments(monkeypatch):
+    monkeypatch.setattr(descent, "MOST_DAMAGE", math.inf)
+    swag = fit_varying_noise()
+    assert 0 < swag.num_restarts < 11 and swag.sample(30).isfinite().all()
+
+
+def test_restarts_of_a_precise_regression_are_good_enough_to_cover_its_gap():
+    def drawn(t, seed):
+        x = (t * torch.tensor([1.0, 1.5, 2.0, 2.5])).sin() + 0.02 * rows(len(t), 4, seed=seed)
+        return x, (3 * t).cos() + 0.03 * rows(len(t), 1, seed=seed + 9)
+
+    side, place = rows(2, 500, 1)
+    x, y = drawn(side.sign() * (0.4 + 0.6 * place.sigmoid()), 1)
+    net = nn.Sequential(nn.Linear(4, 50), nn.ReLU(), nn.Linear(50, 1))
+    batches = list(zip(x[:384].split(32), y[:384].split(32), strict=True))
+    swag = fit_swag(net, batches, mse_loss, 80, 0.01, anneal_epochs=80, progress=False)
+    assert swag.tune((x[384:], y[384:])).restart_share >= 0.1
+    assert predict(swag, drawn(GAP, 2)).nll < 1.42  # A standard normal's, on its own draws.
+
+
 def test_restarts_and_the_centre_are_saved(swag, tmp_path):
     swag.tuning = Tuning(centre="annealed", restart_share=0.7)
     swag.save(tmp_path / "swag")
@@ -95,11 +145,20 @@ def test_every_way_of_drawing_gives_the_restarts_their_share(share):
     assert swag.posterior().mean.item() == swag.variant("swag").sample(9).mean().round() == 0
 
 
-@pytest.mark.parametrize(("slope", "shares"), [(0.0, (0, 0.03)), (3.0, (0.9,))])
+@pytest.mark.parametrize(("slope", "shares"), [(0.0, (0.003,)), (3.0, (0.9,))])
 def test_held_out_rows_overrule_the_share_only_where_it_matters(slope, shares):
     x, noise = rows(2, 400, 1)
     assert with_restarts(3.0).tune((x, slope * x + 0.1 * noise)).restart_share in shares
     assert with_restarts(0.01).tune((x, noise)).restart_share >= 0.5
+
+
+def test_restarts_that_familiar_rows_reject_still_save_the_rows_that_need_them():
+    swag, (x, noise) = with_restarts(3.0), rows(2, 400, 1)
+    swag.tune((x, 0.1 * noise))
+    # The restart's density at its own mean, times its share. Without it, the loss would be 450.
+    expected = math.log(0.1 * math.sqrt(2 * math.pi) / 0.003)
+    far = torch.ones(1, 1), torch.full((1, 1), 3.0)
+    assert predict(swag, far).nll == pytest.approx(expected, abs=0.1)
 
 
 def test_explore_trains_statistics_of_its_own_and_leaves_the_network_alone():
