@@ -220,7 +220,7 @@ def adamw(experiment: Experiment, seed: int) -> Iterator[Fitted]:
     yield Fitted("AdamW, then `explore`", experiment.tuned(swag), total)
 
 
-def guide(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+def guide(experiment: Experiment, seed: int, name="`AutoSWAG`", **options: Any) -> Iterator[Fitted]:
     """`AutoSWAG`, which is told the number of epochs and the rows to validate on."""
     setting, network, began = experiment.setting, experiment.new_network(seed), time.process_time()
     is_pretrained, validation = setting.frozen is not None, experiment.data.validation
@@ -229,10 +229,18 @@ def guide(experiment: Experiment, seed: int) -> Iterator[Fitted]:
         if is_pretrained
         else BayesianClassifier(network)
     )
-    fitted = AutoSWAG(model, epochs=setting.epochs, validation=validation, progress=False)
+    options |= {"epochs": setting.epochs, "validation": validation}
+    fitted = AutoSWAG(model, progress=False, **options)
     fitted.fit(experiment.loader())
     seconds = time.process_time() - began
-    yield Fitted("`AutoSWAG`", lambda x: predict(fitted, batched(x), None, setting.draws), seconds)
+    yield Fitted(name, lambda x: predict(fitted, batched(x), None, setting.draws), seconds)
 
 
-METHODS = {f.__name__: f for f in (sgd, laplace, svi, ivon, ensembles, collector, guide, adamw)}
+def lone_guide(experiment: Experiment, seed: int) -> Iterator[Fitted]:
+    """Shows how much of the guide's gain comes from its optimiser alone."""
+    return guide(experiment, seed, "`AutoSWAG`, no restarts", restarts=0)
+
+
+METHODS = {
+    f.__name__: f for f in (sgd, laplace, svi, ivon, ensembles, collector, guide, lone_guide, adamw)
+}

@@ -59,6 +59,10 @@ class HeldOut:
         self._ranges.append(TEMPERATURE_RANGE if architecture.logits else (0.0, 0.0))
         self._logarithms = (0.0,) * len(self._ranges)
 
+    @property
+    def log_temperature(self) -> float:
+        return self._logarithms[-1]
+
     def adjustment(self) -> tuple[Tensor, Tensor]:
         """The factors and shifts, on the flat latents and parameters, that were last chosen."""
         *noise, temperature = self._logarithms

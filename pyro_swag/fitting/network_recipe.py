@@ -242,8 +242,9 @@ class _Fit:
         training, steps = self.training, self.training.length(share, self.path)
         self.monitor.begin("annealing", steps)
         self.steps += steps
-        loss, adam = TargetLoss(target, training.generator), training.adam(rates, COLLECTING_RATE)
-        point = annealed(loss, self.centre[None], adam, steps, self.monitor.advance)[0]
+        loss = TargetLoss(target, training.generator)
+        own = training.stepper(rates, COLLECTING_RATE, self.path.easing)
+        point = annealed(loss, self.centre[None], own, steps, self.monitor.advance)[0]
         training.check_finite(point, self.steps)
         return point
 

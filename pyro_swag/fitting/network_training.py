@@ -22,7 +22,7 @@ from ..models.serving import Serving
 from ..models.target import Target
 from ..networks.descent import counted_operations
 from ..networks.objective import COMPARED_BATCHES
-from ..networks.optimisers import Adam, Decaying, Stepper
+from ..networks.optimisers import Adam, Decaying, Muon
 from ..networks.tuning import beats, mean_loss
 from .held_out import HeldOut, validation_calls
 from .monitor import Monitor
@@ -40,12 +40,14 @@ LEAST_BATCH_SIZE = 4
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 1000
 #: The shares of the budget for training and for collecting. The rest anneals.
 TRAINING_SHARE, COLLECTING_SHARE = 0.5, 0.2
-#: Adam's rates for the same, as shares of a weight's typical size.
+#: The rates for the same, as shares of a weight's typical size.
 TRAINING_RATE, COLLECTING_RATE = 0.07, 0.035
 #: Labels reward ever larger weights, so a classifier's fresh matrices decay to their prior's mean.
 #: At the training rate they go this share of the way in an epoch, in one part in `EPOCHS` of the
 #: budget, or in these steps, whichever is longest. Decay would blur a regression with low noise.
-DECAY, DECAY_STEPS = 0.3, 50
+DECAY, DECAY_STEPS = 0.6, 50
+#: How far held-out rows can lower the logarithm of that decay.
+MOST_EASING = 4.0
 #: Weights that are trained already get rates this much lower.
 FINE_TUNING = 0.3
 #: The sizes of weights for which the usual learning rates are meant.
@@ -136,6 +138,7 @@ class Trajectory:
         average: Of recent points while training, and then of the snapshots.
         best: The step, point and held-out losses of the best stopping place so far.
         stop: How many steps of training were kept, once it has ended.
+        easing: How far the logarithm of the weight decay has been lowered.
     """
 
     size: int
@@ -146,6 +149,7 @@ class Trajectory:
     best: dict[str, Any] | None = None
     stop: int | None = None
     moments: RunningMoments | None = None
+    easing: float = 0.0
 
     @property
     def params(self) -> Tensor:
@@ -209,18 +213,22 @@ class Training:
         self.rates = self._free * found.units * (FINE_TUNING if found.is_trained else 1.0)
         if options.lr is not None:
             self.rates = self._free * self._stretch * (options.lr / COLLECTING_RATE)
-        matrices = [name for name in found.weights if len(found.layout.shapes[name]) > 1]
-        decays = found.logits and options.lr is None and options.optim is None
+        self._is_watched = self.held_out is not None and options.warmup_steps is None
+        is_chosen = found.logits and options.lr is None and options.optim is None
+        means = found.layout.unflatten(found.means).items() if is_chosen else ()
+        fresh = [name for name, mean in means if mean.dim() > 1 and mean.isfinite().all()]
+        # Adam copes better with a table's unscaled columns, and Muon gains nothing in a head.
+        ends, shapes = {*fresh[:1], *found.logits}, found.layout.shapes
+        self._whitened = [name for name in fresh if len(shapes[name]) > 2 or name not in ends]
         period = max(data.num_batches, self.budget / EPOCHS, DECAY_STEPS)
-        decay = DECAY / TRAINING_RATE / period if decays else 0
-        self._decay = found.mask(matrices) * found.means.isfinite() * decay
-        self._adam = self.adam(self.rates)
+        self._decay = found.mask(fresh) * (self._is_watched * DECAY / TRAINING_RATE / period)
         self._given: UserOptimizer | None = None
 
-    def adam(self, rates: Tensor, share: float = 1.0) -> Stepper:
-        """A new optimiser, at this share of `rates`."""
-        adam, means = Adam(share * rates), self.architecture.means.nan_to_num()
-        return Decaying(adam, means, share * self._decay) if self._decay.any() else adam
+    def stepper(self, rates: Tensor, share: float, easing: float) -> Decaying:
+        """A new optimiser for one point of shape (1, P), at this share of `rates`."""
+        found, rates = self.architecture, share * rates[None]
+        own = Muon(rates, found.layout, self._whitened) if self._whitened else Adam(rates)
+        return Decaying(own, found.means.nan_to_num(), share * math.exp(-easing) * self._decay)
 
     def serving(self, target: Target, point: Tensor) -> Serving | None:
         return Serving.of(target, point[: self.size], point[self.size :], self.generator)
@@ -245,10 +253,11 @@ class Training:
 
     def train(self, path: Trajectory) -> Trajectory:
         """Train, and go back to an earlier point if held-out rows measurably prefer it."""
+        self._own = self.stepper(self.rates, 1.0, path.easing)
         if path.stop is not None:
             return path
         steps, stops = self._training_steps, set[int]()
-        if self.held_out is not None and self.options.warmup_steps is None:
+        if self._is_watched:
             stops = {steps >> n for n in range(64) if steps >> n >= STEPS_PER_CHECK}
         point, average, stop = path.point.clone(), path.average.clone(), steps
         self.monitor.begin("training", steps)
@@ -261,6 +270,7 @@ class Training:
             self.check_finite(point, step)
             if step in stops:
                 losses = self.held_out_losses(average)
+                path = self._eased(path)
                 if best is None or mean_loss(losses) < mean_loss(best["losses"]):
                     best = {"step": step, "point": point.clone(), "losses": losses}
                 elif step == steps and beats(best["losses"], losses):
@@ -268,6 +278,14 @@ class Training:
             path = replace(path, point=point.clone(), average=average.clone(), step=step, best=best)
             self.monitor.keep(path := replace(path, stop=stop if step == steps else None))
         return replace(path, stop=stop, best=None)
+
+    def _eased(self, path: Trajectory) -> Trajectory:
+        """Held-out rows that want a cold temperature show that the weights are kept too small."""
+        assert self.held_out is not None
+        cold = -self.held_out.log_temperature
+        easing = min(max(path.easing + MOST_EASING * cold * abs(cold), 0.0), MOST_EASING)
+        self._own = self._own._replace(shares=math.exp(-easing) * self._decay)
+        return replace(path, easing=easing)
 
     def collect(self, path: Trajectory, target: Target) -> Trajectory:
         """Take the snapshots, at a constant rate."""
@@ -311,7 +329,7 @@ class Training:
             gradient = loss.gradients(point[None], 0)[0]
             factor = options.schedule(step) if options.schedule else 1.0
             if options.optim is None:
-                self._adam.step(point, gradient, rate * factor)
+                self._own.step(point[None], gradient[None], rate * factor)
             else:
                 self._given_step(point, gradient, factor, step)
             self.monitor.advance()

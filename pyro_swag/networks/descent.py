@@ -221,10 +221,9 @@ class Explorer:
         least, most = sorted((self.kick, 1.0))
         bearable = RECOVERED if self.kick < 1 else -MOST_DAMAGE
         for _ in range(KICK_TRIALS if self.count and least < most else 0):
-            trial = (least * most) ** 0.5
-            kicks = self.centre.new_full((min(self.width, TRIAL_WIDTH), 1), trial)
-            is_borne = all(share >= bearable for share in regained(self._kicked(kicks, generator)))
-            least, most = (trial, most) if is_borne else (least, trial)
+            trial, shape = (least * most) ** 0.5, (min(self.width, TRIAL_WIDTH), 1)
+            shares = regained(self._kicked(self.centre.new_full(shape, trial), generator))
+            least, most = (trial, most) if all(s >= bearable for s in shares) else (least, trial)
         self.kick = least
         # If none recovers, as many are tried again, since the kick has fallen by then.
         while done < self.count or (not kept and done < 2 * self.count):

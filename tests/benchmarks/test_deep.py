@@ -41,7 +41,7 @@ def test_every_method_learns_the_seen_classes_and_a_second_run_trains_nothing(
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             path = tmp_path / f"{split}-{part}-idx{array.ndim}-ubyte.gz"
             path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
-    small = {"rows": (60, 30, 24), "epochs": 4, "batch_size": 30, "seen_classes": 3, "draws": 6}
+    small = {"rows": (60, 30, 24), "epochs": 8, "batch_size": 30, "seen_classes": 3, "draws": 6}
     setting = replace(SETTINGS["fashion-unseen"], **small)
     monkeypatch.setitem(SETTINGS, "fashion-unseen", setting)
     data = load_data(setting, tmp_path, tmp_path)
@@ -58,7 +58,7 @@ def test_every_method_learns_the_seen_classes_and_a_second_run_trains_nothing(
         "0",
     ]
     rows = main(arguments)
-    assert len(rows) == 12 and "| Published SWAG | 1.000 |" in capsys.readouterr().out
+    assert len(rows) == 13 and "| Published SWAG | 1.000 |" in capsys.readouterr().out
     assert min(row["Accuracy"] for row in rows) > 0.9
     assert rows[0]["AUROC, entropy"] > 0.9 and "AUROC, mutual information" not in rows[0]
     monkeypatch.setattr(methods.Experiment, "loader", lambda _: pytest.fail("trained again"))

@@ -61,20 +61,33 @@ def test_the_prior_does_not_undo_a_kick_that_the_data_leave_free(hidden):
     assert unseen > 4 * familiar
 
 
-def test_a_classifier_that_has_memorised_its_rows_gets_a_temperature():
-    net = with_priors(nn.Sequential(nn.Linear(20, 40), nn.ReLU(), nn.Linear(40, 2)), 10.0)
+def classifier(features, hidden, classes, scale):
+    layers = nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, classes)
+    net = with_priors(nn.Sequential(*layers), scale)
 
     def model(x, y=None):
         logits = net(x)
         with pyro.plate("rows", len(x)):
             pyro.sample("y", dist.Categorical(logits=logits), obs=y)
 
+    return model
+
+
+def test_a_classifier_that_has_memorised_its_rows_gets_a_temperature():
+    model = classifier(20, 40, 2, 10.0)
     x = torch.randn(1500, 20)
     y = (x[:, 0] + torch.randn(1500) > 0).long()
     options = {"warmup_steps": 1000, "every": 2, "validation": (x[200:500], y[200:500])}
     guide = AutoSWAG(model, restarts=0, progress=False, **options).fit(x[:200], y[:200])
     chosen, published = (scores(g, x[500:], y[500:]) for g in (guide, guide.variant("swag")))
     assert published["log_density"] < -1 and chosen["log_density"] > -0.66  # A coin gives −0.69.
+
+
+def test_weight_decay_gives_way_where_labels_need_large_weights():
+    sources, turn = torch.randn(3000, 12), torch.linalg.qr(torch.randn(12, 12)).Q
+    x, y = (sources * torch.logspace(0.3, -1.2, 12)) @ turn, sources[:, -4:].argmax(1)
+    guide = AutoSWAG(classifier(12, 128, 4, 1.0), **SHORT).fit(x[:2000], y[:2000])
+    assert predict(guide, (x[2000:], y[2000:])).nll < 0.25  # The labels have no noise.
 
 
 def test_a_fit_that_is_still_on_its_way_has_not_converged():
