@@ -45,7 +45,7 @@ class Style(NamedTuple):
 #: A small network's restarts run side by side, by Adam, and are enough to risk bold kicks.
 SIDE_BY_SIDE = Style(number=15, kick=10.0, rate=0.2, pace=6.0)
 #: Their Adam must soon forget a kick's enormous gradients, or its later steps would be too short.
-FORGETTING = 0.1
+KICK_FORGETTING = 0.1
 #: Labels reward ever larger weights, and a classifier predicts better from small ones. A regression
 #: does not, and needs the kick to stay in the directions that its data leave free.
 CLASSIFIER = Style(lost=0.94, noise=0.6, rate=0.2, decay=2.0, pace=2.0)
@@ -248,7 +248,7 @@ class Explorer:
         """For points that train at a column of `shares` of the usual rate."""
         sizes, rates = self.sizes, shares * self.style.rate * self.sizes.units
         if self.style is SIDE_BY_SIDE:
-            return Adam(rates, FORGETTING)
+            return Adam(rates, KICK_FORGETTING)
         muon = Muon(rates, sizes.layout, sizes.matrices)
         decay = sizes.layout.mask(sizes.matrices, self.centre) * shares
         decay *= 1 - math.exp(-2 * self.style.decay / max(self.steps, DECAY_STEPS))

@@ -42,7 +42,8 @@ class GuidePosterior(NetworkPosterior):
     """What `predict` and `Predictor` make of a guide."""
 
     def __init__(self, guide: FlatGuide) -> None:
-        self._distribution = Mixture([guide.distribution()])
+        found = guide.distribution()
+        self._distribution = found if isinstance(found, Mixture) else Mixture([found])
         assert guide.latents is not None
         if guide.model is None:
             raise SWAGError("The guide was pickled without its model. Use save() and load().")
@@ -55,9 +56,18 @@ class GuidePosterior(NetworkPosterior):
         if antithetic:
             raise SWAGError("A guide's draws cannot be mirrored. Leave out antithetic.")
         group = max(1, GROUP_BYTES // self.weights.reference().nbytes)
-        for start in range(0, num_samples, group):
-            for flat in self._distribution.draw(min(group, num_samples - start), generator):
-                yield Draw(self.weights, flat, 1 / num_samples, self.tuning, needs_refresh=False)
+        for part, count, share in self._strata(num_samples):
+            for start in range(0, count, group):
+                for flat in part.draw(min(group, count - start), generator):
+                    yield Draw(self.weights, flat, share / count, self.tuning, needs_refresh=False)
+
+    def _strata(self, count: int) -> list[tuple[Mixture, int, float]]:
+        """As in a collector, restarts get half of the draws, however small their share is."""
+        (main, *rest), (share, *shares) = self._distribution.components, self._distribution.weights
+        if count == 1 or not any(shares):
+            return [(self._distribution, count, 1.0)]
+        half = count // 2
+        return [(Mixture([main]), count - half, share), (Mixture(rest, shares), half, 1 - share)]
 
 
 class ModelNetwork(nn.Module):

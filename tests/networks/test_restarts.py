@@ -10,7 +10,7 @@ from torch.distributions import Normal
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.testing import assert_close
 
-from pyro_swag import SWAG, SWAGWarning, Tuning, fit_swag, predict
+from pyro_swag import SWAG, SWAGWarning, Tuning, fit_swag, lift, predict
 from pyro_swag.core.errors import StateError, TooLargeError
 from pyro_swag.networks import descent
 from pyro_swag.networks.descent import Restart
@@ -159,6 +159,7 @@ def test_restarts_that_familiar_rows_reject_still_save_the_rows_that_need_them()
     expected = math.log(0.1 * math.sqrt(2 * math.pi) / 0.003)
     far = torch.ones(1, 1), torch.full((1, 1), 3.0)
     assert predict(swag, far).nll == pytest.approx(expected, abs=0.1)
+    assert predict(lift(swag)[1], far).nll == pytest.approx(expected, abs=0.1)
 
 
 def test_explore_trains_statistics_of_its_own_and_leaves_the_network_alone():
