@@ -13,6 +13,7 @@ from torch import Tensor, distributed, nn
 from ..core.errors import SWAGError, check_reiterable
 from ..core.linalg import working_dtype
 from ..core.private import quiet_vmap, runs_as_written
+from ..core.validation import unvalidated
 from .batches import Batch, Unpack, forward_of
 from .batchnorm import TRAINING_ROWS, batchnorm_layers
 from .descent import counted_operations
@@ -182,7 +183,7 @@ class NetworkLoss:
             with self._holding(dict(zip(stacked, values, strict=True))):
                 return self(batch)
 
-        with quiet_vmap():
+        with quiet_vmap(), unvalidated():  # Older versions of torch cannot vmap the checks.
             return torch.vmap(loss, randomness="different")(*stacked.values())
 
 
