@@ -146,7 +146,7 @@ class NetworkLoss:
             found = counted_operations(lambda: self(batch), len(point))
         try:
             leaves = self.weights.layout.unflatten(point[None].clone().requires_grad_())
-            with torch.enable_grad():
+            with torch.enable_grad(), unvalidated():  # As the restarts themselves will run.
                 self._together(leaves, batch).sum().backward()
         except (RuntimeError, ValueError, TypeError):  # It has just run alone, so vmap is at fault.
             found = math.inf
@@ -183,7 +183,7 @@ class NetworkLoss:
             with self._holding(dict(zip(stacked, values, strict=True))):
                 return self(batch)
 
-        with quiet_vmap(), unvalidated():  # Older versions of torch cannot vmap the checks.
+        with quiet_vmap():
             return torch.vmap(loss, randomness="different")(*stacked.values())
 
 
